@@ -1,17 +1,31 @@
-"""Choosing and running the reader of an engine's KV events."""
+"""Reading an engine's KV events for as long as its process lives.
+
+An engine that is evicted or withdrawn may well keep its cache, and it never announces a block a
+second time. So the reader and its mirror outlive the worker's incarnations.
+"""
 
 import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 import httpx
 
-from controlplane.activity import WorkerActivity
+from controlplane.activity import Activity
 from controlplane.detection import Facts
+from controlplane.health import Answer, Timing
 from controlplane.kv_events import CacheRelay, read_trtllm_events
 from controlplane.kv_events.subscriber import read_zmq_events
-from controlplane.tasks import alongside
+from controlplane.probes import Prober
+from controlplane.tasks import alongside, race
 from controlplane.urls import host_and_port
-from controlplane.workers import Engine, Worker
+from controlplane.workers import Engine
 from worker_agent.engine import Found, OpenOutlook
+
+log = logging.getLogger(__name__)
+
+_VIGIL = Timing(interval=0.5)  # No engine restarts so fast that it would never be seen to refuse.
 
 
 def has_events(facts: Facts) -> bool:
@@ -19,38 +33,100 @@ def has_events(facts: Facts) -> bool:
     return facts.engine is Engine.TRTLLM or bool(facts.event_sources)
 
 
-async def read_events(
-    client: httpx.AsyncClient,
-    found: Found,
-    worker: Worker,
-    relay: CacheRelay,
-    open_outlook: OpenOutlook,
-) -> None:
-    if worker.engine is Engine.TRTLLM:
-        traffic = _Traffic(worker.id, open_outlook)
+class EventReader:
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        api_key: str | None,
+        relay: CacheRelay,
+        open_outlook: OpenOutlook,
+    ) -> None:
+        self._client = client
+        self._api_key = api_key
+        self._relay = relay
+        self._open_outlook = open_outlook
+        self._serving: Found | None = None  # While the engine is known to be up.
+        self._worker_id = ""  # Of the latest incarnation.
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def serving(self, found: Found, worker_id: str) -> Iterator[None]:
+        """For as long as this engine is registered under this id."""
+        self._serving, self._worker_id = found, worker_id
+        self._announce()
+        try:
+            yield
+        finally:
+            self._serving = None
+            self._announce()
+
+    async def run(self) -> NoReturn:
+        while True:
+            if (found := self._serving) is None:
+                await self._changed.wait()
+                continue
+            async with alongside(self._read(found)):
+                await self._until_replaced(found)
+            self._relay.reset()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until_replaced(self, found: Found) -> None:
+        """Until the engine's process has ended, or it has come back set up differently."""
+        while self._serving in (found, None):
+            if self._serving is not None:
+                await self._changed.wait()
+            elif await self._ends_before_it_returns(found.url):
+                return
+
+    async def _ends_before_it_returns(self, url: str) -> bool:
+        with Prober(url, self._api_key) as prober:
+            while self._serving is None:
+                if await prober.ask(_VIGIL.timeout) is Answer.REFUSED:
+                    return True
+                await prober.rest(_VIGIL.interval)
+        return False
+
+    async def _read(self, found: Found) -> None:
+        facts = found.facts
+        try:
+            if facts.engine is Engine.TRTLLM:
+                await self._poll(found.url)
+            else:
+                host, _ = host_and_port(found.url)
+                await read_zmq_events(facts.event_sources, facts.engine, host, self._relay)
+        except Exception:  # Better routing is never worth an engine.
+            log.exception("Stopped reading KV events; routing will use its history")
+        self._relay.reset()
+
+    async def _poll(self, url: str) -> None:
+        traffic = _Traffic(self._open_outlook)
+
+        async def request_finished() -> None:
+            activity = await traffic.activity()
+            activity.forget_all_but({self._worker_id})
+            await race(activity.of(self._worker_id).request_finished(), self._changed.wait())
+
         async with alongside(traffic.follow()):
-            await read_trtllm_events(client, found.url, relay, traffic.request_finished)
-    else:
-        host, _ = host_and_port(found.url)
-        await read_zmq_events(found.facts.event_sources, worker.engine, host, relay)
+            await read_trtllm_events(self._client, url, self._relay, request_finished)
 
 
 class _Traffic:
     """Follows the load feeds from the first time that it is asked, which new workers never do."""
 
-    def __init__(self, worker_id: str, open_outlook: OpenOutlook) -> None:
-        self._worker_id = worker_id
+    def __init__(self, open_outlook: OpenOutlook) -> None:
         self._open_outlook = open_outlook
         self._needed = asyncio.Event()
-        self._activity: asyncio.Future[WorkerActivity] = asyncio.Future()
+        self._activity: asyncio.Future[Activity] = asyncio.Future()
 
     async def follow(self) -> None:
         await self._needed.wait()
         async with self._open_outlook() as outlook:
-            self._activity.set_result(outlook.activity.of(self._worker_id))
+            self._activity.set_result(outlook.activity)
             await asyncio.Future()
 
-    async def request_finished(self) -> None:
+    async def activity(self) -> Activity:
         self._needed.set()
-        activity = await asyncio.shield(self._activity)
-        await activity.request_finished()
+        return await asyncio.shield(self._activity)

@@ -2,11 +2,16 @@
 
 import struct
 from collections.abc import Collection
+from typing import Annotated
 
 import msgspec
 
 CACHE_FEED_PATH = "/feeds/cache"
 MIN_BLOCK_TOKENS = 16  # Smaller pages are regrouped: finer keys cost memory and predict no better.
+MAX_BLOCK_TOKENS = 1 << 20  # Engines' pages have up to a few thousand.
+MAX_RANKS = 1024  # As in a worker's record. Unchecked, a frame's ranks take 11 times its size.
+
+_KEY_BYTES = 8
 
 
 class RankChanges(msgspec.Struct, frozen=True):
@@ -17,12 +22,17 @@ class RankChanges(msgspec.Struct, frozen=True):
     removed: bytes = b""  # Only keys that the reader holds.
     stored: bytes = b""  # Only keys that it then lacks.
 
+    def __post_init__(self) -> None:
+        check_keys(self.removed)
+        check_keys(self.stored)
+
 
 class CacheChanges(msgspec.Struct, frozen=True):
-    """A snapshot or a delta. When `block_tokens` changes, every rank is cleared with it."""
+    """A snapshot or a delta. When `block_tokens` changes, no rank keeps an earlier block."""
 
-    block_tokens: int = 0  # 0 while it is unknown, or the engine has no usable events.
-    ranks: list[RankChanges] = []
+    # 0 while it is unknown, or the engine has no usable events.
+    block_tokens: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_TOKENS)] = 0
+    ranks: Annotated[list[RankChanges], msgspec.Meta(max_length=MAX_RANKS)] = []
 
 
 def pack_keys(keys: Collection[int]) -> bytes:
@@ -31,4 +41,9 @@ def pack_keys(keys: Collection[int]) -> bytes:
 
 
 def unpack_keys(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // 8}Q", packed)
+    return struct.unpack(f"<{len(packed) // _KEY_BYTES}Q", packed)
+
+
+def check_keys(packed: bytes) -> None:
+    if len(packed) % _KEY_BYTES:
+        raise ValueError(f"{len(packed)} bytes are not a whole number of block keys")

@@ -37,13 +37,18 @@ class Reader(Protocol[T_contra]):
 
 
 async def follow(
-    url: str, frame_type: type[T], reader: Reader[T], *, secret: str | None
+    url: str,
+    frame_type: type[T],
+    reader: Reader[T],
+    *,
+    secret: str | None,
+    max_frame_bytes: int = wire.MAX_FRAME_BYTES,
 ) -> NoReturn:
     """Keep `reader` in step with the feed at `url`, through any failure, until cancelled."""
     backoff = Backoff(FIRST_RETRY, LAST_RETRY)
     last_reason = None
     while True:
-        connection = _Connection(wire.FeedDecoder(frame_type), reader)
+        connection = _Connection(wire.FeedDecoder(frame_type, max_frame_bytes), reader)
         reason = await connection.read(url, secret)
         if connection.synced:
             reader.lost()
@@ -102,7 +107,6 @@ class _Connection(asyncio.Protocol, Generic[T]):
     def data_received(self, data: bytes) -> None:
         if self._ended.done():
             return
-        self._heard = time.monotonic()
         self.answered = True
         try:
             self._parser.feed_data(data)
@@ -124,6 +128,7 @@ class _Connection(asyncio.Protocol, Generic[T]):
             raise wire.FeedBroken(f"status {status}{hint}")
 
     def on_body(self, data: bytes) -> None:
+        self._heard = time.monotonic()  # Headers without end are as good as silence.
         for body in self._decoder.decode(data):
             if self.synced:
                 self._reader.apply(body)

@@ -6,25 +6,35 @@ Counts are absolute, so a lost message cannot leak one, and they lapse with the 
 import asyncio
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 
+from controlplane.feeds.cache import MAX_RANKS, check_keys
 from controlplane.feeds.follower import follow
+from controlplane.feeds.wire import FeedBroken
 from controlplane.view import Replica
 
 LOAD_FEED_PATH = "/feeds/load"
+
+# Room for 2 MB of routing history and 50,000 ranks. It is far below the cache feed's limit, because
+# a report is made of small objects that can take a hundred times their size on the wire.
+MAX_REPORT_BYTES = 8 << 20
+MAX_WORKERS = 1 << 16  # For one replica, in case it never says that any has gone.
+
+# Replicas adopt each other's figures, so one NaN or infinity would spread and stay.
+Finite = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
 
 
 class Pace(msgspec.Struct, array_like=True):
     """What has been learned of one rank's prefill speed. Means favour recent requests."""
 
     samples: int = 0
-    tokens: float = 0.0  # Mean uncached tokens of a request.
-    busy: float = 0.0  # Mean seconds that a request added to the rank's busy time.
-    alone: float = 0.0  # Mean seconds that a request would have taken on an idle rank.
-    best_latency: float = 0.0
-    best_per_token: float = 0.0
+    tokens: Finite = 0.0  # Mean uncached tokens of a request.
+    busy: Finite = 0.0  # Mean seconds that a request added to the rank's busy time.
+    alone: Finite = 0.0  # Mean seconds that a request would have taken on an idle rank.
+    best_latency: Finite = 0.0
+    best_per_token: Finite = 0.0
     queues: bool = False  # Whether a request has been seen to wait behind others.
 
 
@@ -42,8 +52,8 @@ class RankLoad(msgspec.Struct, array_like=True):
 
 class WorkerLoad(msgspec.Struct, array_like=True):
     requests: int = 0  # Everything booked on the worker, pending transfers included.
-    progress: int = 0  # Rises while the worker sends this replica anything.
-    ranks: list[RankLoad] = []
+    progress: int = 0  # Rises with output on a stream, and with each whole answer of 200.
+    ranks: Annotated[list[RankLoad], msgspec.Meta(max_length=MAX_RANKS)] = []
 
 
 class Routed(msgspec.Struct, array_like=True):
@@ -53,14 +63,17 @@ class Routed(msgspec.Struct, array_like=True):
     rank: int
     keys: bytes
 
+    def __post_init__(self) -> None:
+        check_keys(self.keys)
+
 
 class Claim(msgspec.Struct, array_like=True):
     """A request near the head of a replica's queue. Ranks are named `worker@rank`."""
 
     model: str
     serial: int
-    due_in: float  # Seconds, since replicas share no clock. The earliest goes first.
-    age: float
+    due_in: Finite  # Seconds, since replicas share no clock. The earliest goes first.
+    age: Finite
     home: str  # The rank that it waits for.
     uncached: dict[str, int]  # Tokens to prefill on the ranks that hold more of it than others.
     uncached_elsewhere: int
@@ -114,7 +127,13 @@ class ClusterLoad:
             self._lapse(replica.id)
         for replica in wanted - self._followers.keys():
             url = replica.admin_url + LOAD_FEED_PATH
-            reading = follow(url, LoadReport, _Reader(self, replica), secret=self._secret)
+            reading = follow(
+                url,
+                LoadReport,
+                _Reader(self, replica),
+                secret=self._secret,
+                max_frame_bytes=MAX_REPORT_BYTES,
+            )
             self._followers[replica] = asyncio.create_task(reading)
         self.changed.set()
 
@@ -134,6 +153,8 @@ class ClusterLoad:
         known.workers.update(report.workers)
         for worker_id in report.gone:
             known.workers.pop(worker_id, None)
+        if len(known.workers) > MAX_WORKERS:
+            raise FeedBroken(f"it reports on more than {MAX_WORKERS} workers")
         self._on_report(replica_id, report)
         self.changed.set()
 

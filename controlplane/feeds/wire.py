@@ -55,7 +55,8 @@ def encode_frame(frame: Frame) -> bytes:
 class FeedDecoder(Generic[T]):
     """Decodes one connection, however its bytes are cut. The first body is the snapshot."""
 
-    def __init__(self, body_type: type[T]) -> None:
+    def __init__(self, body_type: type[T], max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        self._limit = max_frame_bytes
         self._bodies = msgspec.msgpack.Decoder(body_type)
         self._buffer = bytearray()
         self._sequence: int | None = None
@@ -74,8 +75,8 @@ class FeedDecoder(Generic[T]):
 
     def _next_frame(self) -> bytearray | None:
         size = int.from_bytes(self._buffer[:_LENGTH_BYTES])
-        if size > MAX_FRAME_BYTES:
-            raise FeedBroken(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
+        if size > self._limit:
+            raise FeedBroken(f"a frame of {size} bytes is over the limit of {self._limit}")
         end = _LENGTH_BYTES + size
         if len(self._buffer) < end:
             return None

@@ -16,6 +16,10 @@ from controlplane.kv_events.events import (
 )
 from controlplane.workers import Engine
 
+# Events are decoded one at a time, since their Python objects can take 70 times the bytes.
+MAX_EVENTS = 1 << 20  # In one batch: with pages of one token, a step that stores a million.
+MAX_EVENT_BYTES = 8 << 20  # One chain of a million tokens.
+
 
 class UnchainedHashes(Exception):
     """Old SGLang hashes each page alone and drops parent links, so no prefix can be rebuilt."""
@@ -23,7 +27,7 @@ class UnchainedHashes(Exception):
 
 class _Batch(msgspec.Struct, array_like=True):
     timestamp: float
-    events: list[dict[str, Any] | list[Any]]
+    events: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_EVENTS)]
 
 
 class _BlockStored(msgspec.Struct):
@@ -53,6 +57,9 @@ _ARRAY_FIELDS = {
     "BlockRemoved": ("type", *_BlockRemoved.__struct_fields__),
 }
 _batches = msgspec.msgpack.Decoder(_Batch)
+_events: msgspec.msgpack.Decoder[dict[str, Any] | list[Any]] = msgspec.msgpack.Decoder(
+    dict[str, Any] | list[Any]
+)
 
 
 def decode_batch(payload: bytes, engine: Engine) -> list[Event]:
@@ -63,7 +70,10 @@ def decode_batch(payload: bytes, engine: Engine) -> list[Event]:
         raise MalformedEvent(str(error)) from error
 
 
-def _named(raw: dict[str, Any] | list[Any], engine: Engine) -> dict[str, Any]:
+def _named(packed: msgspec.Raw, engine: Engine) -> dict[str, Any]:
+    if len(packed) > MAX_EVENT_BYTES:
+        raise ValueError(f"an event of {len(packed)} bytes is over the limit of {MAX_EVENT_BYTES}")
+    raw = _events.decode(packed)
     if isinstance(raw, dict):
         return raw
     names = _ARRAY_FIELDS.get(str(raw[0]) if raw else "", ("type",))

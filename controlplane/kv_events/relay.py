@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from controlplane.feeds import Feed
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
-from controlplane.kv_events.events import Event, Stored
+from controlplane.kv_events.events import Cleared, Event, Stored
 from controlplane.kv_events.mirror import Mirror
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,9 @@ class CacheRelay:
         self.stats = EventStats()
         self._mirrors: dict[int, Mirror] = {}
         self._expected: dict[int, int] = {}
+        # Ranks that have claimed blocks, or may have lost some. No delta clears any other, or
+        # its first events would make proxies forget the prompts that they have just sent it.
+        self._clearable: set[int] = set()
         self._orphan_share = 0.0
         self._blind = False
         self._published_block_tokens = 0
@@ -67,12 +72,15 @@ class CacheRelay:
             )
             self.stats.gaps += 1
             mirror.doubt()
+            self._clearable.add(rank)
         self._expected[rank] = number + 1
         for event in events:
             keyed = mirror.apply(event)
             self.stats.events += 1
             if isinstance(event, Stored):
                 self._count_chain(orphan=not keyed)
+            if not keyed or (number and isinstance(event, Cleared)):  # Number 0 is its start.
+                self._clearable.add(rank)
         self.stats.last_event = time.monotonic()
         self._publish_soon()
 
@@ -81,6 +89,7 @@ class CacheRelay:
         log.info("KV events of rank %d are numbered from the start again", rank)
         self.stats.restarts += 1
         self._expected.pop(rank, None)
+        self._clearable.add(rank)
         if mirror := self._mirrors.get(rank):
             mirror.clear()
         self._publish_soon()
@@ -89,8 +98,11 @@ class CacheRelay:
         """Forget everything: the events that follow, if any, are another engine's."""
         for mirror in self._mirrors.values():
             mirror.clear()
+        self._clearable.update(self._mirrors)
         self._publish()
         self._mirrors.clear()
+        if self._published_block_tokens:  # Otherwise readers have yet to be told.
+            self._clearable.clear()
         self._expected.clear()
         self._orphan_share, self._blind = 0.0, False
         self._publish()
@@ -110,11 +122,23 @@ class CacheRelay:
 
     def _everything(self) -> CacheChanges:
         size = self._block_tokens()
-        ranks = [
+        ranks = (
             RankChanges(rank, cleared=True, stored=pack_keys(mirror.keys if size else ()))
             for rank, mirror in self._mirrors.items()
-        ]
-        return CacheChanges(size, ranks)
+        )
+        return self._in_blocks_of(size, ranks)
+
+    def _in_blocks_of(self, size: int, ranks: Iterable[RankChanges]) -> CacheChanges:
+        """A feed has one block size, so a rank that has another claims nothing."""
+        return CacheChanges(
+            size,
+            [
+                changes
+                if self._mirrors[changes.rank].block_tokens == size
+                else RankChanges(changes.rank, cleared=True)
+                for changes in ranks
+            ],
+        )
 
     def _publish_soon(self) -> None:
         if self._timer is None:
@@ -129,6 +153,14 @@ class CacheRelay:
         size = self._block_tokens()
         if size != self._published_block_tokens:
             self._published_block_tokens = size
-            self.feed.publish(self._everything())
+            self._send(self._everything())
         elif size and changes:
-            self.feed.publish(CacheChanges(size, changes))
+            self._send(self._in_blocks_of(size, changes))
+
+    def _send(self, delta: CacheChanges) -> None:
+        ranks = [
+            changes if changes.rank in self._clearable else replace(changes, cleared=False)
+            for changes in delta.ranks
+        ]
+        self._clearable.update(changes.rank for changes in ranks if changes.stored)
+        self.feed.publish(replace(delta, ranks=ranks))

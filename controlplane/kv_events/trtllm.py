@@ -16,6 +16,7 @@ from controlplane.blocks import pack_tokens
 from controlplane.detection import DetectionError
 from controlplane.detection.server import Server
 from controlplane.detection.trtllm import server_info
+from controlplane.feeds.cache import MAX_RANKS
 from controlplane.kv_events.events import Cleared, Event, Removed, Stored
 from controlplane.kv_events.relay import CacheRelay
 from controlplane.serving import CONTROL_TIMEOUT
@@ -28,7 +29,7 @@ IDLE_GROWTH = 1.25  # Events are then never later than a quarter of the lull bef
 BLOCKED = 1.5  # Older workers wait 2 s for events, and some serve nothing else meanwhile.
 BLOCKING_PAUSE = 120.0  # For those, only traffic that bypasses the proxies is found by the clock.
 ERROR_PAUSE = 60.0  # A worker without events answers with an error for ever.
-MAX_RANKS = 1024  # Each gets a mirror.
+MAX_REPLY_BYTES = 256 << 20  # Four million tokens. A longer reply is lost, and shows as a gap.
 
 # A busy older worker holds its reply until events pause, and giving up would lose them all.
 _POLL_TIMEOUT = httpx.Timeout(CONTROL_TIMEOUT, read=None)
@@ -69,7 +70,7 @@ class EventDecoder:
         self._relay = relay
         self._block_tokens = block_tokens or 0
 
-    def decode(self, reply: bytes) -> int:
+    def decode(self, reply: bytes | bytearray) -> int:
         """Hand a reply's events to the relay, and count them."""
         items = _replies.decode(reply)
         for item in items:
@@ -128,8 +129,7 @@ async def read_trtllm_events(
     while True:
         began = time.monotonic()
         try:
-            reply = await client.post(url + "/kv_cache_events", timeout=_POLL_TIMEOUT)
-            count = decoder.decode(reply.raise_for_status().content)
+            count = decoder.decode(await _poll(client, url))
         except (httpx.HTTPError, ValueError, RecursionError, msgspec.DecodeError) as error:
             log.debug("No KV events from %s: %r", url, error)
             await asyncio.sleep(errors.next_delay())
@@ -143,6 +143,16 @@ async def read_trtllm_events(
         else:
             pause = BUSY_PAUSE if count else min(IDLE_GROWTH * pause, IDLE_PAUSE)
             await asyncio.sleep(pause)
+
+
+async def _poll(client: httpx.AsyncClient, url: str) -> bytearray:
+    body = bytearray()
+    async with client.stream("POST", url + "/kv_cache_events", timeout=_POLL_TIMEOUT) as reply:
+        async for chunk in reply.raise_for_status().aiter_bytes():
+            body += chunk
+            if len(body) > MAX_REPLY_BYTES:
+                raise ValueError(f"the reply is longer than {MAX_REPLY_BYTES} bytes")
+    return body
 
 
 async def _within(seconds: float, waiting: Callable[[], Awaitable[object]]) -> None:

@@ -100,11 +100,21 @@ async def test_an_older_trtllm_is_read_as_proxies_finish_requests_on_it(cluster)
         await eventually(lambda: latest <= copy.ranks[0])
 
 
-async def test_an_evicted_worker_returns_with_its_cache(module_cluster):
-    worker, etcd = module_cluster.add_worker("aggregated", agent=True), module_cluster.etcd
-    keys = prefill(worker, 1000)
-    await eventually(lambda: metric(worker.agent, "cached_blocks") == len(keys))
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+async def test_an_evicted_worker_returns_with_its_cache(module_cluster, engine):
+    flags = ["--kv-event-buffer", 2] if engine == "vllm" else []  # Too few for replay to help.
+    worker = module_cluster.add_worker("aggregated", engine=engine, flags=flags, agent=True)
+    etcd, keys = module_cluster.etcd, set()
+    for start in (1000, 2000, 3000):
+        keys |= prefill(worker, start)
+        await eventually(lambda keys=keys: metric(worker.agent, "cached_blocks") == len(keys))
     evict(etcd, worker.id, "a partition")
     registered(etcd, worker.url, other_than=worker.id)
     async with following_cache(worker.agent.url + "/feeds/cache") as copy:
         await eventually(lambda: copy.ranks[0] == keys)
+        keys |= prefill(worker, 4000)
+        await eventually(lambda: copy.ranks[0] == keys)
+
+        evict(etcd, registered(etcd, worker.url)["id"], "it is about to die")
+        worker.process.kill()
+        await eventually(lambda: not copy.ranks[0])

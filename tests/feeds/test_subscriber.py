@@ -1,3 +1,5 @@
+import asyncio
+import itertools
 import json
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -36,8 +38,9 @@ class Publisher:
             for reply in self.replies(int.from_bytes(start)):
                 await self.replay.send_multipart([peer, *reply])
 
-    def replies(self, start):
-        wanted = [(n.to_bytes(8), batch) for n, batch in self.history.items() if n >= start]
+    def replies(self, start, history=None):
+        kept = (history or self.history).items()
+        wanted = [(n.to_bytes(8), batch) for n, batch in kept if n >= start]
         return [[b"", *self._topic, *batch] for batch in [*wanted, (b"\xff" * 8, b"")]]
 
 
@@ -113,6 +116,57 @@ async def test_numbering_that_restarts_empties_the_cache():
         assert (relay.stats.gaps, relay.stats.restarts) == (0, 1)
 
 
+async def replay_three(engine):
+    for number in range(3):
+        await engine.send(number, 10 + number, lost=True)
+
+
+@pytest.mark.parametrize("lost", [0, 2, 3, 4])
+async def test_a_restart_before_the_first_live_batch_leaves_nothing_stale(monkeypatch, lost):
+    monkeypatch.setattr(subscriber, "IDLE_REPLAY", 600)
+    async with subscribed(before=replay_three) as (engine, relay):
+        await comes_to_hold(relay, 10, 11, 12)
+        engine.history.clear()
+        for number in range(6):
+            await engine.send(number, 20 + number, lost=number < lost)
+        await comes_to_hold(relay, *range(20, 26))
+        assert (relay.stats.gaps, relay.stats.restarts) == (0, 1)
+
+
+async def test_batches_that_were_queued_before_a_restart_are_not_taken_for_the_new_runs(
+    monkeypatch,
+):
+    monkeypatch.setattr(subscriber, "IDLE_REPLAY", 600)
+    async with subscribed(before=replay_three) as (engine, relay):
+        await comes_to_hold(relay, 10, 11, 12)
+        engine.history.clear()
+        for number in range(4):
+            await engine.send(number, 20 + number, lost=True)
+        new_run = dict(engine.history)
+        engine.history = {}
+        replies = engine.replies
+        engine.replies = lambda start: replies(start, new_run)
+
+        for number in (3, 4, 5):  # Still on their way when replay shows the restart.
+            await engine.send(number, 10 + number)
+            await comes_to_hold(relay, 20, 21, 22, 23)
+        engine.history = new_run
+        await engine.send(4, 24)
+
+        await comes_to_hold(relay, 20, 21, 22, 23, 24)
+        assert (relay.stats.gaps, relay.stats.restarts) == (0, 1)
+
+
+async def test_where_replay_has_gone_silent_a_restart_shows_in_the_batches(monkeypatch):
+    monkeypatch.setattr(subscriber, "REPLAY_SILENCE", 0.3)
+    monkeypatch.setattr(subscriber, "IDLE_REPLAY", 0.3)
+    async with subscribed(before=replay_three) as (engine, relay):
+        await comes_to_hold(relay, 10, 11, 12)
+        engine.replies = lambda _start: []
+        await engine.send(0, 20)
+        await comes_to_hold(relay, 20)
+
+
 async def test_a_reply_recorded_from_vllm_is_read():
     recorded = json.loads((Path(__file__).parent / "data/kv-replay.json").read_text())
     messages = recorded["exchanges"][0]["reply_messages_hex"]
@@ -123,3 +177,19 @@ async def test_a_reply_recorded_from_vllm_is_read():
     async with subscribed(before=use_recording) as (_, relay):
         await eventually(lambda: relay.expected(0) == 8)
         assert relay.stats.events == 1
+
+
+@pytest.mark.parametrize("dials", [False, True])
+async def test_events_go_on_after_a_batch_that_is_too_large(monkeypatch, dials):
+    monkeypatch.setattr(subscriber, "MAX_BATCH_BYTES", 1000)
+    monkeypatch.setattr(subscriber, "IDLE_REPLAY", 0.05)
+    async with subscribed(replay=False, dials=dials) as (engine, relay):
+        await engine.send(0, 10)
+        await comes_to_hold(relay, 10)
+        await engine.stream.send_multipart([b"kv", (1).to_bytes(8), bytes(1001)])
+        numbers = itertools.count(2)
+        async with asyncio.timeout(10):
+            while not relay.stats.gaps:
+                await engine.send(next(numbers), 12)
+                await asyncio.sleep(0.02)
+        await comes_to_hold(relay, 12)

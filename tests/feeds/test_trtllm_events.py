@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from controlplane.kv_events import CacheRelay, read_trtllm_events, trtllm
@@ -133,3 +133,22 @@ async def test_a_worker_without_events_is_asked_again_and_claims_nothing(monkeyp
     async with polled(worker) as relay:
         await eventually(lambda: not replies)
         assert relay.snapshot().block_tokens == 0
+
+
+async def test_a_reply_without_end_is_given_up_and_the_worker_is_asked_again(monkeypatch):
+    monkeypatch.setattr(trtllm, "MAX_REPLY_BYTES", 10_000)
+    monkeypatch.setattr(trtllm, "IDLE_PAUSE", 0.01)
+    worker = OldWorker()
+
+    async def endless():
+        yield b" " * 10_001
+        await asyncio.Future()
+
+    replies = [StreamingResponse(endless()), JSONResponse(numbered(stored(TOKENS)))]
+
+    async def events(_):
+        return replies.pop(0) if replies else JSONResponse([])
+
+    worker.events = events
+    async with polled(worker) as relay:
+        await eventually(lambda: relay.blocks == 3)
