@@ -41,6 +41,10 @@ class Activity:
             self._workers[worker_id] = WorkerActivity()
         return self._workers[worker_id]
 
+    def has_requests(self, worker_id: str) -> bool:
+        held = (loads.get(worker_id) for loads in self._loads.values())
+        return any(load and load.requests for load in held)
+
     def forget_all_but(self, worker_ids: Set[str]) -> None:
         for worker_id in self._workers.keys() - worker_ids:
             del self._workers[worker_id]

@@ -1,5 +1,6 @@
 """Draining: a worker gets no new work, and is parked once no replica holds anything on it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,16 +8,18 @@ from typing import Any
 import httpx
 import msgspec
 
-from controlplane import agentless
+from controlplane import agentless, parking
+from controlplane.causes import root_cause
 from controlplane.outlook import Outlook, open_outlook
 from controlplane.roster import Address, address_of
 from controlplane.serving import CONTROL_TIMEOUT, control_client
 from controlplane.store import Store
 from controlplane.urls import base_url
-from controlplane.workers import State, Worker
+from controlplane.workers import Role, State, Worker
 
 DRAIN_TIMEOUT = 300.0  # Outlasts all but the longest answers.
 STATUS_WAIT = 1.0  # How long an agent holds a request for its status, unless the worker is parked.
+ORDER_WAIT = 0.25  # Time for the agent's first write, so that a refusal is in its first answer.
 MAX_NAMED = 5  # Candidates listed for an ambiguous name.
 
 AWAITING_STORE = ["the store to answer"]
@@ -28,11 +31,19 @@ class DrainError(Exception):
     """The message says what went wrong, for an operator."""
 
 
+class NoSuchWorker(DrainError):
+    """No registered worker has the name that was given."""
+
+
 class DrainStatus(msgspec.Struct, frozen=True):
     """What an agent's `/drain` and `/undrain` answer."""
 
     state: State
     waiting_for: list[str] = []
+
+
+class _AgentAnswer(DrainStatus, frozen=True):
+    refusal: str | None = None  # What the store said, while it will not take the new state.
 
 
 def find_worker(workers: Iterable[Worker], name: str) -> Worker:
@@ -45,11 +56,31 @@ def find_worker(workers: Iterable[Worker], name: str) -> Worker:
         or [worker for worker in workers if name and worker.id.startswith(name)]
     )
     if not found:
-        raise DrainError(f"no worker has the id or address {name!r}; `muster status` lists them")
+        raise NoSuchWorker(f"no worker has the id or address {name!r}; `muster status` lists them")
     if len(found) > 1:
         named = ", ".join(sorted(worker.id for worker in found)[:MAX_NAMED])
         raise DrainError(f"{name!r} fits {len(found)} workers, such as {named}")
     return found[0]
+
+
+def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
+    """A warning for each worker whose drain would leave its model none of that role, by id."""
+    serving: defaultdict[tuple[str, Role], list[Worker]] = defaultdict(list)
+    for worker in workers:
+        if worker.state is State.SERVING:
+            serving[worker.model, worker.role].append(worker)
+    warnings = {}
+    for (model, role), (worker, *others) in serving.items():
+        # A worker that names no model serves every one.
+        remaining = {r for m, r in serving if m in (model, "") and (m, r) != (model, role)}
+        if others or role in remaining:
+            continue
+        served = Role.AGGREGATED in remaining or {Role.CONTEXT, Role.GENERATION} <= remaining
+        warnings[worker.id] = (
+            f"{worker.id} is the last serving {role} worker{f' of model {model}' if model else ''}."
+            + ("" if served else " New requests will get 503 until another one serves.")
+        )
+    return warnings
 
 
 async def until_idle(outlook: Outlook, worker_id: str, revision: int, report: Report) -> None:
@@ -88,7 +119,7 @@ class Operator:
             await self._drain_agentless(worker, report)
             return
         async with control_client(self.secret) as client:
-            status = await _call(client, "POST", worker, "/drain")
+            status = await _call(client, "POST", worker, "/drain", wait=ORDER_WAIT)
             while status.state is State.DRAINING:
                 report(status.waiting_for)
                 status = await _call(client, "GET", worker, "/drain", wait=STATUS_WAIT)
@@ -102,6 +133,10 @@ class Operator:
             status = await _call(client, "POST", worker, "/undrain", wait=CONTROL_TIMEOUT)
         if status.waiting_for:
             raise DrainError(f"{worker.id} is still waiting for {'; '.join(status.waiting_for)}")
+
+    async def undrain_address(self, name: str) -> bool:
+        """For a parked worker whose agent or engine is down. False if none was parked there."""
+        return _address(name) is not None and await parking.lift(self.store, base_url(name))
 
     async def _drain_agentless(self, worker: Worker, report: Report) -> None:
         revision = await agentless.set_state(self.store, worker.id, State.DRAINING)
@@ -147,9 +182,15 @@ async def _call(
         )
         if reply.is_error:
             raise DrainError(f"{agent} answers {reply.status_code}: {reply.text!r:.200}")
-        return msgspec.json.decode(reply.content, type=DrainStatus)
+        answer = msgspec.json.decode(reply.content, type=_AgentAnswer)
     except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
-        raise DrainError(f"cannot reach {agent}: {error!r}") from error
+        raise DrainError(f"cannot reach {agent}: {root_cause(error)}") from error
+    if answer.refusal:
+        raise DrainError(
+            f"the store refuses to record that {worker.id} is {answer.state} ({answer.refusal}). "
+            "Its agent keeps trying, so the order takes effect once the store is repaired"
+        )
+    return answer
 
 
 def _address(text: str) -> Address | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import inf
 
+import msgspec
+
 # One bad probe can be our own pause, and one good probe a dying process's last.
 FAILURES_TO_DIE = 2
 SUCCESSES_TO_RECOVER = 2
@@ -19,7 +21,30 @@ class Answer(StrEnum):
     UNWELL = "its health check fails"
     SILENT = "its health check gets no answer"
     REFUSED = "it refuses connections"
+    UNREACHABLE = "it cannot be reached"  # No connection was made, and none was refused.
     UNASKED = "it could not be asked"  # For want of descriptors or ports on our side.
+
+    @property
+    def is_silence(self) -> bool:
+        return self in (Answer.SILENT, Answer.UNREACHABLE)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """An answer, and what the kernel said if the answer does not already say that."""
+
+    answer: Answer
+    cause: str = ""
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether the server itself spoke. Anything else may be the work of a firewall."""
+        return self.answer in (Answer.WELL, Answer.UNWELL) and self != NO_REPLY
+
+    def __str__(self) -> str:
+        return f"{self.answer}: {self.cause}" if self.cause else str(self.answer)
+
+
+NO_REPLY = Finding(Answer.UNWELL, "the connection ended without an HTTP reply")
 
 
 @dataclass(frozen=True)
@@ -40,7 +65,7 @@ class Observation:
     answer: Answer
     asked_at: float
     progressed_at: float = -inf  # When a request on this server last moved.
-    most_are_silent: bool = False
+    doubtful: bool = False  # Whether silence may well be the prober's own fault.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +90,7 @@ def step(health: Health, seen: Observation, now: float, timing: Timing) -> Healt
 def _is_dead(health: Health, seen: Observation, now: float, timing: Timing) -> bool:
     if seen.answer is Answer.REFUSED:
         return True
-    doubtful = seen.answer is Answer.SILENT and seen.most_are_silent
-    if doubtful and now - health.since < SELF_DOUBT:
+    if seen.answer.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
         return False
     last_sign_of_life = max(health.since, seen.progressed_at)  # Busy is not dead.
     return health.streak >= FAILURES_TO_DIE and now - last_sign_of_life >= timing.patience

@@ -7,11 +7,14 @@ OURS = "muster/"
 REPLICAS = "muster/proxies/"
 EVICTED = "muster/evicted/"
 STATES = "muster/states/"
+PARKED = "muster/parked/"  # Followed by a worker's address, which outlasts its ids.
+MONITORS = "muster/monitors/"  # Only those that are in trouble.
 LEFT = "muster/left/"  # Followed by the whole key that its owner deleted.
 LEADER = "muster/leader"
 EPOCH = "muster/epoch"  # Written once, so that its loss tells a wipe from a deletion.
 
 REPLICAS_ONLY = (REPLICAS, LEFT + REPLICAS)  # The prefixes that say which proxies there are.
+WRITTEN = (WORKERS, OURS)  # The prefixes under which Muster writes.
 
 CLUSTERS = "/trtllm-disagg/"
 

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from controlplane import health, keys
 from controlplane.probes import Prober
 from controlplane.roster import Roster
-from controlplane.store import Changes, Store
+from controlplane.store import Changes, Store, StoreError
 from controlplane.store.persistence import Watch
+from controlplane.store.write_check import WriteCheck
 from controlplane.tasks import TaskPerKey
 from controlplane.view import Replica, Update
 from controlplane.workers import Worker
@@ -26,7 +27,10 @@ _SUSPECT_TIMING = health.Timing(interval=0.5)
 
 
 class Membership:
-    """Calls `on_update` for each change. While the store is away, the last view stands."""
+    """Calls `on_update` for each change. While the store is away, the last view stands.
+
+    With `writes_under`, it also keeps checking that keys can be written under those prefixes.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,8 @@ class Membership:
         replicas_only: bool = False,
         worker_api_key: str | None = None,
         grace: float = GRACE,
+        writes_under: Sequence[str] = (),
+        on_writability: Callable[[], None] = lambda: None,
     ) -> None:
         self.roster = Roster()
         self.synced = asyncio.Event()
@@ -45,6 +51,7 @@ class Membership:
         self._grace = grace
         prefixes = keys.REPLICAS_ONLY if replicas_only else keys.registry(cluster_name)
         self._watch = Watch(store, prefixes, self._apply)
+        self._writes = WriteCheck(store, writes_under, on_writability) if writes_under else None
         self._unsettled = asyncio.Event()
 
     @property
@@ -65,12 +72,28 @@ class Membership:
         """How long the watch has been known to be broken."""
         return self._watch.stale_seconds
 
+    @property
+    def watch_error(self) -> StoreError | None:
+        return self._watch.error
+
+    @property
+    def write_error(self) -> StoreError | None:
+        return self._writes.error if self._writes else None
+
+    @property
+    def store_error(self) -> str | None:
+        """What the store said, while the watch on it is broken or it takes no writes."""
+        error = self.watch_error or self.write_error
+        return str(error) if error else None
+
     def presume(self, replicas: Iterable[Replica]) -> None:
         self._publish(self.roster.presume(replicas))
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._watch.run())
+            if self._writes:
+                group.create_task(self._writes.run())
             inquiries = TaskPerKey(group, self._inquire)
             while True:
                 await self._unsettled.wait()
@@ -104,9 +127,10 @@ class Membership:
                 seen = health.Observation(answer, asked_at)
                 state = health.step(state, seen, time.monotonic(), _SUSPECT_TIMING)
                 if not state.alive:
-                    return answer
+                    return str(prober.finding)
                 await prober.rest(_SUSPECT_TIMING.interval)
-                if not self._watch.healthy:  # It may have returned, or be unable to.
+                # It may have returned, or be unable to.
+                if not self._watch.healthy or self.write_error:
                     deadline = time.monotonic() + self._grace
         return f"it has not returned in {self._grace:g} s"
 

@@ -11,6 +11,7 @@ from controlplane.membership import Membership
 from controlplane.store import Store
 from controlplane.tasks import alongside
 from controlplane.view import Replica, Update
+from controlplane.witness import Witnesses
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ class Lookout:
         self._store = store
         self._secret = secret
         self._membership = Membership(store, lambda _update: None, replicas_only=True)
+        self.witnesses = Witnesses(secret, self._membership.replicas.values)
 
     async def run(self) -> NoReturn:
-        await self._membership.run()
+        async with alongside(self.witnesses.run()):
+            await self._membership.run()
 
     def open(self) -> AbstractAsyncContextManager[Outlook]:
         return open_outlook(self._store, self._secret, known=self._membership.replicas.values())

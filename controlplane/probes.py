@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from controlplane.health import Answer
+from controlplane.causes import root_cause
+from controlplane.health import NO_REPLY, Answer, Finding
 from controlplane.serving import tls_context
 from controlplane.urls import host_and_port
 
@@ -20,11 +21,13 @@ _AFTER_HANG_UP = 0.2
 
 _MAX_REPLY_BYTES = 2**20  # A health reply is a few bytes. An endless one is cut here.
 
-_OUR_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+# These say that we have run short, and nothing about the server.
+OUR_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Prober:
     def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.finding = Finding(Answer.UNASKED)  # Of the latest probe.
         parts = urlsplit(url)
         self._host, self._port = host_and_port(url)
         self._tls = tls_context() if parts.scheme == "https" else None
@@ -35,12 +38,11 @@ class Prober:
     async def ask(self, timeout: float) -> Answer:
         try:
             async with asyncio.timeout(timeout):
-                status = await self._status()
+                self.finding = _meaning_of_reply(await self._status())
         except (OSError, UnicodeError) as error:
+            self.finding = Finding(Answer.SILENT) if self._connection else _meaning_of_error(error)
             self.close()
-            return _meaning(error)
-        # A server that has no such route, or wants another key, has still shown that it is alive.
-        return Answer.WELL if status and (status < 500 or status == 501) else Answer.UNWELL
+        return self.finding.answer
 
     async def rest(self, seconds: float) -> None:
         """Wait for the next probe, which is due early if the server hangs up."""
@@ -131,8 +133,17 @@ class _Connection(asyncio.Protocol):
             self._waiter.set_result(None)
 
 
-def _meaning(error: Exception) -> Answer:
+def _meaning_of_reply(status: int | None) -> Finding:
+    if status is None:
+        return NO_REPLY
+    # A server that has no such route, or wants another key, has still shown that it is alive.
+    return Finding(Answer.WELL if status < 500 or status == 501 else Answer.UNWELL)
+
+
+def _meaning_of_error(error: Exception) -> Finding:
+    """Of one that came before there was a connection."""
     # For a name with several addresses, asyncio joins the errors into one that has only their text.
     if isinstance(error, ConnectionRefusedError) or f"[Errno {errno.ECONNREFUSED}]" in str(error):
-        return Answer.REFUSED
-    return Answer.UNASKED if getattr(error, "errno", None) in _OUR_FAULT else Answer.SILENT
+        return Finding(Answer.REFUSED)
+    ours = getattr(error, "errno", None) in OUR_FAULT
+    return Finding(Answer.UNASKED if ours else Answer.UNREACHABLE, root_cause(error))

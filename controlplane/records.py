@@ -37,6 +37,14 @@ class Leader(msgspec.Struct, frozen=True, kw_only=True):
     url: str
 
 
+class MonitorTrouble(msgspec.Struct, frozen=True, kw_only=True):
+    """What a monitor that cannot reach some workers says of itself."""
+
+    url: str
+    trouble: str  # A clause, such as "it reaches no worker".
+    workers: list[str]  # The ids of a few of them.
+
+
 class Eviction(msgspec.Struct, frozen=True, kw_only=True):
     """Why a worker was thrown out, and what it takes to put it back."""
 
@@ -53,13 +61,20 @@ class Marking(msgspec.Struct, frozen=True):
     state: State
 
 
+class Parking(msgspec.Struct, frozen=True):
+    """An operator's last order for an address, kept for the next agent there."""
+
+    state: State
+    time: float  # Seconds since 1970, at which it was last known to be of use.
+
+
 class Epoch(msgspec.Struct, frozen=True):
     """When a monitor first found the store empty."""
 
     time: float
 
 
-def encode(value: Replica | Leader | Eviction | Marking | Epoch) -> bytes:
+def encode(value: msgspec.Struct) -> bytes:
     return msgspec.json.encode({"schema": SCHEMA} | msgspec.to_builtins(value))
 
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from controlplane import keys, records
+from controlplane import keys, parking, records
 from controlplane.records import Eviction, Malformed
-from controlplane.store import Changes, Entry, Put, Store, StoreError
+from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull
 from controlplane.store.persistence import Lease, Watch, persist
 from controlplane.tasks import alongside
 from controlplane.view import Replica
@@ -33,6 +33,8 @@ class _Presence:
     def __init__(self, store: Store, key: str, value: bytes, ttl: int, barred_by: str) -> None:
         self.key = key
         self.value = value
+        self.companions: dict[str, Put | None] = {}  # Written in the same step as the key.
+        self.write_error: StoreError | None = None  # Of the latest attempt.
         self.watch = Watch(store, [key], self._note)
         self._store = store
         self._barred_by = barred_by
@@ -68,10 +70,17 @@ class _Presence:
         self._wanted = False
         try:
             async with asyncio.timeout(FAREWELL_TIMEOUT), self._turn:
-                lease = await self._store.grant(NOTICE_TTL)
-                await self._store.commit({self.key: None, notice_key: Put(notice, lease)})
+                await self._swap(notice_key, notice)
         except (StoreError, TimeoutError) as error:
             log.warning("Leaving %s to expire: %s", self.key, str(error) or "the store is silent")
+
+    async def _swap(self, notice_key: str, notice: bytes) -> None:
+        try:
+            lease = await self._store.grant(NOTICE_TTL)
+            await self._store.commit({self.key: None, notice_key: Put(notice, lease)})
+        except StoreFull as error:
+            log.warning("Deleting %s without a notice: %s", self.key, error)
+            await self._store.commit({self.key: None})
 
     async def _enter(self) -> None:
         await self._put({self._barred_by: None, keys.LEFT + self.key: None}, expect={})
@@ -86,8 +95,15 @@ class _Presence:
         async with self._turn:
             if not self._wanted:
                 return None
-            lease = await self._lease.acquire()
-            return await self._store.commit({self.key: Put(self.value, lease), **also}, expect)
+            try:
+                lease = await self._lease.acquire()
+                writes = {self.key: Put(self.value, lease), **self.companions, **also}
+                revision = await self._store.commit(writes, expect)
+            except StoreError as error:
+                self.write_error = error.with_traceback(None)
+                raise
+            self.write_error = None
+            return revision
 
     def _intact(self) -> bool:
         stored = self._stored
@@ -118,6 +134,16 @@ class Registration:
     def stale_seconds(self) -> float:
         """How long it is since then, or 0 while the store answers."""
         return self._presence.watch.stale_seconds
+
+    @property
+    def write_error(self) -> StoreError | None:
+        """Why the record cannot be written, while that is being tried."""
+        return self._presence.write_error
+
+    def keep_parked(self, lasting: bool) -> None:
+        """From the next write on, tell later agents at this address whether to start parked."""
+        mark = parking.mark(State.PARKED) if lasting else None
+        self._presence.companions = {parking.key_for(self.worker.url): mark}
 
     async def run(self) -> Eviction:
         """Stay registered until evicted. Running it again lifts the eviction."""

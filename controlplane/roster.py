@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from controlplane import keys, records
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.mirror import Absence, Mirror
-from controlplane.records import Eviction, Leader, Malformed, Marking
+from controlplane.records import Eviction, Leader, Malformed, Marking, MonitorTrouble
 from controlplane.store import Changes, Entry, Store
 from controlplane.urls import host_and_port
 from controlplane.view import Departure, Replica, Update
@@ -50,6 +50,7 @@ class Roster:
         self.workers: dict[str, Worker] = {}
         self.replicas: dict[str, Replica] = {}
         self.leader: Leader | None = None
+        self.monitor_troubles: dict[str, MonitorTrouble] = {}
         self.evictions: dict[str, Eviction] = {}
         self.restorable: dict[str, Worker] = {}  # The evicted that have no agent to return them.
         self.states: dict[str, State] = {}
@@ -113,6 +114,8 @@ class Roster:
             self._note_state(key.removeprefix(keys.STATES), _decode(change, Marking))
         elif key.startswith(keys.LEFT) and isinstance(change, Entry):
             self._dismiss(key.removeprefix(keys.LEFT), Departure.LEFT)
+        elif key.startswith(keys.MONITORS):
+            _assign(self.monitor_troubles, key, _decode(change, MonitorTrouble))
         elif key == keys.LEADER:
             self._note_leader(_decode(change, Leader))
 

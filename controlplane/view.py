@@ -13,6 +13,7 @@ class Replica(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     url: str  # The public API.
     admin_url: str  # The load feed, metrics and admin routes.
+    probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.
 
 
 class Departure(StrEnum):

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from controlplane.exposition import metrics_route
 from controlplane.feeds.cache import CACHE_FEED_PATH
+from controlplane.store import StoreRefusal
 from worker_agent.agent import Agent
 
 
@@ -30,7 +31,8 @@ class Admin:
         if registration is None:
             return JSONResponse({"error": "the engine is not up"}, 503)
         if not registration.registered:
-            return JSONResponse({"error": "the worker's record is not in the store"}, 503)
+            said = f" ({error.public})" if (error := registration.write_error) else ""
+            return JSONResponse({"error": f"the worker's record is not in the store{said}"}, 503)
         return JSONResponse({"worker": registration.worker.id, "state": registration.worker.state})
 
     async def _cache_feed(self, _: Request) -> Response:
@@ -51,7 +53,10 @@ class Admin:
 
     async def _status(self, wait: float) -> Response:
         settled = await self._agent.duty.settled(wait)
-        return JSONResponse(msgspec.to_builtins(self._agent.duty.status), 200 if settled else 202)
+        body, registration = msgspec.to_builtins(self._agent.duty.status), self._agent.registration
+        if not settled and registration and isinstance(registration.write_error, StoreRefusal):
+            body["refusal"] = str(registration.write_error)
+        return JSONResponse(body, 200 if settled else 202)
 
 
 def _wait(request: Request) -> float:

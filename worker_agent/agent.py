@@ -3,32 +3,39 @@
 import asyncio
 import logging
 import secrets
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import NoReturn
 
 import httpx
 import msgspec
 
+from controlplane import parking
 from controlplane.backoff import Backoff
 from controlplane.detection import Facts
 from controlplane.detection.facts import sources_by_rank
-from controlplane.drain import until_unused
+from controlplane.drain import ORDER_WAIT, last_of_their_role, until_unused
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.kv_events import CacheRelay
 from controlplane.registration import Registration
+from controlplane.roster import read_roster
 from controlplane.serving import advertised_host, is_loopback
-from controlplane.store import Store
+from controlplane.store import Store, StoreError
+from controlplane.store.persistence import persist
 from controlplane.tasks import alongside, race
 from controlplane.urls import authority, host_and_port
-from controlplane.workers import Worker
+from controlplane.workers import State, Worker
 from worker_agent.duty import Duty
 from worker_agent.engine import EngineLink, Found, OpenOutlook
-from worker_agent.kv_events import has_events, read_events
+from worker_agent.kv_events import EventReader, has_events
 from worker_agent.settings import AgentSettings
 
 log = logging.getLogger(__name__)
 
 # A worker that only its own agent can reach is evicted each time that it returns.
 RETURN_PAUSES = (0.2, 30.0)
+
+WARNING_TIMEOUT = 1.0  # A line in the log is not worth holding up a shutdown for longer.
 
 
 class Agent:
@@ -51,28 +58,42 @@ class Agent:
         self._url = url
         self._store = store
         self._link = link
-        self._client = client
+        self._events = EventReader(client, settings.worker_api_key, self.cache, open_outlook)
         self._open_outlook = open_outlook
 
     async def run(self) -> NoReturn:
         """Keep the engine registered whenever it is well. Deregisters it when cancelled."""
         backoff = Backoff(*RETURN_PAUSES)
-        while True:
-            found = await self._link.up()
-            await self._serve(Found(found.url, self._corrected(found.facts)))
-            await asyncio.sleep(backoff.next_delay())
+        async with alongside(self._events.run()):
+            while True:
+                found = await self._link.up()
+                await self._serve(Found(found.url, self._corrected(found.facts)))
+                await asyncio.sleep(backoff.next_delay())
 
     async def prepare_to_leave(self) -> None:
         """Drain for good, as far as the deadline allows."""
         self.leaving = True
-        self.duty.drain()
+        was_serving = self.duty.status.state is State.SERVING
+        self.duty.wind_down()
         timeout = self._settings.drain_timeout
         log.info("Draining for up to %g s before leaving", timeout)
+        if was_serving and self.registration:
+            await self._warn_if_last(self.registration.worker)
         try:
             async with asyncio.timeout(timeout):
                 await self._until_drained()
         except TimeoutError:
             log.warning("Waiting no longer for %s", "; ".join(self.duty.status.waiting_for))
+
+    async def _warn_if_last(self, worker: Worker) -> None:
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(WARNING_TIMEOUT):
+                await self.duty.settled(ORDER_WAIT)  # Others may be leaving at this moment too.
+                workers = (await read_roster(self._store)).workers
+            # The store has it as draining by now.
+            workers[worker.id] = msgspec.structs.replace(worker, state=State.SERVING)
+            if warning := last_of_their_role(workers.values()).get(worker.id):
+                log.warning("%s", warning)
 
     async def _until_drained(self) -> None:
         if await self.duty.settled(timeout=None) or self.registration is None:
@@ -91,8 +112,7 @@ class Agent:
         registration = self.registration = Registration(self._store, worker)
         self.incarnations += 1
         try:
-            async with alongside(self.duty.keep(registration), self._read_events(found, worker)):
-                await race(_until_evicted(registration), self._until_down(found, registration))
+            await race(self._until_evicted(registration), self._until_down(found, registration))
         except BaseException:
             log.info("Deregistering %s", worker.id)
             await registration.deregister()
@@ -100,20 +120,23 @@ class Agent:
         finally:
             self.registration = None
 
-    async def _until_down(self, found: Found, registration: Registration) -> None:
-        reason = await self._link.down(found, registration.worker.id)
-        log.warning("Withdrawing %s: %s", registration.worker.id, reason)
-        await registration.withdraw(str(reason))
-        self.cache.reset()  # Not after an eviction: that engine runs on, and so do its events.
+    async def _until_evicted(self, registration: Registration) -> None:
+        recall = partial(parking.recall, self._store, registration.worker.url)
+        kept = await persist("find out whether the worker is parked", recall)
+        # An order to serve must not undo the drain of an agent that is leaving.
+        await self.duty.take_up(
+            registration, None if self.leaving and kept is State.SERVING else kept
+        )
+        async with alongside(self.duty.keep(registration)):
+            eviction = await registration.run()
+        log.warning("%s was evicted: %s", registration.worker.id, eviction.reason)
 
-    async def _read_events(self, found: Found, worker: Worker) -> None:
-        if worker.feed_url is None:
-            return
-        try:
-            await read_events(self._client, found, worker, self.cache, self._open_outlook)
-        except Exception:  # Better routing is never worth an engine.
-            log.exception("Stopped reading KV events; routing will use its history")
-            self.cache.reset()
+    async def _until_down(self, found: Found, registration: Registration) -> None:
+        worker = registration.worker
+        with self._events.serving(found, worker.id) if worker.feed_url else nullcontext():
+            reason = await self._link.down(found, worker.id)
+        log.warning("Withdrawing %s: %s", worker.id, reason)
+        await registration.withdraw(str(reason))
 
     def _corrected(self, facts: Facts) -> Facts:
         settings = self._settings
@@ -141,8 +164,3 @@ class Agent:
         if is_loopback(host) and not is_loopback(host_and_port(self._url)[0]):
             log.warning("Proxies on other hosts cannot reach %s: pass --advertise-url", url)
         return url.replace(authority(host, port), authority(advertised_host(host, None), port))
-
-
-async def _until_evicted(registration: Registration) -> None:
-    eviction = await registration.run()
-    log.warning("%s was evicted: %s", registration.worker.id, eviction.reason)

@@ -23,17 +23,34 @@ class Duty:
     def __init__(self, open_outlook: OpenOutlook) -> None:
         self.status = DrainStatus(State.SERVING)
         self._open_outlook = open_outlook
+        self._lasting: bool | None = None  # Whether an operator wants it parked, once we know.
         self._on_record = False
         self._ordered = asyncio.Event()
         self._advanced = asyncio.Event()
 
     def drain(self) -> None:
+        """An operator's order, which holds for later agents too."""
+        self._lasting = True
+        self.wind_down()
+
+    def wind_down(self) -> None:
+        """Drain because this agent is leaving. That says nothing of what the next is to do."""
         if self.status.state is State.SERVING:
             self._order(State.DRAINING)
 
     def undrain(self) -> None:
+        self._lasting = False
         if self.status.state is not State.SERVING:
             self._order(State.SERVING)
+
+    async def take_up(self, registration: Registration, kept: State | None) -> None:
+        """Prepare a record that has yet to be written. `kept` is the order that the store has."""
+        if kept is State.PARKED and self._lasting is None:
+            log.warning("This worker was drained before, and stays parked until `muster undrain`")
+            self.drain()
+        elif kept is State.SERVING:
+            self.undrain()
+        await self._write(registration, self.status.state)
 
     async def settled(self, timeout: float | None) -> bool:
         """Wait until the last order is carried out, unless time runs out or the store is away."""
@@ -66,15 +83,19 @@ class Duty:
     async def _carry_out(self, registration: Registration) -> None:
         state = self.status.state
         if self.status.waiting_for or state is not registration.worker.state:
-            revision = await registration.set_state(state)
+            revision = await self._write(registration, state)
             if state is State.DRAINING:
                 async with self._open_outlook() as outlook:
                     await until_idle(outlook, registration.worker.id, revision, self._note_waiting)
                 self._note_waiting(AWAITING_STORE)
-                await registration.set_state(State.PARKED)
+                await self._write(registration, State.PARKED)
             if not self._ordered.is_set():
                 self._settle()
                 log.info("%s is %s", registration.worker.id, self.status.state)
+
+    async def _write(self, registration: Registration, state: State) -> int:
+        registration.keep_parked(bool(self._lasting))
+        return await registration.set_state(state)
 
     def _note_waiting(self, waiting_for: list[str]) -> None:
         if not self._ordered.is_set():  # A newer order stands, and is about to cancel this one.

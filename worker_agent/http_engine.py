@@ -13,9 +13,10 @@ from starlette.routing import BaseRoute
 from controlplane import health
 from controlplane.backoff import Backoff
 from controlplane.detection import DetectionError, NoAnswer, detect
-from controlplane.health import Answer
+from controlplane.health import Answer, Finding
 from controlplane.probes import Prober
 from controlplane.tasks import race
+from controlplane.witness import Witnesses
 from controlplane.workers import Engine
 from worker_agent.engine import Found, OpenOutlook
 
@@ -37,12 +38,14 @@ class HttpEngine:
         engine: Engine | None,
         api_key: str | None,
         open_outlook: OpenOutlook,
+        witnesses: Witnesses | None = None,
     ) -> None:
         self._client = client
         self._url = url
         self._engine = engine
         self._api_key = api_key
         self._open_outlook = open_outlook
+        self._witnesses = witnesses or Witnesses(None, candidates=list)
 
     async def up(self) -> Found:
         backoff, reminded = Backoff(*START_PAUSES), -math.inf
@@ -62,38 +65,47 @@ class HttpEngine:
 
     async def _find(self) -> Found:
         with Prober(self._url, self._api_key) as prober:
-            if (answer := await prober.ask(TIMING.timeout)) is not Answer.WELL:
-                raise NoAnswer(f"{self._url}: {answer}")
+            if await prober.ask(TIMING.timeout) is not Answer.WELL:
+                raise NoAnswer(f"{self._url}: {prober.finding}")
         return Found(self._url, await detect(self._client, self._url, self._engine))
 
-    async def _failure(self, worker_id: str) -> Answer:
+    async def _failure(self, worker_id: str) -> str:
+        """Proxies can overrule us, since the fault may lie between this agent and its engine."""
         with Prober(self._url, self._api_key) as prober:
             while True:
-                answer = await prober.ask(TIMING.timeout)
-                if answer is Answer.REFUSED:
-                    return answer
-                if answer is not Answer.WELL and (verdict := await self._judge(prober, worker_id)):
-                    return verdict
+                seen = await self._witnesses.examine(
+                    prober, worker_id, TIMING.timeout, suspect=False
+                )
+                if seen.finding.answer is Answer.REFUSED:
+                    return str(seen.finding)
+                ailing = seen.own.answer is not Answer.WELL
+                if ailing and (verdict := await self._judge(prober, worker_id)):
+                    return str(verdict)
                 await prober.rest(TIMING.interval)
 
-    async def _judge(self, prober: Prober, worker_id: str) -> Answer | None:
+    async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
         """Busy is not dead: follow a suspect's requests until it is either well or stuck."""
-        state = health.Health()
+        state, overruled = health.Health(), False
         async with self._open_outlook() as outlook:
             requests = outlook.activity.of(worker_id)
-            while state.alive:
+            while True:
                 asked_at = time.monotonic()
-                answer = await prober.ask(TIMING.timeout)
-                if answer is Answer.WELL:
-                    return None
-                # Only a monitor can see whether the others are silent too, so it rules first.
-                seen = health.Observation(
-                    answer, asked_at, requests.progressed_at, most_are_silent=True
+                seen = await self._witnesses.examine(
+                    prober, worker_id, TIMING.timeout, suspect=True
                 )
-                state = health.step(state, seen, time.monotonic(), TIMING)
-                if state.alive:
-                    await prober.rest(TIMING.interval)
-        return answer
+                if seen.own.answer is Answer.WELL:
+                    return None
+                if seen.finding.answer is Answer.WELL and not overruled:
+                    log.warning("Proxies reach the engine, although from here %s", seen.own)
+                    overruled = True
+                # Only a monitor can see whether the others are silent too, so it rules first.
+                observation = health.Observation(
+                    seen.finding.answer, asked_at, requests.progressed_at, doubtful=True
+                )
+                state = health.step(state, observation, time.monotonic(), TIMING)
+                if not state.alive:
+                    return seen.finding
+                await prober.rest(TIMING.interval)
 
     async def _role_switch(self, found: Found) -> str:
         role = found.facts.role

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from controlplane.store.write_check import writes_failing_metric
 from controlplane.workers import State
 from worker_agent.agent import Agent
 from worker_agent.supervisor import Supervisor
@@ -28,6 +29,9 @@ class AgentMetrics(Collector):
         yield _gauge("engine_up", "Whether the engine is well.", registration is not None)
         yield _gauge("registered", "Whether the worker's record is in the store.", registered)
         yield _gauge("store_stale_seconds", "How long the store has been out of reach.", stale)
+        yield writes_failing_metric(
+            "muster_agent_", registration.write_error if registration else None
+        )
         yield _counter("incarnations", "Times that the engine was registered.", agent.incarnations)
         yield _counter("engine_restarts", "Times that its command was run again.", restarts)
         states = GaugeMetricFamily("muster_agent_state", "1 for the current one.", labels=["state"])

@@ -38,7 +38,12 @@ async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> N
     ):
         lookout = Lookout(store, secret)
         link: EngineLink = HttpEngine(
-            client, settings.url, settings.engine, settings.worker_api_key, lookout.open
+            client,
+            settings.url,
+            settings.engine,
+            settings.worker_api_key,
+            lookout.open,
+            lookout.witnesses,
         )
         background: list[Job] = [lookout.run()]
         if settings.bridge:

@@ -17,10 +17,10 @@ from controlplane.dashboard.drains import Drains
 from controlplane.dashboard.page import page_routes
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, Series
 from controlplane.dashboard.trial import Trial, TrialError, run_trial
-from controlplane.drain import DrainError, Operator
+from controlplane.drain import DrainError, Operator, last_of_their_role
 from controlplane.figures import FIGURES_PATH, Figures
 from controlplane.monitor import Monitor
-from controlplane.overview import gather
+from controlplane.overview import Overview, gather
 from controlplane.overview.readings import ask_all
 from controlplane.serving import control_client
 from controlplane.store import Store, StoreError
@@ -75,16 +75,24 @@ class Dashboard:
         self._viewed_at = time.monotonic()
         return _json(
             {
-                "overview": await gather(self._client, self._membership.roster),
+                "overview": await self._overview(),
                 "stale_seconds": self._membership.stale_seconds,
+                "store_error": self._membership.store_error,
                 "points": list(self._series.points),
                 "events": list(self._history.events),
                 "drains": self._drains.waiting_for,
+                "drain_warnings": last_of_their_role(self._membership.workers.values()),
             }
         )
 
+    async def _overview(self) -> Overview:
+        # A broken watch has a notice of its own, and that writes fail too would add nothing.
+        membership = self._membership
+        write_error = None if membership.watch_error else membership.write_error
+        return await gather(self._client, membership.roster, write_error)
+
     async def _try(self, trial: Trial) -> object:
-        proxies = (await gather(self._client, self._membership.roster)).proxies
+        proxies = (await self._overview()).proxies
         if not (ready := [proxy for proxy in proxies if not proxy.unready_reason]):
             raise TrialError("No proxy is ready.")
         return await run_trial(trial, random.choice(ready).url)

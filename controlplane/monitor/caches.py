@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Set
 from functools import partial
 from typing import NoReturn
 
@@ -26,15 +27,21 @@ class Caches:
     def __init__(self, activity: Activity, worker_api_key: str | None) -> None:
         self._activity = activity
         self._worker_api_key = worker_api_key
-        self._relays: dict[str, CacheRelay] = {}
+        self._relays: dict[str, CacheRelay] = {}  # Those that are being fed, by worker id.
+        # Also those of evicted workers, by id and URL. Their events cannot be read a second time.
+        self._kept: dict[tuple[str, str], CacheRelay] = {}
         self._polls = _Turnstile(_POLLS_PER_SECOND)
         self._idle_polls = _Turnstile(_IDLE_POLLS_PER_SECOND)
-        self._past_gaps = 0  # Those of readers that have ended.
+        self._past_gaps = 0  # Those of relays that are forgotten.
 
     @property
     def gaps(self) -> int:
         """Times that some worker's events were lost for good."""
-        return self._past_gaps + sum(relay.stats.gaps for relay in self._relays.values())
+        return self._past_gaps + sum(relay.stats.gaps for relay in self._kept.values())
+
+    def forget_all_but(self, targets: Set[tuple[str, str]]) -> None:
+        for target in self._kept.keys() - targets:
+            self._past_gaps += self._kept.pop(target).stats.gaps
 
     async def feed(self, request: Request) -> Response:
         worker_id = request.path_params["worker_id"]
@@ -45,10 +52,13 @@ class Caches:
         return JSONResponse({"error": "this monitor does not read that worker's events"}, 404)
 
     async def read(self, target: tuple[str, str]) -> NoReturn:
-        """Read the events of the worker with this id and URL."""
+        """Read the events of the worker with this id and URL, from where the last reader stopped.
+
+        If the engine has restarted or dropped events meanwhile, their numbers show it.
+        """
         worker_id, url = target
         activity = self._activity.of(worker_id)
-        relay = self._relays[worker_id] = CacheRelay()
+        relay = self._relays[worker_id] = self._kept.setdefault(target, CacheRelay())
         try:
             # A client each, since polls can block for seconds and a shared pool is quadratic.
             async with control_client(self._worker_api_key) as client:
@@ -56,7 +66,6 @@ class Caches:
                 await read_trtllm_events(client, url, relay, activity.request_finished)
         finally:
             relay.feed.disconnect()
-            self._past_gaps += relay.stats.gaps
             if self._relays.get(worker_id) is relay:
                 del self._relays[worker_id]
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 from controlplane import keys, records
 from controlplane.records import Leader
 from controlplane.registration import FAREWELL_TIMEOUT
-from controlplane.store import Put, Store, StoreError
+from controlplane.store import Put, Store
 from controlplane.store.persistence import Lease, Watch, persist
 from controlplane.tasks import Job, alongside, race
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 class Election:
     def __init__(self, store: Store, candidate: Leader, ttl: int) -> None:
         self.leading = False
+        self._aside = False
         self._store = store
         self._ballot = records.encode(candidate)
         self._lease = Lease(store, ttl)
@@ -35,11 +36,18 @@ class Election:
         finally:
             await self._resign()
 
+    def stand_aside(self, aside: bool) -> None:
+        """Give up the lead and stay out of elections, or take part in them again."""
+        if aside != self._aside:
+            self._aside = aside
+            self._changed.set()
+
     async def commit(
         self, writes: Mapping[str, Put | None], expect: Mapping[str, bytes | None]
     ) -> bool:
-        """A fenced transaction: it fails for a leader that has been replaced without knowing."""
-        return await self._store.commit(writes, {**expect, keys.LEADER: self._ballot}) is not None
+        """A fenced transaction: it fails if another monitor leads, even without our knowing."""
+        holder = self._ballot if self.leading else None
+        return await self._store.commit(writes, {**expect, keys.LEADER: holder}) is not None
 
     async def _serve_term(self, lead: Callable[[], Job]) -> None:
         log.info("This monitor leads")
@@ -60,6 +68,9 @@ class Election:
             await self._changed.wait()
 
     async def _stand(self) -> bool:
+        if self._aside:
+            await self._lease.release()
+            return False
         lease = await self._lease.acquire()
         if holder := await self._store.get(keys.LEADER):
             return holder.value == self._ballot
@@ -68,7 +79,6 @@ class Election:
 
     async def _resign(self) -> None:
         """Spares the next leader the wait for our lease to run out."""
-        if self._lease.id:
-            with suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(FAREWELL_TIMEOUT):
-                    await self._store.revoke(self._lease.id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FAREWELL_TIMEOUT):
+                await self._lease.release()

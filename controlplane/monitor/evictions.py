@@ -1,15 +1,18 @@
-"""The leader's transactions that throw a worker out, and that bring it back."""
+"""The transactions that throw a worker out, and that bring it back."""
 
+import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from controlplane import keys, records
 from controlplane.monitor.election import Election
 from controlplane.records import Eviction
 from controlplane.registration import NOTICE_TTL
 from controlplane.roster import Record, Roster
-from controlplane.store import LeaseLost, Put, Store
+from controlplane.store import LeaseLost, Put, Store, StoreFull
 from controlplane.workers import Source
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,9 @@ class Evictor:
     store: Store
     election: Election
     roster: Roster
+    # What a full store had no room for, by the key that was deleted. Nobody can join such a store,
+    # so there is at most one entry for each worker that it held.
+    _owed: dict[str, dict[str, Put]] = field(default_factory=dict, init=False)
 
     async def evict(self, worker_id: str, reason: str) -> bool:
         """Evict every record for the worker's address, or the next in rank would take over.
@@ -25,12 +31,27 @@ class Evictor:
         """
         claims = self.roster.claims(worker_id)
         expect = {record.key: self._value(record.key) for record in claims}
-        writes: dict[str, Put | None] = dict.fromkeys(expect)
+        deletions: dict[str, Put | None] = dict.fromkeys(expect)
         # Chosen before the first await, after which the roster may no longer know them.
         current = [record for record in claims if not self.roster.is_outdated(record)]
-        for record in current:
-            writes[keys.EVICTED + record.worker.id] = await self._notice(record, reason)
-        return await self.election.commit(writes, expect)
+        remains = {r.key: self._remains(r, reason) for r in current if not _has_agent(r)}
+        try:
+            notices = {keys.EVICTED + r.worker.id: await self._notice(r, reason) for r in current}
+            return await self.election.commit(deletions | notices, expect)
+        except StoreFull:
+            # Proxies probe a worker whose key has vanished, and so find it dead for themselves.
+            if evicted := await self.election.commit(deletions, expect):
+                log.warning(
+                    "Deleted %s, since %s. The store has no room to say so", worker_id, reason
+                )
+                self._owed.update(remains)
+            return evicted
+
+    async def write_owed_notices(self) -> None:
+        """Without them, a worker that has no agent would never be restored."""
+        for key, remains in list(self._owed.items()):
+            await self.store.commit(remains, expect={key: None})
+            del self._owed[key]
 
     async def restore(self, worker_id: str) -> bool:
         """Put back the key of a worker that never writes it twice, exactly as it was."""
@@ -45,18 +66,32 @@ class Evictor:
         return await self.election.commit({notice_key: None}, unchanged)
 
     async def _notice(self, record: Record, reason: str) -> Put:
-        eviction = Eviction(
-            key=record.key,
-            record=record.entry.value.decode(),
-            lease=record.entry.lease,
-            reason=reason,
-            time=time.time(),
-        )
         # Without an agent this is the only copy of the record, so it must not go with a lease.
-        from_agent = record.worker.source is Source.AGENT
-        lease = await self.store.grant(NOTICE_TTL) if from_agent else 0
-        return Put(records.encode(eviction), lease)
+        lease = await self.store.grant(NOTICE_TTL) if _has_agent(record) else 0
+        return Put(_eviction(record, reason), lease)
+
+    def _remains(self, record: Record, reason: str) -> dict[str, Put]:
+        """Its notice, and its drain state, which is cleared while there is no notice."""
+        remains = {keys.EVICTED + record.worker.id: Put(_eviction(record, reason))}
+        if state := self._value(keys.STATES + record.worker.id):
+            remains[keys.STATES + record.worker.id] = Put(state)
+        return remains
 
     def _value(self, key: str) -> bytes | None:
         entry = self.roster.mirror.entries.get(key)
         return entry.value if entry else None
+
+
+def _has_agent(record: Record) -> bool:
+    return record.worker.source is Source.AGENT
+
+
+def _eviction(record: Record, reason: str) -> bytes:
+    eviction = Eviction(
+        key=record.key,
+        record=record.entry.value.decode(),
+        lease=record.entry.lease,
+        reason=reason,
+        time=time.time(),
+    )
+    return records.encode(eviction)

@@ -13,6 +13,8 @@ from controlplane.membership import Membership
 from controlplane.monitor.caches import Caches
 from controlplane.monitor.election import Election
 from controlplane.monitor.history import History
+from controlplane.monitor.reach import Reach
+from controlplane.store.write_check import writes_failing_metric
 from controlplane.view import Departure
 from controlplane.workers import Role, State
 
@@ -26,6 +28,7 @@ class MonitorMetrics(Collector):
     history: History
     load: ClusterLoad
     caches: Caches
+    reach: Reach
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
@@ -35,6 +38,17 @@ class MonitorMetrics(Collector):
             "muster_monitor_store_stale_seconds",
             "How long the watch on the store has been broken.",
             self.membership.stale_seconds,
+        )
+        yield writes_failing_metric("muster_monitor_", self.membership.write_error)
+        yield GaugeMetricFamily(
+            "muster_monitor_isolated",
+            "1 while this monitor has stepped down because it reaches no worker.",
+            int(self.reach.isolated),
+        )
+        yield GaugeMetricFamily(
+            "muster_monitor_unreachable_workers",
+            "Workers that are kept although this monitor cannot reach them.",
+            len(self.reach.cut_off),
         )
         yield GaugeMetricFamily(
             "muster_monitor_proxies", "Registered proxies.", len(self.membership.replicas)

@@ -1,8 +1,12 @@
-"""One monitor: what it does always, and what it does while it leads."""
+"""One monitor: what it does always, and what it does while it leads.
+
+The leader is in charge of evictions. Where no monitor can lead, because the store refuses writes
+or all of them are isolated from the workers, each of them is: dead workers must still go.
+"""
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import msgspec
@@ -10,24 +14,29 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from controlplane import keys
 from controlplane.activity import Activity
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.feeds.load import ClusterLoad
 from controlplane.membership import Membership
 from controlplane.monitor import upkeep
+from controlplane.monitor.bulletin import Bulletin
 from controlplane.monitor.caches import Caches
 from controlplane.monitor.election import Election
 from controlplane.monitor.evictions import Evictor
 from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
+from controlplane.monitor.reach import Reach
 from controlplane.monitor.rounds import Rounds
 from controlplane.monitor.settings import MonitorSettings
 from controlplane.records import Leader
 from controlplane.roster import is_read_by_leader
-from controlplane.store import Store
+from controlplane.store import Store, StoreRefusal
 from controlplane.store.persistence import persist
 from controlplane.tasks import Job, Pulse, TaskPerKey, alongside
-from controlplane.view import Update
+from controlplane.view import Replica, Update
+from controlplane.witness import Witnesses
+from controlplane.workers import Worker
 
 # Each review walks the whole roster, so a burst of changes shares one.
 _REVIEW_SPACING = 0.1
@@ -39,6 +48,7 @@ class Monitor:
 
     def __init__(self, store: Store, url: str, settings: MonitorSettings) -> None:
         self._store = store
+        self._url = url
         self.settings = settings
         self._changes = Pulse()
         self._activity = Activity()
@@ -47,15 +57,21 @@ class Monitor:
             self._note,
             cluster_name=settings.cluster_name,
             worker_api_key=settings.worker_api_key,
+            writes_under=keys.WRITTEN,
+            on_writability=self._changes.beat,
         )
         self._roster = self.membership.roster
+        self.reach = Reach(self._roster.workers, self._note_reach)
+        self._witnesses = Witnesses(settings.secret, self._possible_witnesses)
         self._caches = Caches(self._activity, settings.worker_api_key)
         self.load = ClusterLoad(settings.secret, self._activity.note)
         self.history = History()
         candidate = Leader(id=secrets.token_hex(8), url=url)
         self.election = Election(store, candidate, settings.lease_ttl)
+        self._evictor = Evictor(store, self.election, self._roster)
+        self._bulletin = Bulletin(store, self._roster, candidate, settings.lease_ttl)
         self.metrics = MonitorMetrics(
-            self.membership, self.election, self.history, self.load, self._caches
+            self.membership, self.election, self.history, self.load, self._caches, self.reach
         )
         self.routes = [
             Route(CACHE_FEED_PATH + "/{worker_id:path}", self._caches.feed),
@@ -65,23 +81,58 @@ class Monitor:
     async def run(self) -> NoReturn:
         async with self.load, alongside(self.membership.run()):
             await self.membership.synced.wait()
-            async with alongside(self._keep_up(lambda: upkeep.mend(self._store, self._roster))):
+            async with alongside(
+                self._witnesses.run(),
+                self._bulletin.run(),
+                self._make_rounds(),
+                self._keep_up(lambda: upkeep.mend(self._store, self._roster)),
+                self._keep_up(self._evictor.write_owed_notices),
+                self._keep_up(lambda: self._bulletin.post(self.reach)),
+            ):
                 await self.election.run(self._lead)
 
-    async def _lead(self) -> NoReturn:
+    async def _make_rounds(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
-            evictor = Evictor(self._store, self.election, self._roster)
-            rounds = Rounds(group, self._roster, evictor, self._activity, self.settings)
-            readers = TaskPerKey(group, self._caches.read)
+            rounds = Rounds(
+                group, self._evictor, self._activity, self._witnesses, self.reach, self.settings
+            )
 
             async def review() -> None:
-                rounds.review()
-                workers = self._roster.workers.values()
-                readers.match({(w.id, w.url) for w in workers if is_read_by_leader(w)})
+                rounds.review(in_charge=self._is_in_charge())
                 self._activity.forget_all_but(self._roster.workers.keys())
 
-            group.create_task(self._keep_up(lambda: upkeep.tidy(self.election, self._roster)))
             await self._changes.drive(review, spacing=_REVIEW_SPACING)
+
+    async def _lead(self) -> NoReturn:
+        self._changes.beat()
+        try:
+            async with asyncio.TaskGroup() as group:
+                readers = TaskPerKey(group, self._caches.read)
+
+                async def review() -> None:
+                    present = _to_read(self._roster.workers.values())
+                    readers.match(present)
+                    evicted = _to_read(self._roster.restorable.values())
+                    self._caches.forget_all_but(present | evicted)
+
+                group.create_task(self._keep_up(lambda: upkeep.tidy(self.election, self._roster)))
+                await self._changes.drive(review, spacing=_REVIEW_SPACING)
+        finally:
+            self._caches.forget_all_but(set())
+            self._changes.beat()
+
+    def _is_in_charge(self) -> bool:
+        barred = self.reach.isolated or isinstance(self.membership.write_error, StoreRefusal)
+        return self.election.leading or (barred and self._roster.leader is None)
+
+    def _possible_witnesses(self) -> list[Replica]:
+        """Not a proxy that embeds this monitor, and if possible only those that we hear from."""
+        others = [r for r in self._roster.replicas.values() if r.admin_url != self._url]
+        return [replica for replica in others if replica.id in self.load.reports] or others
+
+    def _note_reach(self) -> None:
+        self.election.stand_aside(self.reach.isolated)
+        self._changes.beat()
 
     async def _keep_up(self, chore: Callable[[], Job]) -> NoReturn:
         await self._changes.drive(
@@ -99,3 +150,7 @@ class Monitor:
     async def _events(self, _: Request) -> Response:
         body = msgspec.json.encode({"events": list(self.history.events)})
         return Response(body, media_type="application/json")
+
+
+def _to_read(workers: Iterable[Worker]) -> set[tuple[str, str]]:
+    return {(worker.id, worker.url) for worker in workers if is_read_by_leader(worker)}

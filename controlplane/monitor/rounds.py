@@ -1,21 +1,28 @@
-"""The leader's probes: of workers, which may die, and of evicted ones, which may recover."""
+"""A monitor's probes: of workers, which may die, and of evicted ones, which may recover.
+
+No worker is evicted on this monitor's word while there is a proxy to ask. A probe that could
+condemn one is repeated by some proxies, and `health.step` is given the most favourable finding.
+"""
 
 import asyncio
 import logging
 import random
 import time
 from collections.abc import Awaitable
+from dataclasses import dataclass
+from math import inf
 from typing import NoReturn
 
 from controlplane import health
 from controlplane.activity import Activity
-from controlplane.health import Answer, Health, Observation
+from controlplane.health import Answer, Finding, Health, Observation
 from controlplane.monitor.evictions import Evictor
+from controlplane.monitor.reach import Reach
 from controlplane.monitor.settings import MonitorSettings
 from controlplane.probes import Prober
-from controlplane.roster import Roster
 from controlplane.store import StoreError
 from controlplane.tasks import TaskPerKey
+from controlplane.witness import Examination, NoFinding, Witnesses
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +39,45 @@ _BATCHES = 10
 # connections are spread over this long.
 _FIRST_PROBE_WITHIN = 0.5
 
+_REPORT_LAG = 0.5  # From a worker's last token to the load report that counts it.
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    finding: Finding
+    our_fault: bool = False  # Whether our own probe failed for a reason that is not the worker's.
+
 
 class Rounds:
     def __init__(
         self,
         group: asyncio.TaskGroup,
-        roster: Roster,
         evictor: Evictor,
         activity: Activity,
+        witnesses: Witnesses,
+        reach: Reach,
         settings: MonitorSettings,
     ) -> None:
-        self._roster = roster
+        self._roster = evictor.roster
         self._evictor = evictor
         self._activity = activity
+        self._witnesses = witnesses
+        self._reach = reach
         self._timing = settings.timing
         self._api_key = settings.worker_api_key
         self._living = TaskPerKey(group, self._await_death)
         self._evicted = TaskPerKey(group, self._await_recovery)
         self._silent: set[str] = set()
+        self._silent_in_use: set[str] = set()
+        self._in_charge = False
 
-    def review(self) -> None:
-        self._living.match({(w.id, w.url) for w in self._roster.workers.values()})
-        self._evicted.match({(w.id, w.url) for w in self._roster.restorable.values()})
+    def review(self, *, in_charge: bool) -> None:
+        """An isolated monitor probes even if another is in charge, to learn when it can stand."""
+        self._in_charge = in_charge
+        living = self._roster.workers if in_charge or self._reach.isolated else {}
+        evicted = self._roster.restorable if in_charge else {}
+        self._living.match({(w.id, w.url) for w in living.values()})
+        self._evicted.match({(w.id, w.url) for w in evicted.values()})
 
     async def _await_death(self, target: Target) -> NoReturn:
         worker_id, url = target
@@ -63,54 +87,125 @@ class Rounds:
         try:
             with Prober(url, self._api_key) as prober:
                 while True:
-                    seen = await self._observe(worker_id, prober)
-                    state = health.step(state, seen, time.monotonic(), self._timing)
-                    if not state.alive and await self._evict(worker_id, seen.answer):
-                        state = Health(alive=True)  # Its agent may have it back at once.
-                    await prober.rest(self._pause(seen, phase))
+                    asked_at = time.monotonic()
+                    if self._in_charge:
+                        state = await self._judge(worker_id, prober, state)
+                    else:
+                        state = Health(alive=True)
+                        await prober.ask(self._timing.timeout)
+                        known = worker_id in self._reach.cut_off
+                        self._reach.note(worker_id, prober.finding, our_fault=known)
+                    await prober.rest(self._pause(asked_at, phase))
         finally:
-            self._silent.discard(worker_id)
+            self._forget_silence(worker_id)
+            self._reach.forget(worker_id)
 
     async def _await_recovery(self, target: Target) -> NoReturn:
         worker_id, url = target
-        state = Health(alive=False)
+        state, consulted_at = Health(alive=False), -inf
         with Prober(url, self._api_key) as prober:
             while True:
-                asked_at = time.monotonic()
-                seen = Observation(await prober.ask(self._timing.timeout), asked_at)
-                state = health.step(state, seen, time.monotonic(), self._timing)
-                if state.alive and seen.answer is Answer.WELL and await self._restore(worker_id):
+                asked_at, timeout = time.monotonic(), self._timing.timeout
+                # It may stay dead for ever, so proxies are asked less often than we probe.
+                if state.alive or state.streak or asked_at - consulted_at >= self._timing.interval:
+                    consulted_at = asked_at
+                    seen = await self._witnesses.examine(prober, worker_id, timeout, suspect=True)
+                    answer = seen.finding.answer
+                else:
+                    answer = await prober.ask(timeout)
+                observation = Observation(answer, asked_at)
+                state = health.step(state, observation, time.monotonic(), self._timing)
+                if state.alive and answer is Answer.WELL and await self._restore(worker_id):
                     state = Health(alive=False)
                 await asyncio.sleep(min(_RECOVERY_INTERVAL, self._timing.interval))
 
-    def _pause(self, seen: Observation, phase: float) -> float:
+    def _pause(self, asked_at: float, phase: float) -> float:
         """Until this worker's next turn, or not at all if its last probe has overrun that."""
         interval, now = self._timing.interval, time.monotonic()
         pause = (phase - now) % interval
         if pause < interval / _BATCHES / 2:  # The timer fired early, and this is the turn just had.
             pause += interval
-        return 0 if now - seen.asked_at >= interval else pause
+        return 0 if now - asked_at >= interval else pause
 
-    async def _observe(self, worker_id: str, prober: Prober) -> Observation:
-        asked_at = time.monotonic()
-        answer = await prober.ask(self._timing.timeout)
-        doubted = self._most_are_silent()
-        if answer is Answer.SILENT:
+    async def _judge(self, worker_id: str, prober: Prober, state: Health) -> Health:
+        """Probe a worker once, and evict it if that shows it dead."""
+        activity, asked_at = self._activity.of(worker_id), time.monotonic()
+        suspect = state != Health(alive=True) or worker_id in self._reach.cut_off
+        seen = await self._witnesses.examine(
+            prober, worker_id, self._timing.timeout, suspect=suspect
+        )
+        verdict = await self._weigh(worker_id, seen, state.since if state.streak else asked_at)
+        self._reach.note(worker_id, seen.own, our_fault=verdict.our_fault)
+        answer = verdict.finding.answer
+        self._count_silence(worker_id, answer)
+        doubtful = self._is_doubtful(seen)
+        observation = Observation(answer, asked_at, activity.progressed_at, doubtful)
+        state = health.step(state, observation, time.monotonic(), self._timing)
+        if not state.alive and await self._evict(worker_id, verdict.finding):
+            return Health(alive=True)  # Its agent may have it back at once.
+        return state
+
+    async def _weigh(self, worker_id: str, seen: Examination, failing_since: float) -> _Verdict:
+        undecided = Finding(Answer.UNASKED)
+        match seen.own.answer, seen.theirs:
+            case _, Finding(answer=Answer.WELL):
+                return _Verdict(seen.finding, our_fault=True)
+            case _ if seen.own.is_reply:  # That is the worker's own word.
+                return _Verdict(seen.finding)
+            case _, NoFinding.OUT_OF_REACH:
+                return _Verdict(undecided, our_fault=True)
+            case _, Finding(answer=Answer.UNASKED):
+                return _Verdict(undecided)
+            case Answer.REFUSED, NoFinding.NO_WITNESS if await self._stays_in_use(worker_id):
+                return _Verdict(undecided, our_fault=True)
+            case Answer.UNREACHABLE, NoFinding.NO_WITNESS:
+                progressed_at = self._activity.of(worker_id).progressed_at
+                return _Verdict(seen.own, our_fault=progressed_at > failing_since + _REPORT_LAG)
+        return _Verdict(seen.finding)
+
+    def _is_in_use(self, worker_id: str) -> bool:
+        idle_for = time.monotonic() - self._activity.of(worker_id).progressed_at
+        return idle_for < self._timing.patience or self._activity.has_requests(worker_id)
+
+    async def _stays_in_use(self, worker_id: str) -> bool:
+        """Proxies of release 0.1.0 cannot probe, but a killed worker would lose their requests."""
+        if not self._is_in_use(worker_id):
+            return False
+        activity, refused_at = self._activity.of(worker_id), time.monotonic()
+        await asyncio.sleep(2 * _REPORT_LAG)
+        progresses = activity.progressed_at > refused_at + _REPORT_LAG
+        return progresses or self._activity.has_requests(worker_id)
+
+    def _is_doubtful(self, seen: Examination) -> bool:
+        """When most are silent, it takes a proxy's word to rule out our own network.
+
+        Even that does not rule out overload, in which workers accept connections and go on with
+        their requests, but health checks hang everywhere.
+        """
+        overload = seen.finding.answer is Answer.SILENT and bool(self._silent_in_use)
+        return self._most_are_silent() and (overload or not isinstance(seen.theirs, Finding))
+
+    def _count_silence(self, worker_id: str, answer: Answer) -> None:
+        before = self._most_are_silent()
+        self._forget_silence(worker_id)
+        if answer.is_silence:
             self._silent.add(worker_id)
-        else:
-            self._silent.discard(worker_id)
-        if self._most_are_silent() and not doubted:
-            log.warning("Most workers are silent. The fault may be here, so evictions wait")
-        progressed_at = self._activity.of(worker_id).progressed_at
-        return Observation(answer, asked_at, progressed_at, self._most_are_silent())
+        if answer is Answer.SILENT and self._is_in_use(worker_id):
+            self._silent_in_use.add(worker_id)
+        if self._most_are_silent() and not before:
+            log.warning("Most workers are silent. The fault may be here, so evictions may wait")
+
+    def _forget_silence(self, worker_id: str) -> None:
+        self._silent.discard(worker_id)
+        self._silent_in_use.discard(worker_id)
 
     def _most_are_silent(self) -> bool:
         return len(self._silent) > max(1, len(self._roster.workers) / 2)
 
-    async def _evict(self, worker_id: str, answer: Answer) -> bool:
-        if answer in (Answer.WELL, Answer.UNASKED) or worker_id not in self._roster.workers:
+    async def _evict(self, worker_id: str, finding: Finding) -> bool:
+        if finding.answer in (Answer.WELL, Answer.UNASKED) or worker_id not in self._roster.workers:
             return False
-        return await _attempt(f"evict {worker_id}", self._evictor.evict(worker_id, answer))
+        return await _attempt(f"evict {worker_id}", self._evictor.evict(worker_id, str(finding)))
 
     async def _restore(self, worker_id: str) -> bool:
         if worker_id not in self._roster.restorable:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from controlplane import keys, records
+from controlplane import keys, parking, records
 from controlplane.membership import GRACE
 from controlplane.monitor.election import Election
 from controlplane.records import Epoch, Malformed
 from controlplane.roster import Roster, address_of
-from controlplane.store import Entry, Put, Store
+from controlplane.store import Entry, Put, Store, StoreFull
 from controlplane.workers import Source
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,9 @@ async def tidy(election: Election, roster: Roster) -> None:
     entries = roster.mirror.entries
     for key, value in {key: entries[key].value for key in _useless(roster)}.items():
         await election.commit({key: None}, {key: value})
+    for key, value, put in list(parking.upkeep(roster)):
+        with suppress(StoreFull):  # Trying again would hold up the deletions above.
+            await election.commit({key: put}, {key: value})
 
 
 async def _create(store: Store, writes: dict[str, Put]) -> bool:

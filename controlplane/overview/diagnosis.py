@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from controlplane.overview.readings import Reading, WorkerReading
 from controlplane.roster import Roster
+from controlplane.store import StoreDenied, StoreError, StoreFull
 from controlplane.workers import State
 
 MAX_NAMED = 3  # A fault of a thousand workers is still one line.
@@ -25,13 +26,22 @@ def obstacles(roster: Roster, faults: Faults) -> list[str]:
     return found
 
 
-def warnings(roster: Roster, readings: Mapping[str, Reading], faults: Faults) -> Iterator[str]:
+def warnings(
+    roster: Roster, readings: Mapping[str, Reading], faults: Faults, write_error: StoreError | None
+) -> Iterator[str]:
     """What makes a cluster slower or more fragile, whether or not it serves."""
-    if roster.leader is None:
-        yield "No monitor leads, so workers that hang are not evicted. Run `muster monitor`."
+    if write_error:
+        yield _failing_writes(write_error)
+    yield from _monitor_troubles(roster, write_error)
     yield from _unready_proxies(faults)
-    if stale := [replica_id for replica_id, reading in readings.items() if reading.stale_seconds]:
-        yield f"{_listed('Proxy', stale)}: the store is out of reach, so membership may be stale."
+    yield from _grouped(
+        "Proxy",
+        (
+            (replica_id, trouble)
+            for replica_id, reading in readings.items()
+            for trouble in _proxy_troubles(reading, write_error)
+        ),
+    )
     yield from sorted({line for one in readings.values() for line in _model_troubles(one, roster)})
     yield from _grouped(
         "Worker",
@@ -45,6 +55,41 @@ def warnings(roster: Roster, readings: Mapping[str, Reading], faults: Faults) ->
     )
     if pairs := {" to ".join(p) for one in readings.values() for p in one.routing.avoided_pairs}:
         yield f"{_listed('Hand-off', pairs)}: avoided, because transfers keep failing."
+
+
+def _failing_writes(error: StoreError) -> str:
+    effect = "no worker or proxy can join, and no worker can be drained"
+    if isinstance(error, StoreFull):
+        advice = 'See "A full store" in docs/registry.md.'
+        return f"Writes fail because the store is full, so {effect} ({error}). {advice}"
+    if isinstance(error, StoreDenied):
+        return f"Writes fail for this login to the store. With the same login, {effect} ({error})."
+    return f"Writes to the store fail, so {effect} ({error})."
+
+
+def _monitor_troubles(roster: Roster, write_error: StoreError | None) -> Iterator[str]:
+    for monitor in sorted(roster.monitor_troubles.values(), key=lambda monitor: monitor.url):
+        yield (
+            f"Monitor {monitor.url}: {monitor.trouble}. "
+            f"Check the network from there to {', '.join(monitor.workers)}."
+        )
+    if roster.leader is not None:
+        return
+    if roster.monitor_troubles:
+        yield "No monitor leads. Workers are evicted only when proxies also find them dead."
+    elif isinstance(write_error, StoreFull):
+        yield "No monitor leads, and none can until the store takes writes."
+    else:
+        yield "No monitor leads, so workers that hang are not evicted. Run `muster monitor`."
+
+
+def _proxy_troubles(reading: Reading, write_error: StoreError | None) -> Iterator[str]:
+    said = f" ({reading.store_error})" if reading.store_error else ""
+    if reading.stale_seconds:
+        yield f"the store is out of reach, so membership may be stale{said}"
+    elif said and not write_error:  # It may have another login than ours.
+        yield f"its writes to the store fail{said}"
+    yield from reading.troubles
 
 
 def _unready_proxies(faults: Faults) -> list[str]:
@@ -65,7 +110,8 @@ def _model_troubles(reading: Reading, roster: Roster) -> Iterator[str]:
 
 def _worker_troubles(worker: WorkerReading) -> Iterator[str]:
     if worker.breaker != "closed":
-        yield "avoided, because requests keep failing there"
+        last = f" (last time, it {worker.last_fault})" if worker.last_fault else ""
+        yield f"avoided, because requests keep failing there{last}"
     if worker.feed == "down":
         yield "the cache feed is down, so routing relies on its own history"
     if worker.feed == "silent" and any(rank.routed_blocks for rank in worker.ranks):

@@ -9,6 +9,7 @@ import msgspec
 from controlplane.overview import diagnosis
 from controlplane.overview.readings import STATE_PATH, Answers, Reading, WorkerReading, ask_all
 from controlplane.roster import Roster
+from controlplane.store import StoreError
 from controlplane.view import Replica
 from controlplane.workers import Engine, Role, State, Worker
 
@@ -55,18 +56,27 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     ready: bool
     unready_reasons: list[str]
     warnings: list[str] = []
+    write_error: str | None = None  # What the store said, while it takes no writes.
     monitor_url: str | None = None  # The leader's.
     workers: list[WorkerRow] = []
     proxies: list[ProxyRow] = []
     evictions: list[EvictionRow] = []
 
 
-async def gather(client: httpx.AsyncClient, roster: Roster) -> Overview:
+async def gather(
+    client: httpx.AsyncClient, roster: Roster, write_error: StoreError | None = None
+) -> Overview:
     replicas = sorted(roster.replicas.values(), key=lambda replica: replica.id)
-    return summarize(roster, replicas, await ask_all(client, replicas, STATE_PATH, Reading))
+    answers = await ask_all(client, replicas, STATE_PATH, Reading)
+    return summarize(roster, replicas, answers, write_error)
 
 
-def summarize(roster: Roster, replicas: list[Replica], answers: Answers[Reading]) -> Overview:
+def summarize(
+    roster: Roster,
+    replicas: list[Replica],
+    answers: Answers[Reading],
+    write_error: StoreError | None,
+) -> Overview:
     workers = sorted(roster.workers.values(), key=lambda w: (list(Role).index(w.role), w.url))
     proxies = [_proxy_row(replica, answers) for replica in replicas]
     faults = {proxy.id: proxy.unready_reason for proxy in proxies}
@@ -78,7 +88,10 @@ def summarize(roster: Roster, replicas: list[Replica], answers: Answers[Reading]
     return Overview(
         ready=ready,
         unready_reasons=[] if ready else diagnosis.obstacles(roster, faults),
-        warnings=list(diagnosis.warnings(roster, answers.given, faults if ready else {})),
+        warnings=list(
+            diagnosis.warnings(roster, answers.given, faults if ready else {}, write_error)
+        ),
+        write_error=str(write_error) if write_error else None,
         monitor_url=roster.leader.url if roster.leader else None,
         workers=[_worker_row(worker, answers.given.values()) for worker in workers],
         proxies=proxies,

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import httpx
 import msgspec
 
+from controlplane.causes import root_cause
 from controlplane.view import Replica
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class WorkerReading(msgspec.Struct, frozen=True):
     breaker: str
     feed: str
     ranks: list[RankReading]
+    last_fault: str | None = None  # A clause that completes "it ...".
 
 
 class ModelReading(msgspec.Struct, frozen=True):
@@ -51,6 +53,9 @@ class Reading(msgspec.Struct, frozen=True):
     unready_reason: str | None
     requests: int
     routing: RoutingReading
+    # Release 0.1.0 reports neither.
+    store_error: str | None = None
+    troubles: list[str] = []  # Clauses.
 
 
 @dataclass(frozen=True)
@@ -88,4 +93,4 @@ def _in_words(error: Exception) -> str:
         case ValueError():
             return f"its answer cannot be read ({error})"
         case _:
-            return "its admin port does not answer"
+            return f"its admin port does not answer ({root_cause(error)})"

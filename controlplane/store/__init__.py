@@ -1,6 +1,16 @@
 """Where membership is kept: etcd, or the built-in store."""
 
-from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreError
+from controlplane.store.contract import (
+    Changes,
+    Entry,
+    LeaseLost,
+    Put,
+    Store,
+    StoreDenied,
+    StoreError,
+    StoreFull,
+    StoreRefusal,
+)
 from controlplane.store.settings import BuiltinSettings, EtcdSettings, StoreSettings
 
 __all__ = [
@@ -11,7 +21,10 @@ __all__ = [
     "LeaseLost",
     "Put",
     "Store",
+    "StoreDenied",
     "StoreError",
+    "StoreFull",
+    "StoreRefusal",
     "StoreSettings",
     "connect",
 ]

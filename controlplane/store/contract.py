@@ -2,13 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import msgspec
+
+_TRIAL_BYTES = 1024  # Room for a worker's record.
 
 
 class StoreError(Exception):
     """The store could not be reached, or refused. A write may or may not have happened."""
+
+    reason: ClassVar[str] = "unavailable"  # The label in metrics.
+
+    def __init__(self, message: str, *, public: str | None = None) -> None:
+        super().__init__(message)
+        self.public = public or message  # The same without addresses, for clients to see.
+
+
+class StoreRefusal(StoreError):
+    """The store answered no, and will go on doing so until an operator steps in."""
+
+
+class StoreFull(StoreRefusal):
+    """There is no room for a key or a lease. Reads, renewals and deletions still work."""
+
+    reason = "full"
+
+
+class StoreDenied(StoreRefusal):
+    """Our login or our secret does not allow this."""
+
+    reason = "denied"
 
 
 class LeaseLost(StoreError):
@@ -72,6 +96,14 @@ class Store(ABC):
 
     async def get(self, key: str) -> Entry | None:
         return (await self.read([key])).entries.get(key)
+
+    async def check_writes(self, prefixes: Sequence[str]) -> None:
+        """Raise what a write under each prefix would raise, but change nothing.
+
+        A store checks room and permission before it compares, and this comparison fails.
+        """
+        trials = {f"{prefix}write-check": Put(bytes(_TRIAL_BYTES)) for prefix in prefixes}
+        await self.commit(trials, expect=dict.fromkeys(trials, b"never stored"))
 
     async def __aenter__(self) -> Self:
         return self

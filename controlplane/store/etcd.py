@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store
+from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreFull
 from controlplane.store.etcd_members import CALL_TIMEOUT, Member, Members
 from controlplane.store.settings import EtcdSettings
 
@@ -46,7 +46,7 @@ class EtcdStore(Store):
                     if events := [e for e in events if e.kv.mod_revision > listing.revision]:
                         yield _changes(events)
         except grpc.aio.AioRpcError as error:
-            raise self._members.failed(member, error.details()) from None
+            raise self._members.failed(member, error.details() or "") from None
         except _WatchEnded as error:
             raise self._members.failed(member, str(error)) from None
 
@@ -57,7 +57,12 @@ class EtcdStore(Store):
             compare=[_comparison(key, value) for key, value in (expect or {}).items()],
             success=[_operation(key, put) for key, put in writes.items()],
         )
-        reply = await self._members.call(lambda m: m.send(m.kv.Txn, request))
+        try:
+            reply = await self._members.call(lambda m: m.send(m.kv.Txn, request))
+        except StoreFull:
+            if not writes or any(writes.values()):
+                raise
+            return await self._members.call(lambda m: _delete_each(m, list(writes), expect or {}))
         return int(reply.header.revision) if reply.succeeded else None
 
     async def grant(self, ttl: int) -> int:
@@ -101,8 +106,9 @@ class _WatchStream:
 
     def __exit__(self, *_: object) -> None:
         self._call.cancel()
-        if not self._reading.cancel() and not self._reading.cancelled():
-            self._reading.exception()  # Or asyncio would log it as overlooked.
+        self._reading.cancel()
+        # It may end with the call's error even so, which asyncio would log as overlooked.
+        self._reading.add_done_callback(lambda read: read.cancelled() or read.exception())
 
     async def start(self, prefixes: Sequence[str]) -> None:
         try:
@@ -165,6 +171,22 @@ async def _list(member: Member, prefixes: Sequence[str]) -> Changes:
                 break
             request.key = page.kvs[-1].key + b"\0"
     return Changes(revision, entries, complete=True)
+
+
+async def _delete_each(
+    member: Member, keys: Sequence[str], expect: Mapping[str, bytes | None]
+) -> int | None:
+    """When it is full, etcd 3.4.16 refuses even a transaction that only deletes.
+
+    Comparing first is nearly as good there, since nobody can put a key meanwhile.
+    """
+    for key, value in expect.items():
+        found = await member.send(member.kv.Range, rpc.RangeRequest(key=key.encode()))
+        if value != (found.kvs[0].value if found.kvs else None):
+            return None
+    for key in keys:
+        reply = await member.send(member.kv.DeleteRange, rpc.DeleteRangeRequest(key=key.encode()))
+    return int(reply.header.revision)
 
 
 def _changes(events: list[Any]) -> Changes:

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import grpc
 from aetcd import rpc
 
-from controlplane.store.contract import LeaseLost, StoreError
+from controlplane.causes import without_addresses
+from controlplane.store.contract import LeaseLost, StoreDenied, StoreError, StoreFull, StoreRefusal
 from controlplane.store.settings import EtcdSettings
 
 T = TypeVar("T")
@@ -36,12 +37,21 @@ _CHANNEL_OPTIONS = (
 # etcd has no one status code for a token that must be replaced.
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
+# Every member would say the same, so these are not worth asking another.
+_REFUSALS: dict[str, type[StoreError]] = {
+    "database space exceeded": StoreFull,
+    "permission denied": StoreDenied,
+    "authentication failed": StoreDenied,
+    "user name is empty": StoreDenied,
+}
+
 
 class Member:
     """One etcd server."""
 
     def __init__(self, url: str, settings: EtcdSettings) -> None:
         self.address = urlsplit(url).netloc
+        self.host = urlsplit(url).hostname or ""
         self.channel = _open_channel(self.address, settings)
         self.kv = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
@@ -106,14 +116,19 @@ class Members:
             except grpc.aio.AioRpcError as error:
                 if _says(error, "requested lease not found"):
                     raise LeaseLost("the lease is gone") from None
-                failures.append(str(self.failed(member, error.details())))
-        raise StoreError("; ".join(failures))
+                failures.append(self.failed(member, error.details() or ""))
+            if isinstance(failures[-1], StoreRefusal):
+                raise failures[-1]
+        raise StoreError("; ".join(map(str, failures)), public=failures[-1].public)
 
-    def failed(self, member: Member, reason: str | None) -> StoreError:
-        """Put a member last in line, and describe its failure."""
-        self._members.remove(member)
-        self._members.append(member)
-        return StoreError(f"etcd at {member.address}: {reason}")
+    def failed(self, member: Member, reason: str) -> StoreError:
+        """Describe a member's failure, and put it last in line if another may do better."""
+        kind = next((kind for words, kind in _REFUSALS.items() if words in reason), StoreError)
+        if kind is StoreError:
+            self._members.remove(member)
+            self._members.append(member)
+        public = without_addresses(reason, [member.host])
+        return kind(f"etcd at {member.address}: {reason}", public=f"etcd: {public}")
 
     async def close(self) -> None:
         for member in self._members:

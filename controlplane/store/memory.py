@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreError
+from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreError, StoreFull
 
 # Stock workers write without logging in, so what they can make us hold is bounded. The limits
 # leave room for over 10,000 workers.
@@ -63,6 +63,8 @@ class MemoryStore(Store):
     async def commit(
         self, writes: Mapping[str, Put | None], expect: Mapping[str, bytes | None] | None = None
     ) -> int | None:
+        if self._bytes + self._growth(writes) > MAX_BYTES:
+            raise StoreFull(f"the store is full: it holds {MAX_BYTES // 2**20} MiB")
         for key, value in (expect or {}).items():
             entry = self._entries.get(key)
             if value != (entry.value if entry else None):
@@ -72,9 +74,12 @@ class MemoryStore(Store):
         self._write(writes)
         return self._revision
 
+    async def check_writes(self, prefixes: Sequence[str]) -> None:
+        await super().check_writes(prefixes)
+        self._check_room_for_lease()
+
     async def grant(self, ttl: int) -> int:
-        if len(self._leases) >= MAX_LEASES:
-            raise StoreError(f"the store is full: it holds {MAX_LEASES} leases")
+        self._check_room_for_lease()
         lease = secrets.randbits(62) + 1  # Never one that a client kept from before a restart.
         self._leases[lease] = _Lease(ttl, self._expire_later(lease, ttl))
         return lease
@@ -94,6 +99,13 @@ class MemoryStore(Store):
         for lease in self._leases.values():
             lease.expiry.cancel()
 
+    def _check_room_for_lease(self) -> None:
+        if len(self._leases) >= MAX_LEASES:
+            raise StoreFull(f"the store is full: it holds {MAX_LEASES} leases")
+
+    def _growth(self, writes: Mapping[str, Put | None]) -> int:
+        return sum(_size(k, put) - _size(k, self._entries.get(k)) for k, put in writes.items())
+
     def _expire_later(self, lease: int, ttl: int) -> asyncio.TimerHandle:
         if not 0 < ttl <= MAX_TTL:
             raise StoreError(f"a time to live is from 1 to {MAX_TTL} seconds")
@@ -109,10 +121,7 @@ class MemoryStore(Store):
         writes = {key: put for key, put in writes.items() if put or key in self._entries}
         if not writes:
             return
-        growth = sum(_size(k, put) - _size(k, self._entries.get(k)) for k, put in writes.items())
-        if self._bytes + growth > MAX_BYTES:
-            raise StoreError(f"the store is full: it holds {MAX_BYTES // 2**20} MiB")
-        self._bytes += growth
+        self._bytes += self._growth(writes)
         self._revision += 1
         self._notify({key: self._replace(key, put) for key, put in writes.items()})
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import NoReturn, TypeVar
 
 from controlplane.backoff import Backoff
@@ -36,11 +36,11 @@ class Watch:
     def __init__(
         self, store: Store, prefixes: Sequence[str], on_changes: Callable[[Changes], None]
     ) -> None:
+        self.error: StoreError | None = None  # Why it is broken. None until it has been tried.
         self._store = store
         self._prefixes = prefixes
         self._on_changes = on_changes
         self._broken_since: float | None = time.monotonic()
-        self._warned = False
 
     @property
     def healthy(self) -> bool:
@@ -58,17 +58,17 @@ class Watch:
             except StoreError as error:
                 if self.healthy:
                     self._broken_since = time.monotonic()
-                level = logging.DEBUG if self._warned else logging.WARNING
+                level = logging.DEBUG if self.error else logging.WARNING
                 log.log(level, "Cannot watch %s, and will keep trying: %s", self, error)
-                self._warned = True
+                self.error = error.with_traceback(None)
             await asyncio.sleep(backoff.next_delay())
 
     async def _follow(self) -> None:
         async with aclosing(self._store.watch(self._prefixes)) as steps:
             async for changes in steps:
-                if self._warned:
+                if self.error:
                     log.info("Watching %s again after %.1f s", self, self.stale_seconds)
-                self._broken_since, self._warned = None, False
+                self._broken_since = self.error = None
                 self._on_changes(changes)
 
     def __str__(self) -> str:
@@ -91,6 +91,13 @@ class Lease:
             self.id = await self._store.grant(self._ttl)
             self._renewed = asked
         return self.id
+
+    async def release(self) -> None:
+        """End the lease now. If the store does not hear of that, it runs out unrenewed."""
+        lease, self.id = self.id, 0
+        if lease:
+            with suppress(StoreError):
+                await self._store.revoke(lease)
 
     async def keep_alive(self) -> NoReturn:
         """Renews early enough to survive two failures. A loss shows as its keys being deleted."""

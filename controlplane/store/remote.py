@@ -7,10 +7,22 @@ from typing import Any
 import httpx
 import msgspec
 
+from controlplane.causes import root_cause, without_addresses
 from controlplane.serving import control_client
 from controlplane.store import wire
-from controlplane.store.contract import Changes, LeaseLost, Put, Store, StoreError
+from controlplane.store.contract import (
+    Changes,
+    LeaseLost,
+    Put,
+    Store,
+    StoreDenied,
+    StoreError,
+    StoreFull,
+)
 from controlplane.store.settings import BuiltinSettings
+from controlplane.urls import host_and_port
+
+_REFUSALS: dict[int, type[StoreError]] = {401: StoreDenied, wire.FULL_STATUS: StoreFull}
 
 
 class RemoteStore(Store):
@@ -30,7 +42,7 @@ class RemoteStore(Store):
                 *lines, partial = (partial + chunk).split(b"\n")
                 for line in filter(None, lines):
                     yield msgspec.json.decode(line, type=Changes)
-        raise StoreError(f"the store at {self._url} closed the watch")
+        raise self._error("it closed the watch")
 
     async def commit(
         self, writes: Mapping[str, Put | None], expect: Mapping[str, bytes | None] | None = None
@@ -38,6 +50,10 @@ class RemoteStore(Store):
         request = wire.Commit(dict(writes), dict(expect or {}))
         revision: int | None = await self._call("commit", request, int | None)
         return revision
+
+    async def check_writes(self, prefixes: Sequence[str]) -> None:
+        await super().check_writes(prefixes)
+        await self.revoke(await self.grant(1))  # Unlike etcd, it can run out of leases alone.
 
     async def grant(self, ttl: int) -> int:
         return int(await self._call("grant", wire.Grant(ttl), int))
@@ -66,8 +82,13 @@ class RemoteStore(Store):
                     raise LeaseLost("the lease is gone")
                 if not response.is_success:
                     await response.aread()
-                    answer = f"{response.status_code} {response.text:.200}"
-                    raise StoreError(f"the store at {self._url} answered {answer}")
+                    kind = _REFUSALS.get(response.status_code, StoreError)
+                    answer = f"it answered {response.status_code} {response.text:.200}"
+                    raise self._error(answer, kind)
                 yield response
         except (httpx.HTTPError, msgspec.DecodeError) as error:
-            raise StoreError(f"the store at {self._url}: {error!r}") from None
+            raise self._error(root_cause(error)) from None
+
+    def _error(self, cause: str, kind: type[StoreError] = StoreError) -> StoreError:
+        public = without_addresses(cause, [host_and_port(self._url)[0]])
+        return kind(f"the store at {self._url}: {cause}", public=f"muster store: {public}")

@@ -12,12 +12,17 @@ from starlette.routing import Route
 
 from controlplane.store import stock_routes, wire
 from controlplane.store.bodies import read_body
-from controlplane.store.contract import LeaseLost, StoreError
+from controlplane.store.contract import LeaseLost, StoreError, StoreFull
 from controlplane.store.memory import MemoryStore
 
 T = TypeVar("T")
 
 OPEN_PATHS = ("/health", *stock_routes.PATHS)  # Stock workers have no way to present a secret.
+
+_STATUSES: dict[type[StoreError], int] = {
+    LeaseLost: wire.LEASE_LOST_STATUS,
+    StoreFull: wire.FULL_STATUS,
+}
 
 
 def store_app(store: MemoryStore) -> Starlette:
@@ -45,8 +50,7 @@ def _verb(name: str, kind: type[T], act: Callable[[T], Awaitable[object]]) -> Ro
         try:
             result = await act(await read_body(request, kind))
         except StoreError as error:
-            status = wire.LEASE_LOST_STATUS if isinstance(error, LeaseLost) else 400
-            return JSONResponse({"error": str(error)}, status)
+            return JSONResponse({"error": str(error)}, _STATUSES.get(type(error), 400))
         return Response(msgspec.json.encode(result), media_type="application/json")
 
     return Route(f"{wire.PATH}/{name}", endpoint, methods=["POST"])

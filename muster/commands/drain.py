@@ -1,17 +1,18 @@
 """`muster drain`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import NoReturn
 
 import click
 
-from controlplane.drain import DRAIN_TIMEOUT, DrainError, Operator, find_worker
+from controlplane.drain import DRAIN_TIMEOUT, DrainError, Operator, find_worker, last_of_their_role
 from controlplane.roster import read_roster
 from controlplane.store import StoreError, StoreSettings, connect
 from controlplane.tasks import alongside
 from controlplane.workers import Worker
 from muster.flags import SECONDS, flag, flags, log_flags, secret_flag, store_flags
+from muster.logs import escape
 
 REPORT_PERIOD = 0.5  # Counts change with every request.
 
@@ -39,30 +40,31 @@ def command(
     WORKER is an id, the start of one, or an address.
     """
 
-    async def drain(operator: Operator, target: Worker) -> None:
+    async def drain(operator: Operator, workers: Collection[Worker]) -> None:
+        target = find_worker(workers, worker)
+        if warning := last_of_their_role(workers).get(target.id):
+            click.echo(f"Warning: {escape(warning)}", err=True)
         click.echo(f"Draining {target.id} at {target.url}")
         progress = _Progress()
         async with alongside(progress.show(), progress.give_up(target, timeout)):
             await operator.drain(target, progress.report)
         click.echo(f"{target.id} is parked")
 
-    act_on(worker, store, cluster_secret, cluster_name, drain)
+    operate(store, cluster_secret, cluster_name, drain)
 
 
-def act_on(
-    name: str,
+def operate(
     settings: StoreSettings,
     secret: str | None,
     cluster_name: str | None,
-    action: Callable[[Operator, Worker], Awaitable[None]],
+    action: Callable[[Operator, Collection[Worker]], Awaitable[None]],
 ) -> None:
-    """Find the worker that an operator named, and act on it."""
+    """Run `action` on the cluster's workers, and turn its failures into messages."""
 
     async def act() -> None:
         async with connect(settings) as store:
             roster = await read_roster(store, cluster_name)
-            worker = find_worker(roster.workers.values(), name)
-            await action(Operator(store, secret, cluster_name), worker)
+            await action(Operator(store, secret, cluster_name), roster.workers.values())
 
     try:
         asyncio.run(act())

@@ -91,8 +91,16 @@ async def _run(
 def _app(monitor: Monitor, dashboard: Dashboard) -> Starlette:
     async def health(_: Request) -> Response:
         # 200 even without the store: a restart would lose the keys to write back after a wipe.
-        stale_seconds = monitor.membership.stale_seconds
-        return JSONResponse({"leading": monitor.election.leading, "stale_seconds": stale_seconds})
+        membership = monitor.membership
+        store_error = membership.watch_error or membership.write_error
+        return JSONResponse(
+            {
+                "leading": monitor.election.leading,
+                "stale_seconds": membership.stale_seconds,
+                "store_error": store_error.public if store_error else None,
+                "trouble": monitor.reach.trouble,
+            }
+        )
 
     own = [Route("/health", health), metrics_route(monitor.metrics)]
     return Starlette(routes=[*own, *monitor.routes, *dashboard.routes])

@@ -10,10 +10,12 @@ import click
 import httpx
 import msgspec
 
+from controlplane import keys
 from controlplane.overview import Overview, gather
 from controlplane.roster import read_roster
 from controlplane.serving import control_client, shutdown_requested
 from controlplane.store import Store, StoreError, StoreSettings, connect
+from controlplane.store.write_check import write_error
 from controlplane.tasks import race
 from muster.flags import flag, log_flags, secret_flag, store_flags
 from muster.status import render
@@ -57,7 +59,7 @@ async def _look(store: Store, client: httpx.AsyncClient, cluster_name: str | Non
     except StoreError as error:
         reason = f"The store cannot be read, though running proxies may still serve: {error}"
         return Overview(ready=False, unready_reasons=[reason])
-    return await gather(client, roster)
+    return await gather(client, roster, await write_error(store, keys.WRITTEN))
 
 
 async def _watch(look: Callable[[], Awaitable[Overview]], as_json: bool) -> NoReturn:

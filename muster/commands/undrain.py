@@ -1,11 +1,13 @@
 """`muster undrain`."""
 
+from collections.abc import Collection
+
 import click
 
-from controlplane.drain import Operator
+from controlplane.drain import NoSuchWorker, Operator, find_worker
 from controlplane.store import StoreSettings
 from controlplane.workers import Worker
-from muster.commands.drain import act_on, worker_flags
+from muster.commands.drain import operate, worker_flags
 
 
 @click.command()
@@ -18,8 +20,15 @@ def command(
     WORKER is an id, the start of one, or an address.
     """
 
-    async def undrain(operator: Operator, target: Worker) -> None:
-        await operator.undrain(target)
-        click.echo(f"{target.id} is serving")
+    async def undrain(operator: Operator, workers: Collection[Worker]) -> None:
+        try:
+            target = find_worker(workers, worker)
+        except NoSuchWorker:
+            if not await operator.undrain_address(worker):
+                raise
+            click.echo(f"No worker is at {worker} now. The next one there will serve")
+        else:
+            await operator.undrain(target)
+            click.echo(f"{target.id} is serving")
 
-    act_on(worker, store, cluster_secret, cluster_name, undrain)
+    operate(store, cluster_secret, cluster_name, undrain)

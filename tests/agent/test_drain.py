@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 
 import pytest
@@ -9,12 +10,12 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from controlplane.drain import DrainError, find_worker
+from controlplane.drain import DrainError, find_worker, last_of_their_role
 from controlplane.feeds import Feed
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
 from controlplane.serving import bind, http_url, serve
 from controlplane.tasks import alongside
-from controlplane.workers import Role, Worker
+from controlplane.workers import Role, State, Worker
 from tests.agent.observing import eviction_reason, records_at, registered, waiting_for
 from tests.harness import Cluster, eventually, muster
 
@@ -85,6 +86,7 @@ async def test_a_drain_waits_for_each_replica_and_says_so(cluster, replica, oper
     replica.report(worker, requests=2)
     await eventually(lambda: "Waiting for 2 requests on proxy p1" in drain.log)
     assert state_of(cluster.etcd, worker) == "draining"
+    assert f"Warning: {worker.id} is the last serving context worker of model" in drain.log
     replica.report(worker, requests=0)
     assert await exit_status(drain) == 0
     assert state_of(cluster.etcd, worker) == "parked"
@@ -136,6 +138,7 @@ async def test_sigterm_deregisters_only_after_the_drain(cluster, replica, ending
     replica.report(worker, requests=1)
     await eventually(lambda: waiting_for(worker) == ["1 request on proxy p1"])
     assert agent.post("/undrain").status_code == 409
+    await eventually(lambda: "is the last serving generation worker" in agent.process.log)
     assert records_at(cluster.etcd, worker.url)
     if ending == "idle":
         replica.report(worker, requests=0)
@@ -206,3 +209,22 @@ def test_a_worker_is_named_by_id_address_or_unique_prefix():
     for unknown in ("", "c", "gpu-7:8002"):
         with pytest.raises(DrainError, match="no worker"):
             find_worker(workers, unknown)
+
+
+@pytest.mark.parametrize(
+    ("others", "warning"),
+    [
+        ([], "worker of model m. New requests will get 503"),
+        ([("m", Role.GENERATION, State.PARKED), ("n", Role.GENERATION, State.SERVING)], "503"),
+        ([("m", Role.AGGREGATED, State.SERVING)], r"worker of model m\.$"),
+        ([("m", Role.GENERATION, State.SERVING)], "^$"),
+        ([("", Role.GENERATION, State.SERVING)], "^$"),
+    ],
+)
+def test_only_the_last_serving_worker_of_a_role_and_model_is_warned_of(others, warning):
+    kinds = [("m", Role.GENERATION, State.SERVING), ("m", Role.CONTEXT, State.SERVING), *others]
+    workers = [
+        Worker(id=str(number), url="http://a:1", model=model, role=role, state=state)
+        for number, (model, role, state) in enumerate(kinds)
+    ]
+    assert re.search(warning, last_of_their_role(workers).get("0", ""))

@@ -50,3 +50,11 @@ def test_a_parked_worker_gets_no_work_until_it_is_undrained(cluster, spawn):
     assert workers_used() == {other.id}
     assert spawn(muster("undrain", parked.id, "--etcd", cluster.etcd.url)).wait() == 0
     proxy.process.wait_until(lambda: workers_used() == {parked.id, other.id})
+
+
+def test_agents_that_are_stopped_together_warn_that_they_take_a_roles_last_worker(cluster):
+    agents = [worker.agent.process for worker in cluster.add_workers("generation", 2, agent=True)]
+    for agent in agents:
+        agent.signal(signal.SIGTERM)
+    assert [agent.wait() for agent in agents] == [0, 0]
+    assert any("is the last serving generation worker" in agent.log for agent in agents)

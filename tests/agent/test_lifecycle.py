@@ -63,7 +63,7 @@ def test_an_agent_that_cannot_know_the_role_says_so_and_exits(cluster, spawn):
 
 
 def test_every_return_is_a_new_incarnation(cluster):
-    worker, etcd = cluster.add_worker("generation", agent=True), cluster.etcd
+    worker, etcd = cluster.add_worker("aggregated", agent=True), cluster.etcd
     worker.agent.wait_healthy()
 
     worker.process.kill()
@@ -78,12 +78,15 @@ def test_every_return_is_a_new_incarnation(cluster):
     third = registered(etcd, worker.url, other_than=second)["id"]
     assert "a monitor said so" in worker.agent.process.log
 
+    worker.post("/v1/completions", {"prompt": list(range(100)), "max_tokens": 1})
+    blocks = wait_until(lambda: metric(worker.agent, "cached_blocks"))
     worker.inject(health=503)
     assert eviction_reason(etcd, third) == "its health check fails"
     worker.inject()
     registered(etcd, worker.url, other_than=third)
     wait_until(lambda: metric(worker.agent, "registered") == 1)
     assert metric(worker.agent, "incarnations_total") == 4
+    assert metric(worker.agent, "cached_blocks") == blocks
 
 
 @pytest.mark.parametrize(

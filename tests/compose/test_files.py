@@ -37,6 +37,12 @@ def test_only_the_balancer_and_the_dashboard_are_published(services):
     assert published == {("balancer", "127.0.0.1"), ("monitor", "127.0.0.1")}
 
 
+def test_etcd_compacts_its_history_on_one_host_and_on_several(services, tmp_path):
+    control = Stack("control-node.yaml", tmp_path, **WORKER_HOST).config()["services"]
+    for etcd in (services["etcd-1"], control["etcd"]):
+        assert etcd["environment"]["ETCD_AUTO_COMPACTION_RETENTION"] == "1h"
+
+
 def test_grace_periods_outlast_draining(services):
     assert seconds(services["proxy"]["stop_grace_period"]) > SHUTDOWN_DELAY + SHUTDOWN_TIMEOUT
     assert seconds(services["context"]["stop_grace_period"]) > DRAIN_TIMEOUT

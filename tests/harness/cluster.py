@@ -100,11 +100,14 @@ class Cluster:
         monitor.wait_healthy()
         return monitor
 
-    def add_proxy(self, *flags, env: dict[str, str] | None = None) -> Proxy:
-        """A proxy that has listed etcd. It is not ready until the workers of some model are."""
+    def add_proxy(self, *flags, env: dict[str, str] | None = None, under: Sequence = ()) -> Proxy:
+        """A proxy that has listed etcd. It is not ready until the workers of some model are.
+
+        `under` is a command that runs it, such as `prlimit` with its options.
+        """
         admin_port = free_port()
         revision = self.etcd.revision()
-        public = self._start("proxy", "--admin-port", admin_port, *flags, env=env)
+        public = self._start("proxy", "--admin-port", admin_port, *flags, env=env, under=under)
         admin = Service(self._url(admin_port), public.process, public.headers)
         proxy = Proxy(public.url, public.process, admin=admin)
         proxy.process.wait_until(lambda: proxy.state()["revision"] >= revision)
@@ -160,16 +163,19 @@ class Cluster:
             worker.bridge_port = port
         return workers
 
-    def _start(self, command: str, *flags, env=None) -> Service:
+    def _start(self, command: str, *flags, env=None, under=()) -> Service:
         port = free_port()
         env = {"MUSTER_CLUSTER_SECRET": self._secret or ""} | (env or {})
         listen = ("--host", self._host, "--port", port)
-        process = self._spawn(command, command, "--etcd", self.etcd.url, *listen, *flags, env=env)
+        process = self._spawn(
+            command, command, "--etcd", self.etcd.url, *listen, *flags, env=env, under=under
+        )
         headers = {"authorization": f"Bearer {self._secret}"} if self._secret else {}
         return Service(self._url(port), process, headers)
 
-    def _spawn(self, name: str, *arguments, env=None) -> Process:
-        self._processes.append(Process(muster(*arguments), self.logs, name=name, env=env))
+    def _spawn(self, name: str, *arguments, env=None, under=()) -> Process:
+        command = [*under, *muster(*arguments)]
+        self._processes.append(Process(command, self.logs, name=name, env=env))
         return self._processes[-1]
 
     def _url(self, port: int) -> str:

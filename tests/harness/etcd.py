@@ -16,6 +16,10 @@ from tests.harness.waiting import wait_until
 # etcd syncs every write, which on a busy disk is slow enough to cost it elections.
 TMPFS = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
+# For `flags`. It leaves a test cluster room for hours, and `fill` uses it up within a second.
+SMALL_QUOTA = f"--quota-backend-bytes={16 * 2**20}"
+_BALLAST = "ballast"  # Outside every prefix that Muster watches.
+
 
 class Etcd:
     """One or more members, serving when the constructor returns.
@@ -101,6 +105,26 @@ class Etcd:
     def compact(self):
         self.call("kv/compaction", revision=self.revision(), physical=True)
 
+    def fill(self):
+        """Write until etcd raises its NOSPACE alarm. It must have been given `SMALL_QUOTA`."""
+        for _ in range(64):
+            try:
+                self.put(_BALLAST, bytes(2**20))  # Each revision is kept until a compaction.
+            except AssertionError as refusal:
+                assert "database space exceeded" in str(refusal)
+                wait_until(self._alarms, "etcd to raise its alarm")
+                return
+        raise AssertionError("etcd took 64 MiB: start it with flags=[SMALL_QUOTA]")
+
+    def make_room(self):
+        """Recover from `fill` as the manual says: compact, defragment each member, and disarm."""
+        self.delete(_BALLAST)
+        self.compact()
+        for index in self._awake():
+            wait_until(lambda member=index: self._shrinks(member), "etcd's file to shrink")
+        for alarm in self._alarms():
+            self.call("maintenance/alarm", action="DEACTIVATE", **alarm)
+
     def revoke_leases(self):
         for lease in self.call("lease/leases").get("leases", []):
             self.call("lease/revoke", ID=lease["ID"])
@@ -155,6 +179,14 @@ class Etcd:
         self.call("auth/enable")
         self.log_in("root", password)
 
+    def allow(self, user: str, password: str, access: str):
+        """Give a user, who is created if need be, `READ` or `READWRITE` access to every key."""
+        if user not in self.call("auth/user/list").get("users", []):
+            self.call("auth/user/add", name=user, password=password)
+            self.call("auth/role/add", name=user)
+            self.call("auth/user/grant", user=user, role=user)
+        self.call("auth/role/grant", name=user, perm={"permType": access, **_range("")})
+
     def log_in(self, user: str, password: str):
         self._http.headers.pop("authorization", None)
         token = self.call("auth/authenticate", name=user, password=password)["token"]
@@ -178,6 +210,14 @@ class Etcd:
 
     def __exit__(self, *_):
         self.close()
+
+    def _alarms(self) -> list[dict]:
+        return self.call("maintenance/alarm", action="GET").get("alarms", [])
+
+    def _shrinks(self, member: int) -> bool:
+        """Not at the first try if this member has yet to finish the compaction."""
+        self.call("maintenance/defragment", member=member)
+        return int(self.call("maintenance/status", member=member)["dbSize"]) < 4 * 2**20
 
     def _chosen(self, indexes):
         return indexes or range(len(self.members))

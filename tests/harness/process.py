@@ -60,6 +60,14 @@ class Process:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
+    def memory(self, field="VmRSS") -> int:
+        """In bytes. `VmHWM` is the peak since `reset_peak_memory`."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+    def reset_peak_memory(self):
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
     def descendants(self) -> list[psutil.Process]:
         try:
             return psutil.Process(self.pid).children(recursive=True) if self.running else []

@@ -42,3 +42,20 @@ tests:
               summary: >-
                 Predicted and reported hit rates of lost are 50% apart.
                 Check the tokenizer and the cache feeds.
+
+  - name: a full store is one alert however many see it, and a short failure is none
+    interval: 1m
+    input_series:
+      - { series: 'muster_monitor_store_writes_failing{instance="m",reason="full"}', values: 0x9 1x10 }
+      - { series: 'muster_proxy_store_writes_failing{instance="p",reason="full"}', values: 0x9 1x10 }
+      - { series: 'muster_proxy_store_writes_failing{instance="p",reason="unavailable"}', values: 0 1 0x18 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: MusterStoreWritesFailing, exp_alerts: [] }
+      - eval_time: 15m
+        alertname: MusterStoreWritesFailing
+        exp_alerts:
+          - exp_labels: { severity: critical, reason: full }
+            exp_annotations:
+              summary: >-
+                Writes to the store fail (full), so nobody can join or be drained.
+                `muster status` has what the store says.

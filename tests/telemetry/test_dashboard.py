@@ -128,9 +128,11 @@ def test_a_prompt_shows_its_answer_and_the_workers_that_served_it(cluster, page)
 @pytest.mark.parametrize("index", [0, 1], ids=["by its agent", "without an agent"])
 def test_a_worker_is_drained_and_undrained(cluster, page, index):
     worker = cluster.workers[index]
-    page.once("dialog", lambda question: question.accept())
+    questions = []
+    page.once("dialog", lambda question: questions.append(question.message) or question.accept())
     page.get_by_label(f"Drain {worker.id}").click()
     expect(row(page, "pools", worker.id)).to_contain_text("parked")
+    assert f"{worker.id} is the last serving" in questions[0]
     expect(page.locator("#verdict")).to_have_text("Not ready")
     assert cluster.proxies[0].complete().status_code == 503
 

@@ -4,9 +4,15 @@ import signal
 import subprocess
 from contextlib import ExitStack
 
+import msgspec
 import pytest
 
-from tests.harness import Cluster, free_port, muster, wait_until
+from controlplane.overview import diagnosis, gather
+from controlplane.overview.readings import Reading
+from controlplane.roster import Roster
+from controlplane.serving import control_client
+from controlplane.workers import Role, Worker
+from tests.harness import Cluster, Service, free_port, muster, wait_until
 from tests.harness.handles import http
 
 SECRET = "open sesame"
@@ -100,7 +106,7 @@ def test_watching_follows_changes_until_it_is_interrupted(ready, spawn):
     watcher = spawn(muster("status", *flags))
     watcher.wait_for_log('"ready": true')
     ready.proxies[1].process.freeze()
-    watcher.wait_for_log("its admin port does not answer")
+    watcher.wait_for_log("its admin port does not answer (timed out)")
     ready.proxies[1].process.thaw()
 
     watcher.signal(signal.SIGINT)
@@ -112,3 +118,46 @@ def test_a_store_that_is_away_is_the_reason_given():
     result = status(f"http://127.0.0.1:{free_port()}")
     assert result.returncode == 1
     assert "The store cannot be read" in result.stdout
+    assert "Connection refused" in result.stdout
+
+
+def test_a_proxy_that_has_never_listed_the_store_says_why_but_not_where(spawn):
+    store_port, port = free_port(), free_port()
+    process = spawn(muster("proxy", "--etcd", f"localhost:{store_port}", "--port", port))
+    proxy = Service(f"http://127.0.0.1:{port}", process)
+
+    reason = process.wait_until(lambda: proxy.get("/health").text)
+
+    assert re.search("store.*etcd.*Connection refused", reason)
+    assert not re.search(f"localhost|127|::1|{store_port}", reason)
+
+
+def test_what_a_proxy_reports_of_its_troubles_is_in_the_warnings():
+    roster = Roster()
+    roster.workers["w"] = Worker(id="w", url="http://a:1", role=Role.AGGREGATED)
+    worker = {"requests": 0, "breaker": "open", "feed": "none", "ranks": []}
+    worker["last_fault"] = "could not be reached: connection refused"
+    routing = {
+        "models": {},
+        "workers": {"w": worker},
+        "queued": 0,
+        "peers": [],
+        "avoided_pairs": [],
+    }
+    state = {"stale_seconds": 1, "unready_reason": None, "requests": 0, "routing": routing}
+    state |= {"store_error": "etcd at b:2379: no leader", "troubles": ["it is at its limit"]}
+
+    _, *lines = diagnosis.warnings(roster, {"p": msgspec.convert(state, Reading)}, {}, None)
+
+    assert lines == [
+        "Proxy p: it is at its limit.",
+        "Proxy p: the store is out of reach, so membership may be stale "
+        "(etcd at b:2379: no leader).",
+        "Worker w: avoided, because requests keep failing there "
+        "(last time, it could not be reached: connection refused).",
+    ]
+
+
+async def test_an_overview_can_be_gathered_without_checking_writes():
+    async with control_client(None) as client:
+        assert (await gather(client, Roster())).write_error is None

@@ -26,8 +26,9 @@ export function census({ workers, proxies }) {
 
 export const modelsOf = (workers) => [...new Set(workers.map(({ model }) => model))].sort();
 
-export function notices({ overview, stale_seconds }) {
-  const stale = `This monitor lost the store ${Math.round(stale_seconds)} s ago, and shows its last view.`;
+export function notices({ overview, stale_seconds, store_error }) {
+  const said = store_error ? ` (${store_error})` : "";
+  const stale = `This monitor lost the store ${Math.round(stale_seconds)} s ago${said}, and shows its last view.`;
   const warnings = stale_seconds ? [stale, ...overview.warnings] : overview.warnings;
   return [
     ...overview.unready_reasons.map((text) => html("li", { class: "notice bad" }, text)),
@@ -35,7 +36,7 @@ export function notices({ overview, stale_seconds }) {
   ];
 }
 
-export function pools({ overview, drains }) {
+export function pools({ overview, drains, drain_warnings }) {
   const severalModels = modelsOf(overview.workers).length > 1;
   return Object.entries(POOLS).flatMap(([role, [title, load, field]]) => {
     const workers = overview.workers.filter((worker) => worker.role === role);
@@ -47,7 +48,7 @@ export function pools({ overview, drains }) {
       count(worker.requests),
       bar(count(worker[field]), worker[field] / heaviest),
       cache(worker),
-      action(worker),
+      action(worker, drain_warnings[worker.id]),
     ]);
     const serving = workers.filter((worker) => worker.state === "serving").length;
     return html("section", { id: `pool-${role}`, class: "card" },
@@ -70,9 +71,10 @@ function cache({ feed, cached_tokens: cached, cache_capacity: capacity }) {
   return capacity ? bar(percent(cached / capacity), cached / capacity) : count(cached);
 }
 
-function action({ id, state }) {
+function action({ id, state }, warning = "") {
   const [route, label] = state === "serving" ? ["drain", "Drain"] : ["undrain", "Undrain"];
-  return html("button", { "data-route": route, "data-worker": id, "aria-label": `${label} ${id}` }, label);
+  const data = { "data-route": route, "data-worker": id, "data-warning": warning };
+  return html("button", { ...data, "aria-label": `${label} ${id}` }, label);
 }
 
 export function proxies({ overview }) {

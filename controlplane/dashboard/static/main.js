@@ -54,8 +54,9 @@ async function follow() {
 }
 
 async function drainOrUndrain(button) {
-  const { route, worker } = button.dataset;
-  if (route === "drain" && !confirm(`Drain ${worker}? It will get no new requests.`)) return;
+  const { route, worker, warning } = button.dataset;
+  const question = `Drain ${worker}? It will get no new requests.\n\n${warning}`.trim();
+  if (route === "drain" && !confirm(question)) return;
   byId("action-error").textContent = "";
   try {
     await call(route, { worker });

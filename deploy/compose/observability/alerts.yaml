@@ -99,6 +99,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has lost etcd, and works from its last view."
 
+      - alert: MusterStoreWritesFailing
+        expr: >-
+          max by (reason) (muster_monitor_store_writes_failing > 0
+          or muster_proxy_store_writes_failing > 0
+          or muster_agent_store_writes_failing > 0)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            Writes to the store fail ({{ $labels.reason }}), so nobody can join or be drained.
+            `muster status` has what the store says.
+
+      - alert: MusterMonitorCutOff
+        expr: muster_monitor_unreachable_workers > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $value }} workers. Check its network."
+
       - alert: MusterNoLeader
         expr: max(muster_monitor_leader) == 0 or absent(muster_monitor_leader)
         for: 2m

@@ -1,6 +1,7 @@
 """Members and followers on a real etcd, while etcd fails in every way that it can."""
 
 import asyncio
+import gc
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from controlplane import agentless
 from controlplane.registration import Registration, announce
 from controlplane.roster import read_roster
-from controlplane.store import Put
+from controlplane.store import Put, StoreError
 from controlplane.view import Departure, Replica
 from controlplane.workers import State
 from tests.controlplane.registry.props import Engine, cluster_record, stock_record
@@ -197,3 +198,23 @@ async def test_three_members_serve_through_a_frozen_one_and_recover_from_a_lost_
     await registration.set_state(State.SERVING)
     await eventually(lambda: follower.workers["w"].state is State.SERVING)
     assert follower.departures == []
+
+
+async def test_watches_that_a_member_without_a_leader_refuses_log_no_traceback(
+    tmp_path, stack, client, caplog
+):
+    etcd = stack.enter_context(Etcd(tmp_path, members=3))
+    store = client(etcd.urls[0])
+    etcd.stop(1, 2)
+
+    async def is_refused():
+        try:
+            await anext(store.watch(["trtllm/", "muster/"]))
+        except StoreError as error:
+            return "no leader" in str(error)
+
+    await eventually(is_refused)
+    for _ in range(20):
+        await asyncio.gather(*(is_refused() for _ in range(10)))
+    gc.collect()  # That is when asyncio reports a task whose exception was overlooked.
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []

@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.routing import Route
 
-from controlplane import agentless, records, serving
+from controlplane import agentless, parking, records, serving
 from controlplane.activity import Activity
 from controlplane.feeds import Feed
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
@@ -308,3 +308,38 @@ async def test_a_leader_that_is_cut_off_steps_down_and_can_write_nothing_afterwa
     await eventually(lambda: first.membership.revision == etcd.revision())
     assert not await first.election.commit({"k": Put(b"v")}, {})
     assert await second.election.commit({"k": Put(b"v")}, {})
+
+
+async def test_a_worker_without_an_agent_is_restored_with_its_cache(cluster, client, start_monitor):
+    etcd, worker = cluster.etcd, cluster.add_worker("aggregated", record={"source": "static"})
+    monitor = start_monitor(client(etcd.url))
+    worker.post("/v1/completions", {"prompt": list(range(100)), "max_tokens": 1})
+
+    def blocks():
+        relay = monitor._caches._relays.get(worker.id)
+        return relay.blocks if relay else None
+
+    assert await eventually(blocks) == 3
+    worker.inject(health=503)
+    await eventually(lambda: blocks() is None)
+    worker.inject()
+    await eventually(lambda: blocks() is not None)
+    assert blocks() == 3
+
+
+async def test_a_parked_address_is_kept_while_it_has_a_drained_worker_and_then_for_a_week(
+    etcd, engine, monitor
+):
+    worker = engine.worker("w", state=State.PARKED)
+    etcd.put("trtllm/w", records.encode_worker(worker))
+    ages = {engine.url: 1.1, "http://recent:1": 0.9, "http://abandoned:1": 1.1}
+    for url, age in ages.items():
+        mark = records.Parking(State.PARKED, time.time() - age * parking.KEPT_FOR)
+        etcd.put(parking.key_for(url), records.encode(mark))
+
+    await eventually(lambda: "abandoned:1" not in etcd.records("muster/parked/"))
+
+    await eventually(
+        lambda: etcd.records("muster/parked/")[worker.address]["time"] > time.time() - 60
+    )
+    assert "recent:1" in etcd.records("muster/parked/")

@@ -1,0 +1,73 @@
+"""The shipped HAProxy configuration, on a real HAProxy in front of real proxies."""
+
+import random
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Etcd, Service, free_port, muster, wait_until
+
+CONFIGURATION = Path(__file__).parents[2] / "deploy/compose/haproxy.cfg"
+PROXY_PORTS = (8011, 8012)  # Those of a control host, so each run takes an address of its own.
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("haproxy"), reason="this needs Linux and HAProxy"
+)
+
+
+def keepalive_timers(host: str, port: int) -> list[float]:
+    """The seconds until the next keepalive, of each connection to or from there that has one."""
+    end = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    timers = (row[5].split(":") for row in rows if end in row[1:3])
+    return [int(ticks, 16) / 100 for kind, ticks in timers if kind == "02"]
+
+
+@pytest.fixture
+def empty_etcd(tmp_path):
+    with Etcd(tmp_path) as etcd:
+        yield etcd
+
+
+def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
+    cluster, empty_etcd, spawn
+):
+    host, port = f"127.{random.randrange(1, 255)}.{random.randrange(255)}.1", free_port()
+    context, generation = cluster.add_pair()
+    empty_etcd.put(context.key, context.record)  # So the second proxy is not ready.
+    flags = ("--host", host, "--shutdown-delay", 60)
+    proxies = [
+        spawn(muster("proxy", "--etcd", etcd.url, "--port", proxy_port, *flags))
+        for etcd, proxy_port in zip((cluster.etcd, empty_etcd), PROXY_PORTS, strict=True)
+    ]
+    for proxy in proxies:
+        proxy.wait_for_log("serves")
+    settings = {"NODE_ADDRESS": host, "API_BIND": f"{host}:{port}"}
+    haproxy = spawn(["haproxy", "-db", "-f", CONFIGURATION], env=settings)
+    balancer = Service(f"http://{host}:{port}", haproxy)
+    body = {"model": "simulated", "prompt": "Hi", "max_tokens": 1}
+
+    haproxy.wait_for_log("api/proxy-2 is DOWN")
+    assert all(balancer.post("/v1/completions", body).is_success for _ in range(10))
+    with socket.create_connection((host, port)):
+        for side in ((host, port), (host, PROXY_PORTS[0])):
+            assert max(wait_until(lambda side=side: keepalive_timers(*side))) <= 60
+
+    cluster.etcd.delete(generation.key)
+    haproxy.wait_for_log("has no server available")
+    for reply in (balancer.get("/health"), balancer.post("/v1/completions", body)):
+        assert (reply.status_code, "no generation worker" in reply.text) == (503, True)
+    assert balancer.get("/v1/models").is_success
+
+    for etcd in (cluster.etcd, empty_etcd):
+        etcd.put(generation.key, generation.record)
+    haproxy.wait_for_log("api/proxy-1 is UP")
+    haproxy.wait_for_log("api/proxy-2 is UP")
+    before = len(haproxy.log)
+    proxies[0].signal(signal.SIGTERM)
+    wait_until(lambda: "api/proxy-1 is DOWN" in haproxy.log[before:])
+    assert all(balancer.get("/health").is_success for _ in range(10))
