@@ -9,7 +9,7 @@ import click
 
 from muster.flags import SECONDS, Decorator, flag, flags, worker_key_flag
 from proxy.http.limits import ClientLimits
-from proxy.retries import RetrySettings
+from proxy.retries import WAIT_FOR_RESTART, WAIT_FOR_WORKER, RetrySettings
 from proxy.upstream.links import UpstreamSettings
 
 POSITIVE = click.IntRange(min=1)
@@ -45,7 +45,7 @@ client_flags = _group(
         "--max-buffered-bytes",
         type=POSITIVE,
         default=_CLIENTS.max_buffered_bytes,
-        help="For the bodies of all open requests together. Beyond it, 429.",
+        help="The memory for all open requests together. Beyond it, 429.",
     ),
     flag(
         "--max-requests",
@@ -58,6 +58,22 @@ client_flags = _group(
         type=SECONDS,
         default=_CLIENTS.client_timeout,
         help="How long a client may stall, sending a request or reading an answer.",
+    ),
+    flag(
+        "--total-timeout",
+        type=SECONDS,
+        help="For a whole answer, with its retries. By default there is no limit.",
+    ),
+    flag(
+        "--ping-interval",
+        type=click.FloatRange(min=0),
+        default=_CLIENTS.ping_interval,
+        help="Seconds of quiet after which a stream gets a comment. 0 sends none.",
+    ),
+    flag(
+        "--early-pings",
+        is_flag=True,
+        help="Ping a stream before its first token too. The first ping commits the 200.",
     ),
 )
 
@@ -89,7 +105,7 @@ upstream_flags = _group(
         "--silence-timeout",
         type=SECONDS,
         default=_UPSTREAM.silence_timeout,
-        help="Between two tokens. With tools or structured output, six times as long.",
+        help="Between two tokens. A stream that cannot move gets at least six times as long.",
     ),
 )
 
@@ -105,8 +121,14 @@ retry_flags = _group(
     flag(
         "--wait-for-worker",
         type=click.FloatRange(min=0),
-        default=_RETRIES.wait_for_worker,
+        show_default=f"{WAIT_FOR_WORKER:g}",
         help="Seconds that a request which has lost its worker waits for another.",
+    ),
+    flag(
+        "--wait-for-restart",
+        type=click.FloatRange(min=0),
+        show_default=f"--wait-for-worker if that is given, else {WAIT_FOR_RESTART:g}",
+        help="The same, for a stream that has begun.",
     ),
     flag(
         "--resume-streams/--no-resume-streams",

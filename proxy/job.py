@@ -1,7 +1,8 @@
 """One sequence to generate: one prompt, one answer."""
 
-from dataclasses import dataclass
+from msgspec import Struct, field
 
+from proxy.budget import Account
 from proxy.fields import Fields
 from proxy.placement import Ask, Model
 from proxy.timeline import Timeline
@@ -11,8 +12,7 @@ CHAT = b"/v1/chat/completions"
 GENERATE = b"/generate"
 
 
-@dataclass(slots=True)
-class Job:
+class Job(Struct):
     path: bytes  # The route to call on the workers.
     fields: Fields
     headers: bytes  # Those of the client's that workers may see.
@@ -20,3 +20,5 @@ class Job:
     model: Model
     ask: Ask
     timeline: Timeline
+    account: Account = field(default_factory=Account.uncounted)  # The whole request's.
+    resumes_left: int = 0

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 from contextlib import suppress
+from functools import partial
 
 import httpx
 from starlette.routing import Route
@@ -13,14 +14,17 @@ from controlplane.dashboard import OPEN_PATHS
 from controlplane.exposition import metrics_route
 from controlplane.store import Store, connect
 from controlplane.store.memory import MemoryStore
-from controlplane.tasks import alongside
+from controlplane.tasks import alongside, race
 from controlplane.view import Update
+from proxy import allocator
 from proxy.admin import admin_routes
 from proxy.api.app import PublicApi, starlette_app
 from proxy.api.info import Info
 from proxy.api.lightllm import Generation, LightLlmInfo
 from proxy.api.orders import Orders
+from proxy.api.sglang import health_generate
 from proxy.api.sglang_info import SglangInfo
+from proxy.budget import Budget
 from proxy.discovery import Discovery
 from proxy.dispatcher import Dispatcher
 from proxy.http.server import Server
@@ -32,21 +36,23 @@ from proxy.telemetry.otlp import Traced, tracing
 from proxy.telemetry.routes import figures_route, trtllm_metrics_route
 from proxy.telemetry.tally import Tally
 from proxy.trtllm.perf import PerfMetrics
-from proxy.trtllm.templates import REFUSING_TEMPLATES
 from proxy.upstream.links import Links
+from proxy.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-# A replica listens once it knows the cluster and the cluster knows it, so that on a shared port
-# it refuses nobody. If the store is away for longer than this, it listens and says why.
+# A replica listens once it knows the cluster and the cluster knows it, so that it refuses
+# nobody. If that takes longer than this, it listens and says why.
 JOIN_SECONDS = 3.0
 
-# Requests leave no cycles, and Python's default of 700 has it walk every open stream far too often.
+# Requests leave no cycles (see `detach`), and Python's default of 700 has it walk every open
+# stream far too often.
 GC_THRESHOLD = 50_000
 
 
 async def run(settings: ProxySettings, stop: asyncio.Event) -> None:
     """Serve until `stop` is set, and then until the last stream has ended."""
+    allocator.tune()
     async with (
         connect(settings.store) if settings.store else MemoryStore() as store,
         serving.control_client(settings.upstream.worker_api_key) as to_workers,
@@ -69,8 +75,14 @@ class _Process:
         self._listeners = Listeners(settings)
         self._replica = replica = self._listeners.replica
         self._discovery = discovery = Discovery(settings, store, replica, to_workers, self._apply)
-        self._placer = placer = Placer(settings.routing, replica.id, settings.cluster_secret)
-        self._links = links = Links(settings.upstream, placer.note_progress)
+        budget = Budget(settings.clients.max_buffered_bytes)
+        self._placer = placer = Placer(
+            settings.routing, replica.id, settings.cluster_secret, budget.scale
+        )
+        self._links = links = Links(
+            settings.upstream, placer.note_progress, placer.peers_saw_progress, budget.descriptors
+        )
+        self._watchdog = Watchdog(links, placer, budget)
         self._tally = tally = Tally()
         self._perf = PerfMetrics(
             settings.perf_metrics_max_requests, replica.id, to_workers, to_peers
@@ -81,9 +93,10 @@ class _Process:
         dispatcher = Dispatcher(placer, links, settings.retries, self._perf.after(tally.note_job))
         storage = discovery.storage_routes(to_peers)
         lightllm = LightLlmInfo(placer, to_workers, self._info.unready_reason)
-        guarded = {} if settings.allow_request_chat_template else REFUSING_TEMPLATES
+        inference_routes = Generation(placer, settings.lightllm_api).routes
+        inference_routes["GET", "/health_generate"] = partial(health_generate, placer)
         api = PublicApi(
-            Orders(placer, traced(dispatcher.run, replica.id)),
+            Orders(placer, traced(dispatcher.run, replica.id), discovery.unready_reason),
             [
                 *self._info.routes,
                 *sglang.public_routes,
@@ -92,13 +105,15 @@ class _Process:
                 *storage,
                 trtllm_metrics_route(tally),
             ],
-            inference_routes=Generation(placer, settings.lightllm_api).routes | guarded,
+            inference_routes=inference_routes,
             replica_id=replica.id,
             api_keys=settings.api_keys,
             open_paths=[route.path for route in storage],  # Stock workers have no key.
+            allows_templates=settings.allow_request_chat_template,
+            total_timeout=settings.clients.total_timeout,
             on_refusal=tally.note_refusal,
         )
-        self._server = server = Server(api, settings.clients)
+        self._server = server = Server(api, settings.clients, budget)
 
         membership, unready_reason = discovery.membership, self._info.unready_reason
         metrics = ProxyMetrics(tally, placer, membership, server, unready_reason)
@@ -121,9 +136,14 @@ class _Process:
             serving.serve(self._admin, listeners.admin, secret=secret, open_paths=OPEN_PATHS),
             self._placer.run(),
             self._links.run(),
+            self._watchdog.run(),
             self._perf.run(),
             self._discovery.run(),
         ):
+            if self._settings.reuse_port:  # Others on the port can serve its share of the clients.
+                await race(self._discovery.membership.synced.wait(), stop.wait())
+                if stop.is_set():
+                    return
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._discovery.joined(), JOIN_SECONDS)
             gc.freeze()

@@ -1,13 +1,14 @@
 """What happened to one sequence, and when."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from controlplane.workers import Worker
 from proxy.upstream.faults import WorkerFault
 
+MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
 
-@dataclass(slots=True)
-class Timeline:
+
+class Timeline(Struct):
     """Times are on the monotonic clock, and 0.0 for what has not happened.
 
     Up to the first token they are those of the latest attempt, like the workers and the counts.
@@ -30,3 +31,6 @@ class Timeline:
     resumes: int = 0
     faults: list[WorkerFault] = field(default_factory=list)
     status: int = 499  # 200, or the error's. It stays at 499 if the client leaves first.
+
+    def note_fault(self, fault: WorkerFault) -> None:
+        self.faults[MAX_FAULTS - 1 :] = [fault]

@@ -9,7 +9,7 @@ from proxy.upstream.sse import frame
 class Merger(Presenter):
     """Sequences come prompt by prompt, `samples` of each, which is also how choices are indexed."""
 
-    rewrites_events = True
+    rewrites_answers = rewrites_events = True
 
     def __init__(self, samples: int) -> None:
         self._samples = samples

@@ -5,17 +5,20 @@ import re
 import msgspec
 from msgspec import Raw
 
+from proxy import outline
 from proxy.api.merging import Merger
-from proxy.api.orders import Order, Presenter, check_fan_out
-from proxy.errors import bad_field
-from proxy.fields import Fields, given, raw, read, without
+from proxy.api.orders import MAX_SEQUENCES, Order, Presenter, check_fan_out
+from proxy.errors import ApiError, bad_field
+from proxy.fields import SMALL_BYTES, Fields, given, raw, read, without
 from proxy.job import CHAT, COMPLETIONS
-from proxy.relay.transcript import Transcript
+from proxy.relay.responses import ResponsesTranscript, failure_events
+from proxy.relay.transcript import BeamTranscript, Transcript
 
 # A list of strings or of lists, told from a list of token ids without reading it all.
 BATCH = re.compile(rb'\[\s*["\[\]]')
 
 _STATEFUL = ("previous_response_id", "conversation", "background")
+_SEVERAL = frozenset({"n", "best_of", "use_beam_search"})  # Fields that ask for several sequences.
 
 
 def completions(fields: Fields) -> Order:
@@ -44,16 +47,23 @@ def responses(fields: Fields) -> Order:
         if given(fields, name):
             raise bad_field(name, "needs stored responses, and the next request may go elsewhere")
     order = passed_on(b"/v1/responses", fields)
-    order.presenter = _WithoutDone()
+    order.presenter, order.transcript_type = _Responses(), ResponsesTranscript
     return order
 
 
 def batch(fields: Fields, name: str) -> list[Raw]:
-    prompts = msgspec.json.decode(fields[name], type=list[Raw])
+    prompts = items(fields[name])
     check_fan_out(len(prompts))
     if any(map(BATCH.match, prompts)):
         raise bad_field(name, "must be a list of texts, or of lists of token ids")
     return prompts
+
+
+def items(column: Raw) -> list[Raw]:
+    """A list with an entry for each prompt. One with too many is refused before it is decoded."""
+    if len(column) > SMALL_BYTES and outline.has_more_items(column, MAX_SEQUENCES):
+        check_fan_out(MAX_SEQUENCES + 1, exact=False)
+    return msgspec.json.decode(column, type=list[Raw])
 
 
 def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> Order:
@@ -63,14 +73,17 @@ def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> Order:
         read(fields, "model", str),
         [fields],
         streams and bool(read(fields, "stream", bool)),
-        transcript_type=Transcript,
+        transcript_type=BeamTranscript,
         aggregated_only=True,
     )
 
 
-class _WithoutDone(Presenter):
+class _Responses(Presenter):
     def ending(self) -> bytes:
         return b""
+
+    def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
+        return failure_events(error, transcript)
 
 
 def _generation(path: bytes, fields: Fields, prompts: list[Fields]) -> Order:
@@ -78,8 +91,10 @@ def _generation(path: bytes, fields: Fields, prompts: list[Fields]) -> Order:
     stream = bool(read(fields, "stream", bool))
     limit = read(fields, "max_completion_tokens", int) if path == CHAT else None
     max_tokens = limit or read(fields, "max_tokens", int)
-    samples = 1 if (n := read(fields, "n", int)) is None else n
     model = read(fields, "model", str)
+    if len(prompts) == 1 and _SEVERAL.isdisjoint(fields):
+        return Order(path, model, prompts, stream, max_tokens)
+    samples = 1 if (n := read(fields, "n", int)) is None else n
     if given(fields, "use_beam_search") or (read(fields, "best_of", int) or 0) > samples:
         return passed_on(path, fields)  # These compare sequences with each other.
     order = Order(path, model, prompts, stream, max_tokens)

@@ -1,14 +1,14 @@
 """SGLang's own routes for inference."""
 
-import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Engine
-from proxy.api.openai import BATCH, batch, passed_on
+from proxy.api.openai import BATCH, batch, items, passed_on
 from proxy.api.orders import Order, Presenter, check_fan_out
 from proxy.errors import ApiError, bad_field
-from proxy.fields import NULL, Fields, decode_fields, encode, raw, read, without
+from proxy.fields import NULL, Fields, check_copied, decode_fields, encode, raw, read, without
 from proxy.job import COMPLETIONS, GENERATE
+from proxy.placement import Placer
 from proxy.relay.transcript import NativeTranscript
 
 ONLY_SGLANG = frozenset({Engine.SGLANG})
@@ -22,8 +22,14 @@ def generate(fields: Fields) -> Order:
         raise ApiError(400, "One of `text`, `input_ids` and `input_embeds` is required.")
     is_batch = prompt != "input_embeds" and BATCH.match(fields[prompt])
     prompts = _split(fields, prompt) if is_batch else [fields]
-    sequences = [sample for one in prompts for sample in _samples(one, len(prompts))]
-    check_fan_out(len(sequences))
+    counts = [_sample_count(one) for one in prompts]
+    check_fan_out(sum(counts))
+    sizes = (len(one.get("sampling_params", NULL)) for one in prompts)
+    copied = sum(size * count for size, count in zip(sizes, counts, strict=True) if count > 1)
+    check_copied("sampling_params", copied)
+    sequences = [
+        s for one, count in zip(prompts, counts, strict=True) for s in _samples(one, count)
+    ]
     return Order(
         GENERATE,
         read(fields, "model", str),
@@ -33,12 +39,15 @@ def generate(fields: Fields) -> Order:
         transcript_type=NativeTranscript,
         presenter=_Batch() if is_batch or len(sequences) > 1 else Presenter(),
         engines=ONLY_SGLANG,
+        copied_bytes=copied,
     )
 
 
-def health_generate(_: Fields) -> Order:
+def health_generate(placer: Placer, query: Fields) -> Order:
     """One token by the ordinary path, which unlike a worker's own check proves the KV link too."""
-    return Order(COMPLETIONS, None, [{"prompt": raw("Hi"), "max_tokens": raw(1)}], False, 1)
+    model = read(query, "model", str) or placer.some_ready_model()
+    fields = {"model": raw(model), "prompt": raw("Hi"), "max_tokens": raw(1)}
+    return Order(COMPLETIONS, model, [fields if model else without(fields, "model")], False, 1)
 
 
 def rerank(fields: Fields) -> Order:
@@ -46,7 +55,7 @@ def rerank(fields: Fields) -> Order:
 
 
 class _Batch(Presenter):
-    rewrites_events = True
+    rewrites_answers = rewrites_events = True
 
     def whole(self, bodies: list[bytes]) -> bytes:
         return b"[%b]" % b",".join(bodies)
@@ -58,11 +67,7 @@ class _Batch(Presenter):
 def _split(fields: Fields, prompt: str) -> list[Fields]:
     """In a batch, a field that is a list has one entry for each prompt."""
     size = len(batch(fields, prompt))
-    columns = {
-        name: msgspec.json.decode(value, type=list[Raw])
-        for name, value in fields.items()
-        if _is_column(name, value)
-    }
+    columns = {name: items(value) for name, value in fields.items() if _is_column(name, value)}
     for name, column in columns.items():
         if len(column) != size:
             raise bad_field(name, f"has {len(column)} entries for a batch of {size}")
@@ -75,12 +80,16 @@ def _is_column(name: str, value: Raw) -> bool:
     return memoryview(value)[0] == ord("[")
 
 
-def _samples(fields: Fields, prompts: int) -> list[Fields]:
-    sampling = _sampling(fields)
-    samples = read(sampling, "n", int)
-    if samples is None or samples == 1:
+def _sample_count(fields: Fields) -> int:
+    samples = read(_sampling(fields), "n", int)
+    check_fan_out(1 if samples is None else samples)
+    return samples or 1
+
+
+def _samples(fields: Fields, samples: int) -> list[Fields]:
+    if samples == 1:
         return [fields]
-    check_fan_out(samples * prompts, samples * prompts * len(fields["sampling_params"]))
+    sampling = _sampling(fields)
     seed = read(sampling, "sampling_seed", int)
     seeds = [{} if seed is None else {"sampling_seed": raw(seed + i)} for i in range(samples)]
     return [fields | {"sampling_params": raw(without(sampling, "n") | own)} for own in seeds]

@@ -1,6 +1,7 @@
 """SGLang's routes that describe or reset a server, answered for the cluster."""
 
 import asyncio
+import json
 import re
 from typing import Any
 
@@ -12,15 +13,18 @@ from starlette.routing import Route
 from controlplane.workers import Engine, State, Worker
 from proxy.errors import ApiError
 from proxy.placement import Placer
+from proxy.upstream.addresses import hide_addresses
+from proxy.upstream.control import fetch
 
 # A worker that fails to answer costs seconds, and a client should not wait for a thousand.
 MAX_WORKERS_ASKED = 3
 MAX_CONCURRENT_FLUSHES = 16
 
-# Secrets, internal addresses, and the free-form configurations that may hold either.
+# Secrets, internal addresses, and the free-form settings and command lines that may hold either.
 _PRIVATE = re.compile(
-    r"(^|_)(key|secret|password|token|credentials?|hosts?|ips?|addrs?|address|urls?|endpoint"
-    r"|config|options)$"
+    r"(^|_)(keys?|secrets?|passwords?|token|credentials?|hosts?|hostnames?|ips?|addrs?|address(es)?"
+    r"|ur[il]s?|endpoints?|configs?|options|command|cmd|cmdline|argv|env)$",
+    re.IGNORECASE,
 )
 
 
@@ -49,9 +53,10 @@ class SglangInfo:
             raise ApiError(404, "This route describes an SGLang worker, and there is none.")
         for worker in workers[:MAX_WORKERS_ASKED]:
             try:
-                response = await self._client.get(worker.url + path)
-                return JSONResponse(_public_part(response.raise_for_status().json()))
-            except (httpx.HTTPError, ValueError):
+                status, body = await fetch(self._client, worker.url + path, request.state.account)
+                if status == 200:
+                    return JSONResponse(_public_part(json.loads(body), worker))
+            except (httpx.HTTPError, ValueError, RecursionError):
                 continue
         raise ApiError(502, "No SGLang worker answered.", code="worker_error")
 
@@ -76,7 +81,15 @@ class SglangInfo:
         return [w for w in self._placer.workers.values() if w.engine is Engine.SGLANG]
 
 
-def _public_part(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _public_part(v) for name, v in value.items() if not _PRIVATE.search(name)}
-    return [_public_part(item) for item in value] if isinstance(value, list) else value
+def _public_part(value: Any, worker: Worker) -> Any:
+    """A later release may put an address under a name that is new, so texts are read too."""
+    match value:
+        case dict():
+            public = (name for name in value if not _PRIVATE.search(name))
+            return {name: _public_part(value[name], worker) for name in public}
+        case list():
+            return [_public_part(item, worker) for item in value]
+        case str():
+            return hide_addresses(value, worker)
+        case _:
+            return value

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 
 from controlplane.workers import Engine
-from proxy.fields import Fields, raw, read, without
+from proxy.fields import Fields, check_copied, raw, read, without
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.contract import Answer, Contract
 from proxy.handoff.sglang import DualDispatch
@@ -33,6 +33,7 @@ def hand_off(attempt: Attempt) -> Awaitable[Answer]:
 def drop_handoff_fields(fields: Fields) -> Fields:
     """They tell a worker where to connect, and a wrong one can kill it: no client may set them."""
     if "vllm_xargs" in fields:  # vLLM merges this object with its own hand-off fields.
+        check_copied("vllm_xargs", len(fields["vllm_xargs"]))
         extras = read(fields, "vllm_xargs", Fields) or {}
         fields = fields | {"vllm_xargs": raw(without(extras, *_RESERVED))}
     return fields if _RESERVED.isdisjoint(fields) else without(fields, *_RESERVED)

@@ -6,11 +6,11 @@ only: a second one may continue someone else's prompt.
 
 import asyncio
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from proxy.fields import Fields, encode, raw, without
+from proxy.errors import detach
+from proxy.fields import Fields, raw, serialize, without
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.contract import Answer, Contract, unstreamed
 from proxy.placement import Booking
@@ -25,8 +25,7 @@ from proxy.upstream.links import ERRAND_SECONDS
 PULL_SECONDS = 0.5
 
 
-@dataclass(slots=True)
-class Ticket:
+class Ticket(Struct):
     fields: Fields  # The generation leg's whole body.
     headers: bytes = b""
     prompt_ids: Raw | None = None
@@ -63,7 +62,7 @@ class ContextFirst(Contract, ABC):
                 attempt.links.run_errand(self._spend(attempt, prefill))
             raise
         headers = ticket.headers + self.rank_header(attempt.placement.generation)
-        generation = attempt.send(connection, encode(ticket.fields), headers)
+        generation = attempt.send(connection, serialize(ticket.fields), headers)
         attempt.on_abandon = lambda: generation.close(0.0 if attempt.started else PULL_SECONDS)
         return self.answer(attempt, generation, ticket)
 
@@ -87,8 +86,10 @@ class ContextFirst(Contract, ABC):
                 job.ask.avoid.add(booking.worker.id)
                 if not placement.move_generation():
                     raise
+                detach(fault)
+                booking.target.member.last_fault = fault.detail
                 booking.failed(certain=True)
-                job.timeline.faults.append(fault)
+                job.timeline.note_fault(fault)
                 job.timeline.generation = placement.generation.worker
 
     async def _spend(self, attempt: Attempt, prefill: Exchange) -> None:
@@ -97,5 +98,5 @@ class ContextFirst(Contract, ABC):
         if isinstance(ticket, Ticket):
             fields = unstreamed(without(ticket.fields, "max_completion_tokens", "min_tokens"))
             connection = await attempt.links.to(attempt.placement.generation.worker).connect()
-            body = encode(fields | {"max_tokens": raw(1)})
+            body = serialize(fields | {"max_tokens": raw(1)})
             connection.send(attempt.job.path, body, ticket.headers).close(within=ERRAND_SECONDS)

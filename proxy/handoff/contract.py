@@ -1,10 +1,10 @@
 """The seam between the life of a request and an engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
+from controlplane.workers import Worker
 from proxy.errors import ApiError
 from proxy.fields import FALSE, Fields, given, without
 from proxy.handoff.attempt import Attempt
@@ -12,8 +12,7 @@ from proxy.placement import Booking
 from proxy.upstream.exchange import Exchange
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """The leg whose response is the client's answer."""
 
     exchange: Exchange
@@ -27,6 +26,7 @@ class Contract:
     reserved: tuple[str, ...] = ()  # The fields of the hand-off.
     takes_token_ids = False  # Known to accept them as a prompt.
     default_max_tokens: int | None = None  # For completions. None if there is none, or none known.
+    any_serves_alone = True  # Whether a worker of any role answers a request with no hand-off.
 
     async def alone(self, attempt: Attempt, booking: Booking) -> Answer:
         """Have one worker do both prefill and decode."""
@@ -36,6 +36,10 @@ class Contract:
         """Prefill on `context`, and decode on the placement's generation worker."""
         message = f"Workers of the engine {context.worker.engine} can only serve as aggregated."
         raise ApiError(503, message, code="not_ready")
+
+    def pairing_fields(self, context: Worker, rank: int | None = None) -> Fields:
+        """What two legs that leave at once need to find each other."""
+        return {}
 
     def rank_header(self, booking: Booking) -> bytes:
         """SGLang and vLLM share this header. Other engines choose their own rank."""

@@ -9,10 +9,12 @@ import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.errors import ApiError, bad_field
-from proxy.fields import NULL, Fields, encode, given, raw
+from proxy import outline
+from proxy.errors import ApiError, bad_field, detach
+from proxy.fields import NULL, Fields, encode, given, raw, serialize
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.contract import Answer, Contract, unstreamed
+from proxy.http.backlog import Piece
 from proxy.job import COMPLETIONS, GENERATE
 from proxy.placement import Booking
 from proxy.relay.transcript import NativeTranscript, OpenAiTranscript
@@ -38,6 +40,7 @@ class DualDispatch(Contract):
         "data_parallel_rank",
     )
     takes_token_ids = True
+    any_serves_alone = False
 
     def __init__(self, default_max_tokens: int | None) -> None:
         self.default_max_tokens = default_max_tokens
@@ -54,7 +57,7 @@ class DualDispatch(Contract):
             raise bad_field("echo", "cannot be combined with `logprobs` on disaggregated workers")
         to_context, to_generation = await _connect_both(attempt, context, generation)
 
-        fields = job.fields | _pairing(context)
+        fields = job.fields | self.pairing_fields(context.worker, context.rank)
         prefill_body, decode_body = _bodies(fields, generation)
         prefill = attempt.send(to_context, prefill_body)
         decode = attempt.send(to_generation, decode_body)
@@ -62,8 +65,20 @@ class DualDispatch(Contract):
         prefill.when_done(partial(_prefill_ended, attempt, prefill, decode))
 
         if job.path == GENERATE and given(fields, "return_logprob"):
-            return await _with_prompt_logprobs(prefill, decode)
+            return await _with_prompt_logprobs(attempt, prefill, decode)
         return Answer(decode)
+
+    def pairing_fields(self, context: Worker, rank: int | None = None) -> Fields:
+        room = random.getrandbits(62) + context.dp_ranks
+        if rank is not None:  # In every release the room's remainder picks the rank.
+            room += rank - room % context.dp_ranks
+        return {
+            "bootstrap_host": _bootstrap_host(context.url),
+            "bootstrap_port": raw(context.bootstrap_port or DEFAULT_BOOTSTRAP_PORT),
+            "bootstrap_room": raw(room),
+            # Aborts match by prefix, so all ids have one length.
+            "rid": raw(f"{random.getrandbits(128):032x}"),
+        }
 
 
 def _wants_echoed_logprobs(fields: Fields) -> bool:
@@ -82,34 +97,20 @@ async def _connect_both(
         raise
 
 
-def _pairing(context: Booking) -> Fields:
-    worker = context.worker
-    room = random.getrandbits(62) + worker.dp_ranks
-    if context.rank is not None:  # In every release the room's remainder picks the rank.
-        room += context.rank - room % worker.dp_ranks
-    return {
-        "bootstrap_host": _bootstrap_host(worker.url),
-        "bootstrap_port": raw(worker.bootstrap_port or DEFAULT_BOOTSTRAP_PORT),
-        "bootstrap_room": raw(room),
-        # Aborts match by prefix, so all ids have one length.
-        "rid": raw(f"{random.getrandbits(128):032x}"),
-    }
-
-
 @lru_cache(maxsize=16_384)  # More than a cluster has workers.
 def _bootstrap_host(url: str) -> Raw:
     host = urlsplit(url).hostname or ""
     return raw(f"[{host}]" if ":" in host else host)
 
 
-def _bodies(fields: Fields, generation: Booking) -> tuple[bytes, bytes]:
+def _bodies(fields: Fields, generation: Booking) -> tuple[bytes | list[Piece], bytes | list[Piece]]:
     """For prefill and for decode. Often they are the same, and a long prompt is copied once."""
     for_prefill = unstreamed(fields)
     if generation.rank is not None:
         # Old releases ignore this. Their own field would also name the prefill's rank.
         fields = fields | {"routed_dp_rank": raw(generation.rank)}
-    body = encode(fields)
-    return body if for_prefill is fields else encode(for_prefill), body
+    body = serialize(fields)
+    return body if for_prefill is fields else serialize(for_prefill), body
 
 
 def _prefill_ended(attempt: Attempt, prefill: Exchange, decode: Exchange) -> None:
@@ -118,6 +119,7 @@ def _prefill_ended(attempt: Attempt, prefill: Exchange, decode: Exchange) -> Non
     try:
         attempt.note_prefill(kind.check_whole(prefill.worker, prefill.result()))
     except (ApiError, WorkerFault) as failure:
+        detach(failure)
         if not (attempt.started or decode.done):
             decode.fail(failure)
     else:
@@ -125,7 +127,7 @@ def _prefill_ended(attempt: Attempt, prefill: Exchange, decode: Exchange) -> Non
             attempt.placement.context.release()  # It answers once the transfer is over.
 
 
-async def _with_prompt_logprobs(prefill: Exchange, decode: Exchange) -> Answer:
+async def _with_prompt_logprobs(attempt: Attempt, prefill: Exchange, decode: Exchange) -> Answer:
     """Only prefill has them, so decode's output has to wait for its reply."""
 
     def decode_ended() -> None:
@@ -138,6 +140,7 @@ async def _with_prompt_logprobs(prefill: Exchange, decode: Exchange) -> Answer:
     await prefill.wait()
     reply = prefill.result()
     NativeTranscript.check_whole(prefill.worker, reply)
+    attempt.job.account.hold(outline.decoded_size(reply))
     meta_info = msgspec.json.decode(reply).get("meta_info", {})
     prompt_part = {name: meta_info[name] for name in _PROMPT_LOGPROBS if meta_info.get(name)}
     return Answer(decode, partial(_prepend_logprobs, prompt_part))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.errors import ApiError
+from proxy.errors import ApiError, detach
 from proxy.fields import NULL, Fields, decode_fields, encode, raw, read, without
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.context_first import ContextFirst, Ticket
@@ -57,6 +57,7 @@ class TensorRtLlm(ContextFirst):
         except ApiError as refusal:
             if not (sends_id and REQUEST_ID in refusal.message):
                 raise
+            detach(refusal)
         refused_fields.add(REQUEST_ID)
         try:
             return await super().paired(attempt, context)
@@ -119,7 +120,7 @@ def _prompt_fields(attempt: Attempt, reply: _ContextReply) -> Fields:
     """The context worker's token ids spare the generation worker from tokenizing again."""
     if attempt.job.path != CHAT:
         return {} if reply.prompt_token_ids == NULL else {"prompt": reply.prompt_token_ids}
-    if isinstance(read(attempt.job.fields, "tool_choice", object), dict):
+    if memoryview(attempt.job.fields.get("tool_choice", NULL))[0] == ord("{"):
         return {}  # Some workers refuse a named tool together with ids.
     return {name: ids for name in PROMPT_IDS if (ids := getattr(reply, name)) != NULL}
 

@@ -1,7 +1,5 @@
 """Lets an ASGI application, such as Starlette, answer a request on the public port."""
 
-from urllib.parse import unquote
-
 from starlette.types import ASGIApp, Message
 
 from proxy.http.reply import Reply
@@ -23,9 +21,10 @@ async def call_asgi(app: ASGIApp, request: Request, reply: Reply) -> None:
         "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": "1.1",
         "method": request.method,
-        "path": unquote(request.path),
+        "path": request.path,
         "query_string": request.query,
         "headers": list(request.headers.items()),
+        "state": {"account": reply.account},
     }
     await app(scope, receive, send)
     start, *pieces = messages

@@ -1,13 +1,14 @@
 """A client's request."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     method: str
-    path: str
+    path: str  # Without percent escapes.
     query: bytes
-    headers: dict[bytes, bytes]  # Names in lower case. Of a repeated header, the last.
+    headers: dict[bytes, bytes]  # Names in lower case. Of a repeated header, see the parser.
     arrived: float  # On the monotonic clock.
+    keep_alive: bool = True
+    is_http_1_0: bool = False
     body: bytes = b""

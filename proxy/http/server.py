@@ -1,26 +1,46 @@
 """The listener, and the limits that all of its connections share."""
 
 import asyncio
+import logging
+import math
 import socket
 import ssl
+from email.utils import formatdate
 from time import monotonic
 from typing import NoReturn, Protocol
 
-from proxy.errors import ApiError
+from proxy import allocator
+from proxy.budget import Budget
+from proxy.errors import ApiError, NoRoom
 from proxy.http.client import ClientConnection
-from proxy.http.limits import ClientLimits
+from proxy.http.limits import (
+    MAX_FREE_BODY_BYTES,
+    PLAIN,
+    SWEEP_SECONDS,
+    TLS,
+    ClientLimits,
+    too_large,
+)
 from proxy.http.reply import Reply
 from proxy.http.request import Request
+from proxy.http.waiting_room import WaitingRoom
 
-# One sweep for everyone is far cheaper than a timer for each request.
-SWEEP_SECONDS = 0.5
-# Linux caps this at `net.core.somaxconn`.
-BACKLOG = 4096
+log = logging.getLogger(__name__)
+
+ACCEPTS_AT_ONCE = 64  # So that a flood of connections does not hold up tokens.
+ACCEPT_PAUSE_SECONDS = 0.02  # While there is no space, newcomers wait in the kernel's backlog.
+# A limit that was reached is logged this seldom, and shown in status for this long.
+TROUBLE_SECONDS = 30.0
+
+_SHUTTING_DOWN = "This proxy shut down before the answer was complete."
 
 
 class App(Protocol):
-    def admit(self, request: Request) -> None:
-        """Raise `ApiError` to refuse a request before its body is read."""
+    def admit(self, request: Request) -> bool:
+        """Whether the request is work, and so counts against the limits.
+
+        Raise `ApiError` to refuse it before its body is read.
+        """
 
     def refused(self, error: ApiError) -> None:
         """Learn of a request that never reached `handle`."""
@@ -33,74 +53,132 @@ class Server:
     # A connection that is idle at shutdown may have a request on the wire.
     LAST_CALL_SECONDS = 1.0
 
-    def __init__(self, app: App, limits: ClientLimits) -> None:
+    def __init__(self, app: App, limits: ClientLimits, budget: Budget) -> None:
         self.app = app
         self.limits = limits
+        self.budget = budget
         self.loop = asyncio.get_running_loop()
         self.connections: set[ClientConnection] = set()
+        self.waiting_room = WaitingRoom(budget, self.connections)
+        self.transport_costs = PLAIN
         self.requests = 0
-        self.buffered_bytes = 0
+        self.body_limits = {  # By whether the request counts.
+            True: min(limits.max_body_bytes, budget.limit),
+            False: min(limits.max_body_bytes, MAX_FREE_BODY_BYTES),
+        }
         self.leaving = False  # Once set, every answer closes its connection.
-        self._listener: asyncio.Server | None = None
+        self.date_header = _date_header()
+        self.sweeps_per_ping = limits.ping_interval / SWEEP_SECONDS or math.inf
+        self._listener: socket.socket | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._troubles: dict[str, float] = {}  # When each was logged. There are only a few.
+
+    @property
+    def troubles(self) -> list[str]:
+        """Why requests have lately been turned away."""
+        now = monotonic()
+        return [trouble for trouble, at in self._troubles.items() if now - at < TROUBLE_SECONDS]
 
     async def serve(self, sock: socket.socket, tls: ssl.SSLContext | None = None) -> NoReturn:
-        self._listener = await self.loop.create_server(
-            lambda: ClientConnection(self),
-            sock=sock,
-            backlog=BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=self.limits.client_timeout if tls else None,
-        )
+        self._listener, self._tls = sock, tls
+        self.transport_costs = TLS if tls else PLAIN
+        sock.setblocking(False)
+        self._listen()
+        heap = allocator.Heap()
         try:
             while True:
-                await asyncio.sleep(SWEEP_SECONDS)
-                now = monotonic()
+                now, self.date_header = monotonic(), _date_header()
+                self.budget.descriptors.measure(now)
+                self.waiting_room.give_back(self.requests, self.transport_costs)
+                heap.follow(self.budget.used)
                 for connection in list(self.connections):
-                    connection.enforce_deadline(now)
+                    connection.sweep(now)
+                await asyncio.sleep(SWEEP_SECONDS)
         finally:
-            self._listener.close()
+            self._stop_listening()
             for connection in list(self.connections):
-                connection.abort()
+                connection.dismiss(ApiError(503, _SHUTTING_DOWN, code="shutting_down"))
 
     async def finish(self) -> None:
         """Stop listening, and return when the last client has had its answer."""
         self.leaving = True
-        if self._listener is not None:
-            self._listener.close()
-        await asyncio.sleep(0)  # Connections that were just accepted register themselves.
+        self._accept()
+        self._stop_listening()
         for connection in self.connections:
             connection.wind_down(monotonic() + self.LAST_CALL_SECONDS)
         while self.connections:  # noqa: ASYNC110 (once in a process's life)
             await asyncio.sleep(0.05)
 
-    def admit(self, request: Request) -> None:
-        """Count a request in, or raise. `release` counts it out."""
-        self.app.admit(request)
-        if int(request.headers.get(b"content-length", 0)) > self.limits.max_body_bytes:
-            raise self._too_large()
-        # Probes and listings cost nothing, and a full replica must not look dead.
-        if self.requests >= self.limits.max_requests and request.method == "POST":
-            raise _overloaded(f"{self.limits.max_requests} requests")
-        self.requests += 1
+    # The connections' side
 
-    def hold(self, size: int, *, already: int) -> None:
-        """Count `size` more bytes of a body that has `already` so many, or raise."""
-        if already + size > self.limits.max_body_bytes:
-            raise self._too_large()
-        if self.buffered_bytes + size > self.limits.max_buffered_bytes:
-            raise _overloaded(f"{self.limits.max_buffered_bytes} bytes of request bodies")
-        self.buffered_bytes += size
+    def admit(self, request: Request) -> bool:
+        """Count a request in, and say so, or raise. Probes and listings do not count."""
+        counted = self.app.admit(request)
+        length = int(request.headers.get(b"content-length", 0))
+        if length > self.body_limits[counted]:
+            raise too_large(self.body_limits[counted])
+        if counted:
+            if self.requests >= self.limits.max_requests:
+                raise NoRoom(f"{self.limits.max_requests} requests")
+            if self.budget.bodies + length > self.budget.limit:  # Before any of it is read.
+                raise self.budget.refusal()
+            self.requests += 1
+        return counted
 
-    def release(self, body_bytes: int) -> None:
-        self.requests -= 1
-        self.buffered_bytes -= body_bytes
+    def note_shortage(self, limit: str) -> None:
+        self._note_trouble(f"it is refusing requests at its limit of {limit}")
 
-    def _too_large(self) -> ApiError:
-        message = f"The request body exceeds {self.limits.max_body_bytes} bytes."
-        return ApiError(413, message, code="request_too_large")
+    def forget(self, connection: ClientConnection) -> None:
+        if connection in self.connections:
+            self.connections.remove(connection)
+            self.budget.descriptors.open -= 1
+
+    # Accepting. This is ours and not asyncio's, which can neither pause nor count handshakes.
+
+    def _listen(self) -> None:
+        if self._listener is not None:
+            self.loop.add_reader(self._listener, self._accept)
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self.loop.remove_reader(self._listener)
+            self._listener.close()
+            self._listener = None
+
+    def _accept(self) -> None:
+        if (listener := self._listener) is None:
+            return
+        descriptors = self.budget.descriptors
+        if descriptors.tight:
+            descriptors.close_idle()
+        if not self.waiting_room.has_space(self.requests, self.transport_costs):
+            self._make_space(listener)
+            return
+        for _ in range(ACCEPTS_AT_ONCE):
+            try:
+                sock, _ = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                self._note_trouble(f"it cannot accept connections: {error.strerror}")
+                self._make_space(listener)
+                return
+            descriptors.open += 1
+            self.connections.add(ClientConnection(self, sock, self._tls))
+            if not self.waiting_room.has_space(self.requests, self.transport_costs):
+                return
+
+    def _make_space(self, listener: socket.socket) -> None:
+        self.waiting_room.make_space(self.requests, self.transport_costs)
+        self.loop.remove_reader(listener)
+        self.loop.call_later(ACCEPT_PAUSE_SECONDS, self._listen)
+
+    def _note_trouble(self, trouble: str) -> None:
+        now = monotonic()
+        if now - self._troubles.get(trouble, -math.inf) >= TROUBLE_SECONDS:
+            self._troubles[trouble] = now
+            log.warning("This proxy is overloaded: %s", trouble)
 
 
-def _overloaded(limit: str) -> ApiError:
-    return ApiError(
-        429, f"This proxy is at its limit of {limit}.", code="overloaded", retry_after=1
-    )
+def _date_header() -> bytes:
+    return b"date: %b\r\n" % formatdate(usegmt=True).encode()

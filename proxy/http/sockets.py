@@ -1,11 +1,17 @@
-"""The public port's socket and its TLS."""
+"""The public port's socket and its TLS, and what the kernel knows of a client's."""
 
+import asyncio
 import contextlib
+import fcntl
 import socket
 import ssl
+import sys
+import termios
 from pathlib import Path
 
-from controlplane.serving import BACKLOG, ListenError, http_url
+from controlplane.serving import ListenError, http_url
+
+BACKLOG = 4096  # Linux caps this at `net.core.somaxconn`.
 
 
 def reserve(host: str, port: int, *, shared: bool) -> socket.socket:
@@ -39,3 +45,17 @@ def tls_context(cert: Path, key: Path | None) -> ssl.SSLContext:
     except OSError as error:
         raise ListenError(f"cannot use the TLS certificate {cert} and its key: {error}") from error
     return context
+
+
+def unacknowledged_bytes(transport: asyncio.Transport) -> int:
+    """What the kernel has taken from us and the client has not, where the system tells."""
+    try:
+        count = fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+    except (OSError, TypeError, ValueError):
+        return 0
+    return int.from_bytes(count, sys.byteorder)
+
+
+def was_reset(transport: asyncio.Transport) -> bool:
+    """For a socket that is no longer read, and so would not tell."""
+    return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))

@@ -33,10 +33,13 @@ class Model:
     tokenizer: ChatTokenizer | None = None  # None until it has loaded, or if there is none.
     tokenizer_name: str = ""
     tokenizer_error: str | None = None
+    tokenizer_is_loading: bool = False  # For the first time, so that it is worth waiting for.
 
 
 class Catalogue:
-    def __init__(self) -> None:
+    def __init__(self, cache_bytes: int) -> None:
+        """The models' tokenizers share `cache_bytes` for the chats that they remember."""
+        self._cache_bytes = cache_bytes
         self.served: dict[str, Model] = {}
         self._absent: dict[str, tuple[Model, float]] = {}
         self._loading: dict[Model, asyncio.Task[None]] = {}
@@ -74,11 +77,17 @@ class Catalogue:
             if tokenizer_name != model.tokenizer_name:
                 self._stop_loading(model)
                 model.tokenizer_name = tokenizer_name
+                model.tokenizer_is_loading = model.tokenizer is None
                 self._loading[model] = asyncio.create_task(self._load(model))
 
     def close(self) -> None:
         for model in list(self._loading):
             self._stop_loading(model)
+
+    def _share_cache(self) -> None:
+        tokenizers = [model.tokenizer for model in self.served.values() if model.tokenizer]
+        for tokenizer in tokenizers:
+            tokenizer.limit_cache(self._cache_bytes // len(tokenizers))
 
     def _stop_loading(self, model: Model) -> bool:
         task = self._loading.pop(model, None)
@@ -92,10 +101,11 @@ class Catalogue:
             except TokenizerUnavailable as error:
                 if model.tokenizer_error is None:
                     log.warning("Matching prompts by their text for now: %s", error)
-                model.tokenizer_error = str(error)
+                model.tokenizer_error, model.tokenizer_is_loading = str(error), False
                 await asyncio.sleep(backoff.next_delay())
             else:
-                model.tokenizer_error = None
+                model.tokenizer_error, model.tokenizer_is_loading = None, False
+                self._share_cache()
                 log.info("Loaded the tokenizer %r", model.tokenizer_name)
                 return
 

@@ -2,23 +2,27 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from functools import partial
 from math import inf
 from typing import NoReturn
 
+from controlplane.activity import Activity
 from controlplane.feeds import Feed
 from controlplane.feeds.load import ClusterLoad, LoadReport
 from controlplane.view import Update
-from controlplane.workers import Worker
+from controlplane.workers import Role, Worker
+from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
 from proxy.placement.models import Catalogue, Model
 from proxy.placement.publishing import ReportTimer
 from proxy.prompts import bodies
-from proxy.prompts.tokenizer import in_thread, is_large, read_prompt
+from proxy.prompts.tokenizer import read_for_routing
 from proxy.routing import sharing
 from proxy.routing.asks import UNREAD, Ask
 from proxy.routing.bookings import Placement
+from proxy.routing.errors import NotReady
 from proxy.routing.router import Router
 from proxy.routing.sets import any_policy
 from proxy.routing.settings import RoutingSettings
@@ -32,13 +36,20 @@ class Placer:
 
     now = staticmethod(time.monotonic)
 
-    def __init__(self, settings: RoutingSettings, replica_id: str, secret: str | None) -> None:
+    def __init__(
+        self,
+        settings: RoutingSettings,
+        replica_id: str,
+        secret: str | None,
+        memory_bytes: int = DEFAULT_LIMIT,
+    ) -> None:
         self._router = Router(settings, self)
         self.workers: dict[str, Worker] = {}  # The current view, draining workers included.
         self.load_feed: Feed[LoadReport] = Feed(partial(sharing.snapshot, self._router))
         self._replica_id = replica_id
         self._secret = secret
-        self._catalogue = Catalogue()
+        self._catalogue = Catalogue(int(memory_bytes * TOKEN_CACHE_SHARE))
+        self._activity = Activity()  # As peers report it.
         self._cache_feeds: dict[str, CacheFeed] = {}
         self._peers = ClusterLoad(secret, self._take_peer_report)
         self._reports = ReportTimer(self._send_report)
@@ -68,6 +79,8 @@ class Placer:
             self._unfollow(worker_id)
         self.workers.update((worker.id, worker) for worker in update.workers)
         self._router.apply(update)
+        if update.departures:
+            self._activity.forget_all_but(self._router.members.keys())
         for worker in update.workers:
             self._follow(worker)
         self._catalogue.update(self._router.services, self._tokenizers_named_by(update))
@@ -80,6 +93,8 @@ class Placer:
         if self.load_feed.has_readers:
             # A drain is waiting for the new revision.
             self._reports.soon(peers=self._router.ledger.replicas - 1)
+        else:
+            self._router.ledger.forget_news()  # A reader starts from a snapshot.
 
     def models(self) -> list[str]:
         return self._catalogue.names
@@ -88,29 +103,68 @@ class Placer:
         """Raises `UnknownModel` or `NotReady`. A cluster with one model accepts any name."""
         return self._catalogue.resolve(name)
 
+    def some_ready_model(self) -> str | None:
+        """The first that can be served, or else the first, whose reason will then be given."""
+        names, services = self.models(), self._router.services
+        return min(names, key=lambda n: services[n].sets.unready_reason is not None, default=None)
+
     def unready_reason(self) -> str | None:
         """None if at least one model can be served."""
         reasons = [service.sets.unready_reason for service in self._router.services.values()]
         return None if None in reasons else "; ".join(map(str, reasons)) or "no worker has joined"
 
-    async def place(self, model: Model, ask: Ask) -> Placement:
+    async def place(self, model: Model, ask: Ask, account: Account | None = None) -> Placement:
         """Suspends only to read a large prompt or to wait for room. Raises a `Refusal`."""
         if ask.prompt is UNREAD:
-            if not self._router.serving(model.name).reads_prompts:
-                ask.prompt = bodies.unread(ask.fields)
-            elif is_large(ask.fields):
-                read = partial(read_prompt, tokenizer=model.tokenizer)
-                ask.prompt = await in_thread(read, ask.fields)
+            if self._router.serving(model.name).reads_prompts:
+                ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
             else:
-                ask.prompt = read_prompt(ask.fields, model.tokenizer)
+                ask.prompt = bodies.unread(ask.fields)
         placed = self._router.place(model.name, ask)
         return placed if isinstance(placed, Placement) else await _outcome_of(placed)
+
+    async def read_prompt(self, model: Model, ask: Ask, account: Account) -> None:
+        """Read it ahead of `place`, if the model's policies have any use for it."""
+        if self._router.serving(model.name).reads_prompts:
+            ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
+
+    def suspect(self, worker_id: str, finding: str | None) -> None:
+        """Keep new work from a worker while there is a finding, unless no other can take it."""
+        if (member := self._router.members.get(worker_id)) and member.present:
+            member.last_fault = finding or member.last_fault
+            self._router.ledger.breakers.suspect(worker_id, finding is not None)
+
+    def can_place_without(self, model: Model, ask: Ask, worker_ids: set[str]) -> bool:
+        """Whether workers other than these, and than those with open breakers, could serve it."""
+        barred, _ = self._router.ledger.breakers.barred(self.now())
+        try:
+            return self._router.serving(model.name).sets.can_serve_without(ask, worker_ids | barred)
+        except NotReady:
+            return False
+
+    def longest_prefill(self, worker_id: str, known: Iterable[Placement]) -> float:
+        """The most seconds that a sound worker could need for the prompts that it has.
+
+        A load also counts the output to expect. That is left out for the placements `known`.
+        """
+        member = self._router.members.get(worker_id)
+        if member is None or member.worker.role is Role.GENERATION:
+            return 0.0
+        tokens = {target: target.tokens for target in member.targets}
+        for placement in known:
+            if (booking := placement.generation).target in tokens:
+                tokens[booking.target] -= booking.tokens - placement.prompt_tokens
+        return max(count * target.prefill.slowest_per_token for target, count in tokens.items())
+
+    def peers_saw_progress(self, worker_id: str) -> float:
+        """When another replica last did, counting from the first time that this was asked."""
+        return self._activity.of(worker_id).progressed_at
 
     def note_progress(self, worker_id: str) -> None:
         if member := self._router.members.get(worker_id):
             member.progress += 1
-            self._router.ledger.changed.add(member)
             if self.load_feed.has_readers:
+                self._router.ledger.changed.add(member)
                 self._reports.eventually()
 
     def describe(self) -> status.RoutingStatus:
@@ -145,6 +199,7 @@ class Placer:
         self.load_feed.publish(sharing.delta(self._router))
 
     def _take_peer_report(self, replica_id: str, report: LoadReport | None) -> None:
+        self._activity.note(replica_id, report)
         if report is None:
             sharing.lapse(self._router, replica_id)
         else:

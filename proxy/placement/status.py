@@ -31,6 +31,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     role: Role
     requests: int  # This replica's bookings, pending transfers included.
     breaker: BreakerState
+    last_fault: str | None  # Why the breaker is not closed. It completes "The worker ...".
     feed: FeedState
     feed_age: float | None  # Seconds since the feed last reported a block.
     feed_resets: int
@@ -79,11 +80,13 @@ def describe(
 
 
 def _worker(router: Router, member: Member, feed: CacheFeed | None, now: float) -> WorkerStatus:
+    breaker = router.ledger.breakers.state(member.worker.id, now)
     return WorkerStatus(
         model=member.worker.model,
         role=member.worker.role,
         requests=member.held,
-        breaker=router.ledger.breakers.state(member.worker.id, now),
+        breaker=breaker,
+        last_fault=None if breaker is BreakerState.CLOSED else member.last_fault,
         feed=feed.state if feed else FeedState.NONE,
         feed_age=now - feed.changed_at if feed and feed.changed_at else None,
         feed_resets=feed.resets if feed else 0,

@@ -1,5 +1,7 @@
 """The fields of a request's body that make up its prompt. Any of them may be malformed."""
 
+import re
+
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
@@ -15,7 +17,8 @@ MAX_MEDIA_PARTS = 256  # More than any engine takes in one prompt.
 _PROMPT_FIELDS = ("messages", "prompt", "input_ids", "text")
 _NULL = msgspec.Raw(b"null")
 _ABSENT = ("", msgspec.Raw(b""))
-_MEDIA_MARK = b";base64,"
+_MEDIA = re.compile(rb";base64,")
+_QUOTE = re.compile(rb'"')
 
 
 def prompt_field(fields: Fields) -> tuple[str, msgspec.Raw]:
@@ -56,21 +59,25 @@ def of_ids(packed: bytes, root: int) -> Prompt:
 
 def hashed_text(fields: Fields) -> Prompt:
     """The prompt's JSON in place of its tokens. Only routing history can match these keys."""
-    text = _without_media(bytes(prompt_field(fields)[1]))
+    pieces = _without_media(memoryview(prompt_field(fields)[1]))
+    start = bytearray()
+    for piece in pieces:
+        start += piece[: MAX_HASHED_BYTES - len(start)]
     root, tools = 1, len(fields.get("tools", b""))
     for name in ("tools", "chat_template_kwargs", "cache_salt", "lora_path"):
         root = xxh3_64_intdigest(fields.get(name, b""), root)
-    return Prompt((len(text) + tools) // BYTES_PER_TOKEN, text[:MAX_HASHED_BYTES], root)
+    return Prompt((sum(map(len, pieces)) + tools) // BYTES_PER_TOKEN, bytes(start), root)
 
 
-def _without_media(text: bytes) -> bytes:
+def _without_media(text: memoryview) -> list[bytes | memoryview]:
     """Each inline image becomes its digest, padded to the length that its tokens might have."""
-    kept, position = [], 0
+    pieces: list[bytes | memoryview] = []
+    position = 0
     for _ in range(MAX_MEDIA_PARTS):
-        start = text.find(_MEDIA_MARK, position, position + MAX_HASHED_BYTES)
-        if start < 0 or (end := text.find(b'"', start)) < 0:
+        media = _MEDIA.search(text, position, position + MAX_HASHED_BYTES)
+        if media is None or (quote := _QUOTE.search(text, media.start())) is None:
             break
-        digest = xxh3_64_hexdigest(memoryview(text)[start:end]).encode()
-        kept += [text[position:start], digest.ljust(MEDIA_TOKENS * BYTES_PER_TOKEN)]
-        position = end
-    return b"".join([*kept, text[position:]])
+        digest = xxh3_64_hexdigest(text[media.start() : quote.start()]).encode()
+        pieces += [text[position : media.start()], digest.ljust(MEDIA_TOKENS * BYTES_PER_TOKEN)]
+        position = quote.start()
+    return [*pieces, text[position:]]

@@ -22,6 +22,7 @@ from proxy.prompts.turns import SEED, ChatPrompt, TurnCache, digest
 MIN_BYTES = 8 << 10  # A shorter chat renders faster than two abridged ones.
 MIN_MESSAGES = 12
 MAX_TOKENS = 8 << 20  # Mostly the very tokens that `TurnCache` holds, and at worst 60 MB more.
+FULL_BYTES = 128 << 20  # What the two caches take at their usual bounds.
 
 _split_messages = msgspec.json.Decoder(list[Raw]).decode
 
@@ -45,6 +46,9 @@ class Chats:
         self._latest: OrderedDict[int, ChatPrompt] = OrderedDict()  # By the hash of their messages.
         self._tokens = 0
         self._lock = threading.Lock()
+
+    def limit(self, size: int) -> None:
+        self._turns.scale = min(1.0, size / FULL_BYTES)
 
     def prompt(self, fields: Fields, root: int) -> ChatPrompt:
         messages = _messages_if_long(fields)
@@ -90,16 +94,16 @@ class Chats:
         with self._lock:
             for count in range(len(names), 0, -1):
                 if prompt := self._latest.pop(names[count - 1], None):
-                    self._tokens -= prompt.tokens
+                    self._tokens -= prompt.known_tokens
                     return _Earlier(prompt, count)
         return None
 
     def _keep(self, name: int, prompt: ChatPrompt) -> None:
         with self._lock:
             if self._latest.setdefault(name, prompt) is prompt:
-                self._tokens += prompt.tokens
-            while self._tokens > MAX_TOKENS:
-                self._tokens -= self._latest.popitem(last=False)[1].tokens
+                self._tokens += prompt.known_tokens
+            while self._tokens > self._turns.scale * MAX_TOKENS:
+                self._tokens -= self._latest.popitem(last=False)[1].known_tokens
 
 
 def _messages_if_long(fields: Fields) -> list[Raw]:

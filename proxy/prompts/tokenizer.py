@@ -1,30 +1,45 @@
 """A model's tokenizer and chat template, used without ever stalling the event loop."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
+import msgspec
 import numpy as np
 from tokenizers import CompiledTokenizer
 
-from controlplane.chat_template import ChatTemplate, Fields, Untokenizable, option, render_chat
+from controlplane.chat_template import (
+    TEMPLATE_FIELDS,
+    ChatTemplate,
+    Fields,
+    Untokenizable,
+    option,
+    render_chat,
+)
+from proxy.budget import SMALL_BUFFER_BYTES, Account
+from proxy.errors import NoRoom, detach
 from proxy.prompts import bodies
 from proxy.prompts.chats import Chats
 from proxy.prompts.turns import TurnCache
 from proxy.routing.asks import Prompt
 
-T = TypeVar("T")
-
 MAX_INLINE_BYTES = 128 << 10  # A few milliseconds at worst, and far less for a known chat.
 MAX_TOKENIZED_BYTES = 8 << 20  # Two million tokens: past any context, so the engine will refuse it.
+# For each byte of a prompt, while it is tokenized. Prose measures 7, and one endless word 52.
+SCRATCH_BYTES = 64
+KEPT_BYTES_PER_TOKEN = 8  # Afterwards: its id, and its share of a block's key.
+DECODING_BYTES = 24  # The part of the scratch that is not the tokenizer's, for many tiny messages.
+# The tokenizer never gives that memory back. So a single text that we only tokenize by choice may
+# have this share of the cache's size: 2 MiB by default, or half a million tokens.
+OPTIONAL_TEXT_SHARE = 1 / 64
 
+_DECODED_FIELDS = (
+    *TEMPLATE_FIELDS,
+    *("chat_template", "prompt_token_ids", "truncate_prompt_tokens"),
+    *("add_special_tokens", "cache_salt", "lora_path"),
+)
 _PROBE = [
     {"role": role, "content": " One, two.\n"} for role in ("user", "assistant", "user", "assistant")
 ]
-# Tokenizing releases the GIL. Two threads keep one huge prompt from holding up the next.
-_THREADS = ThreadPoolExecutor(2, "tokenize")
 
 
 class ChatTokenizer:
@@ -32,9 +47,12 @@ class ChatTokenizer:
         """`templates` are by name: `default`, and for some models `tool_use`."""
         self._tokenizer = tokenizer
         self._templates = templates
+        self.max_optional_text = MAX_TOKENIZED_BYTES
         separator = self._find_separator()
         render = partial(render_chat, templates)
-        self._chats = Chats(TurnCache(self._pack, separator), render) if separator else None
+        self._chats = (
+            Chats(TurnCache(self._pack_if_short, separator), render) if separator else None
+        )
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens."""
@@ -43,20 +61,44 @@ class ChatTokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens)
 
-    async def encode_prompt(self, fields: Fields) -> list[int]:
-        """The tokens that the engine would see for this body. Raises `Untokenizable`."""
-        packed = await in_thread(self._pack_prompt, fields)
+    def limit_cache(self, size: int) -> None:
+        """Keep no more than about so many bytes for the chats that were read lately."""
+        self.max_optional_text = max(MAX_INLINE_BYTES, int(size * OPTIONAL_TEXT_SHARE))
+        if self._chats is not None:
+            self._chats.limit(size)
+
+    async def encode_prompt(self, fields: Fields, account: Account | None = None) -> list[int]:
+        """The tokens that the engine would see for a body. Raises `Untokenizable` or `NoRoom`."""
+        if (size := _prompt_bytes(fields)) > MAX_TOKENIZED_BYTES:
+            raise Untokenizable("the prompt is longer than any model's context")
+        work = partial(self._pack_prompt, fields, self._pack)
+        packed = await (account or Account.uncounted()).in_thread(work, size * SCRATCH_BYTES)
         ids: list[int] = np.frombuffer(packed, "<u4").tolist()
         return ids
+
+    def can_encode(self, fields: Fields) -> bool:
+        """Whether `encode_prompt` would succeed. Of a large prompt, only the kind is judged."""
+        if _prompt_bytes(fields) > MAX_INLINE_BYTES:
+            if "messages" not in fields:
+                return True
+            small = {
+                name: value for name, value in fields.items() if len(value) < SMALL_BUFFER_BYTES
+            }
+            fields = small | {"messages": msgspec.Raw(msgspec.json.encode(_PROBE[:1]))}
+        try:
+            self._pack_prompt(fields, self._pack)
+        except Untokenizable:
+            return False
+        return True
 
     def read(self, fields: Fields) -> Prompt:
         """The same tokens, in the form that routing matches. Raises `Untokenizable`."""
         root = bodies.root_of(fields)
         if self._chats is None or "messages" not in fields or "add_special_tokens" in fields:
-            return bodies.of_ids(self._pack_prompt(fields), root)
+            return bodies.of_ids(self._pack_prompt(fields, self._pack_if_short), root)
         return self._chats.prompt(fields, root)
 
-    def _pack_prompt(self, fields: Fields) -> bytes:
+    def _pack_prompt(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:
         name, raw = bodies.prompt_field(fields)
         # A template writes its own special tokens.
         special = option(fields, "add_special_tokens", bool, name != "messages")
@@ -65,7 +107,12 @@ class ChatTokenizer:
             if name == "messages"
             else bodies.text_or_ids(name, raw)
         )
-        return self._pack(prompt, special) if isinstance(prompt, str) else prompt
+        return pack(prompt, special) if isinstance(prompt, str) else prompt
+
+    def _pack_if_short(self, text: str, add_special_tokens: bool = False) -> bytes:
+        if len(text) > self.max_optional_text:
+            raise Untokenizable("the text is too long to tokenize only for routing")
+        return self._pack(text, add_special_tokens)
 
     def _pack(self, text: str, add_special_tokens: bool = False) -> bytes:
         if len(text) > MAX_TOKENIZED_BYTES:
@@ -98,10 +145,6 @@ class ChatTokenizer:
         return None
 
 
-def is_large(fields: Fields) -> bool:
-    return sum(map(len, fields.values())) > MAX_INLINE_BYTES
-
-
 def read_prompt(fields: Fields, tokenizer: ChatTokenizer | None) -> Prompt:
     """The best that can be had for any body at all: its tokens, or else its hashed text."""
     name, raw = bodies.prompt_field(fields)
@@ -117,5 +160,38 @@ def read_prompt(fields: Fields, tokenizer: ChatTokenizer | None) -> Prompt:
     return bodies.hashed_text(fields)
 
 
-async def in_thread(read: Callable[[Fields], T], fields: Fields) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, read, fields)
+async def read_for_routing(
+    fields: Fields, tokenizer: ChatTokenizer | None, account: Account | None
+) -> Prompt:
+    """`read_prompt`, charged to the request. Without room, routing makes do with a length."""
+    if sum(map(len, fields.values())) <= MAX_INLINE_BYTES:
+        prompt = read_prompt(fields, tokenizer)
+    else:
+        prompt = await _read_in_thread(fields, tokenizer, account or Account.uncounted())
+    if account is not None and prompt.tokens * KEPT_BYTES_PER_TOKEN > SMALL_BUFFER_BYTES:
+        try:
+            account.hold(prompt.known_tokens * KEPT_BYTES_PER_TOKEN)
+        except NoRoom:
+            return bodies.unread(fields)
+    return prompt
+
+
+async def _read_in_thread(
+    fields: Fields, tokenizer: ChatTokenizer | None, account: Account
+) -> Prompt:
+    """If tokenizing would take too much, the text is hashed."""
+    if (size := _prompt_bytes(fields)) <= MAX_TOKENIZED_BYTES:
+        try:
+            work = partial(read_prompt, fields, tokenizer)
+            longest = min(size, tokenizer.max_optional_text) if tokenizer else 0
+            scratch = size * DECODING_BYTES + longest * (SCRATCH_BYTES - DECODING_BYTES)
+            return await account.in_thread(work, scratch, optional=True)
+        except NoRoom as shortage:
+            detach(shortage)
+    return await account.in_thread(partial(bodies.hashed_text, fields))
+
+
+def _prompt_bytes(fields: Fields) -> int:
+    """Of all the fields that reading a prompt decodes."""
+    others = sum(len(fields.get(name, b"")) for name in _DECODED_FIELDS)
+    return len(bodies.prompt_field(fields)[1]) + others

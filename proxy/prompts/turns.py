@@ -39,6 +39,10 @@ class ChatPrompt(Prompt):
         super().__init__(sum([len(turn.packed) for turn in turns]) // TOKEN_BYTES, root=root)
         self.turns = turns
 
+    @property
+    def known_tokens(self) -> int:
+        return self.tokens + TURN_OVERHEAD_TOKENS // 2 * len(self.turns)
+
     def _all_keys(self, block_tokens: int) -> list[int]:
         keys: list[int] = []
         rest = b""
@@ -60,6 +64,7 @@ class TurnCache:
     def __init__(self, encode: Callable[[str], bytes], separator: str) -> None:
         self._encode = encode
         self.separator = separator
+        self.scale = 1.0  # Of its bounds.
         self._recent: dict[int, Turn] = {}
         self._older: dict[int, Turn] = {}
         self._recent_tokens = 0
@@ -80,7 +85,7 @@ class TurnCache:
         if turn is None:
             packed = self._encode(stretch if first else self.separator + stretch)
             turn = Turn(name, digest(stretch), packed)
-        if self._recent_tokens > GENERATION_TOKENS:
+        if self._recent_tokens > self.scale * GENERATION_TOKENS:
             self._older, self._recent, self._recent_tokens = self._recent, {}, 0
         self._recent[name] = turn
         self._recent_tokens += len(turn.packed) // TOKEN_BYTES + TURN_OVERHEAD_TOKENS

@@ -1,25 +1,19 @@
 """Where one sequence's events go."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from proxy.http.reply import Reply
 from proxy.upstream.sse import frame
 
-EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 
-
-@dataclass(slots=True)
-class Outlet:
+class Outlet(Struct):
     """The sequences of a batch each have one, on the same reply."""
 
     reply: Reply
     present: Callable[[bytes], bytes] | None = None  # Rewrites an event's data; empty drops it.
     frame: Callable[[bytes], bytes] = frame
-
-    def open(self, route_header: bytes) -> None:
-        if not self.reply.status:
-            self.reply.begin(EVENT_STREAM + route_header)
 
     def event(self, data: bytes) -> bytes:
         """What the client is to get for `data`."""

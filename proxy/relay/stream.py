@@ -13,36 +13,52 @@ from proxy.resume.safety import CannotResume
 
 
 class StreamRelay:
-    __slots__ = ("_interrupted", "_outlet", "_prompt_ids", "_resumption", "_transcript_type")
+    __slots__ = (
+        "_interrupted",
+        "_outlet",
+        "_prompt_ids",
+        "_resumption",
+        "_transcript_type",
+        "transcript",
+    )
 
     def __init__(self, transcript_type: type[Transcript], outlet: Outlet) -> None:
         self._transcript_type = transcript_type
         self._outlet = outlet
         self._resumption: Resumption | None = None
-        self._interrupted: Transcript | None = None  # The client has this much of a failed attempt.
+        self._interrupted = False
         self._prompt_ids: Raw | None = None
+        self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._outlet.reply.status)
 
     async def carry(self, attempt: Attempt, answer: Answer) -> None:
         transcript = self._transcript_type(answer.exchange.worker)
         try:
             await Pump(attempt, answer, transcript, self._outlet, self._resumption).run()
-        except Exception:
+        except BaseException:
             if attempt.started:
-                self._interrupted, self._prompt_ids = transcript, answer.prompt_ids
+                self._interrupted = True
+                self.transcript, self._prompt_ids = transcript, answer.prompt_ids
             raise
         if self._resumption is None:
             attempt.note_prefill(transcript.cached_tokens)
         elif isinstance(transcript, OpenAiTranscript):
             self._outlet.send(self._resumption.conclude(transcript))
 
-    async def remainder(self, job: Job) -> Job | None:
-        transcript, self._interrupted = self._interrupted, None
-        if transcript is None:
+    async def remainder(self, job: Job, deadline: float) -> Job | None:
+        transcript = self.transcript
+        if transcript is None or not self._interrupted:
             return job
         if not isinstance(transcript, OpenAiTranscript):
-            raise CannotResume("only completions and chat can be continued")
+            if transcript.finished:
+                return None
+            raise CannotResume(transcript.hindrance)
         if self._resumption is None:
-            self._resumption = await Resumption.begin(job, transcript, self._prompt_ids)
+            self._resumption = await Resumption.begin(job, transcript, self._prompt_ids, deadline)
+        self._interrupted, self.transcript, self._prompt_ids = False, None, None
         rest, events = self._resumption.after(transcript)
         self._outlet.send(events)
         return rest

@@ -1,7 +1,9 @@
 """The request that asks another worker for the rest of an answer."""
 
+from msgspec import Raw
+
 from controlplane.workers import Worker
-from proxy.fields import NULL, Fields, given, raw, read, without
+from proxy.fields import NULL, Fields, encode, given, is_text, raw, read, without
 from proxy.handoff import CONTRACTS
 from proxy.job import CHAT, Job
 from proxy.resume.output import Output
@@ -39,10 +41,10 @@ def token_limit(job: Job, worker: Worker) -> int | None:
 def continuation_fields(job: Job, output: Output, worker: Worker) -> Fields:
     """`job` is the client's own, and `worker` the one that failed."""
     contract, context_ids = CONTRACTS[worker.engine], output.context_ids
-    prompt = None if job.path == CHAT else read(job.fields, "prompt", object)
+    prompt = NULL if job.path == CHAT else job.fields.get("prompt", NULL)
     fields = without(job.fields, *_SPENT_FIELDS)
-    if isinstance(prompt, str) and (context_ids is None or not contract.takes_token_ids):
-        fields["prompt"] = raw(prompt + output.text)
+    if is_text(prompt) and (context_ids is None or not contract.takes_token_ids):
+        fields["prompt"] = Raw(b"".join((memoryview(prompt)[:-1], encode(output.text)[1:])))
     elif context_ids is not None:
         # Stop strings are ours to match, and so the worker's text keeps up with its ids.
         fields = without(fields, "stop", "add_special_tokens", "truncate_prompt_tokens")

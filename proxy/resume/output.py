@@ -1,5 +1,6 @@
 """What a sequence has produced so far, as text and, where that can be known, as token ids."""
 
+from array import array
 from functools import lru_cache
 
 from proxy.prompts import ChatTokenizer
@@ -9,10 +10,11 @@ from proxy.resume.safety import CannotResume
 # Some tokenizers spell a token differently at the start of a text, so decoding gets a run-up.
 RUN_UP_TOKENS = 8
 MAX_CHARACTER_TOKENS = 4  # One for each byte of UTF-8.
+MAX_REMEMBERED_CHARACTERS = 32
 
 
 class Output:
-    def __init__(self, prompt_ids: list[int] | None, tokenizer: ChatTokenizer | None) -> None:
+    def __init__(self, prompt_ids: "array[int] | None", tokenizer: ChatTokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._prompt_ids = prompt_ids
         self._ids: list[int] | None = []
@@ -24,7 +26,7 @@ class Output:
         """The prompt and the output together."""
         if self._prompt_ids is None or self._ids is None:
             return None
-        return self._prompt_ids + self._ids
+        return self._prompt_ids.tolist() + self._ids
 
     def add(self, transcript: OpenAiTranscript, *, text_may_lag: bool) -> str:
         """Add an attempt's output. Returns the text that its worker made but never sent."""
@@ -72,6 +74,11 @@ class Output:
         return tokenizer.decode(run_up + ids)[len(tokenizer.decode(run_up)) :]
 
 
-@lru_cache(maxsize=65_536)  # A worker's streams all break at once, and they share most pieces.
 def _encode_piece(tokenizer: ChatTokenizer, piece: str) -> list[int]:
+    is_short = len(piece) <= MAX_REMEMBERED_CHARACTERS
+    return _encode_short_piece(tokenizer, piece) if is_short else tokenizer.encode(piece)
+
+
+@lru_cache(maxsize=16_384)  # A worker's streams all break at once, and they share most pieces.
+def _encode_short_piece(tokenizer: ChatTokenizer, piece: str) -> list[int]:
     return tokenizer.encode(piece)

@@ -1,29 +1,38 @@
 """The state of a stream that has broken at least once."""
 
-from contextlib import suppress
-from dataclasses import replace
+import asyncio
+import dataclasses
+from array import array
+from time import monotonic
 from typing import Self
 
 import msgspec
 from msgspec import Raw
 
+from proxy.budget import RETRY_SECONDS
+from proxy.errors import NoRoom, detach
 from proxy.fields import encode, given, parse_answer, read
 from proxy.job import CHAT, COMPLETIONS, Job
-from proxy.placement import Ask
 from proxy.prompts import Untokenizable
+from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.relay.chunks import Json, envelope_of, wants_usage
 from proxy.relay.transcript import OpenAiTranscript
 from proxy.resume import seam
 from proxy.resume.continuation import continuation_fields, token_limit
 from proxy.resume.output import Output
-from proxy.resume.safety import CannotResume, media_obstacle, obstacle
+from proxy.resume.safety import CannotResume, obstacle
 from proxy.resume.stops import StopStrings
+from proxy.routing.asks import UNREAD
 
 _KEEP_STOP_FIELDS = ("include_stop_str_in_output", "no_stop_trim")
 
+# What each of the prompt's ids takes: kept in an array and in the continuation, and in a list.
+KEPT_BYTES_PER_ID = 12
+LISTED_BYTES_PER_ID = 48
+
 
 class Resumption:
-    def __init__(self, job: Job, first: Json, prompt_ids: list[int] | None, sent: str) -> None:
+    def __init__(self, job: Job, first: Json, prompt_ids: "array[int] | None", sent: str) -> None:
         stop = read(job.fields, "stop", str | list[str]) or []
         keeps_stop = any(given(job.fields, name) for name in _KEEP_STOP_FIELDS)
         self._job = job
@@ -36,13 +45,43 @@ class Resumption:
         )
 
     @classmethod
-    async def begin(cls, job: Job, transcript: OpenAiTranscript, told_ids: Raw | None) -> Self:
-        """`told_ids` are the prompt's, if the hand-off revealed them."""
+    async def begin(
+        cls, job: Job, transcript: OpenAiTranscript, told_ids: Raw | None, deadline: float
+    ) -> Self:
+        """`told_ids` are the prompt's, if the hand-off revealed them.
+
+        Until `deadline`, this waits for the model's tokenizer and for memory.
+        """
+        if not transcript.finished and (reason := obstacle(job.fields, transcript)):
+            raise CannotResume(reason)
+        has_ids = transcript.token_ids and not given(job.fields, "stop")
+        needs_tokenizer = not (has_ids or transcript.counted)
+        while True:
+            may_wait = monotonic() < deadline
+            if not (may_wait and needs_tokenizer and job.model.tokenizer_is_loading):
+                try:
+                    job.account.afford(transcript.text_bytes * SCRATCH_BYTES)
+                    return await cls._prepare(job, transcript, told_ids)
+                except NoRoom as shortage:
+                    if shortage.final or not may_wait:
+                        raise CannotResume(f"it is over the limit of {shortage.limit}") from None
+                    detach(shortage)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    @classmethod
+    async def _prepare(cls, job: Job, transcript: OpenAiTranscript, told_ids: Raw | None) -> Self:
         first = parse_answer(transcript.first or b"{}")
-        prompt_ids = msgspec.json.decode(told_ids) if told_ids else _ids_in(first)
-        if prompt_ids is None and job.model.tokenizer is not None:
-            with suppress(Untokenizable):
-                prompt_ids = await job.model.tokenizer.encode_prompt(job.fields)
+        ids = msgspec.json.decode(told_ids) if told_ids else _ids_in(first)
+        try:
+            if ids is None and job.model.tokenizer is not None:
+                ids = await job.model.tokenizer.encode_prompt(job.fields, job.account)
+            prompt_ids = None if ids is None else array("I", ids)
+        except (Untokenizable, TypeError, OverflowError) as error:
+            detach(error)
+            prompt_ids = None
+        count = len(prompt_ids or ())
+        job.account.afford(count * LISTED_BYTES_PER_ID)
+        job.account.hold(count * KEPT_BYTES_PER_ID + len(job.fields.get("prompt", b"")))
         return cls(job, first, prompt_ids, "".join(transcript.pieces))
 
     @property
@@ -54,10 +93,10 @@ class Resumption:
         """Take in a failed attempt. Gives the job that remains, and events to send meanwhile."""
         if transcript.finished:
             return None, self.conclude(transcript)
-        if reason := obstacle(self._job.fields) or media_obstacle(self._job.fields):
-            raise CannotResume(reason)
         if not transcript.resumable:
-            raise CannotResume("reasoning or tool calls are being parsed")
+            raise CannotResume(transcript.hindrance)
+        if not self._can_tokenize(transcript):
+            raise CannotResume("the proxy has no memory to tokenize its text")
 
         unsent = self._output.add(transcript, text_may_lag=self._has_stops)
         limit = token_limit(self._job, transcript.worker)
@@ -68,9 +107,12 @@ class Resumption:
             return None, events + self._usage()
 
         fields = continuation_fields(self._job, self._output, transcript.worker)
-        ask = Ask(fields, read(fields, "max_tokens", int), avoid=self._job.ask.avoid)
-        self._job.timeline.resumes += 1
-        return replace(self._job, path=COMPLETIONS, fields=fields, ask=ask), events
+        # It is still the same request: it keeps its place in the queue, and its restrictions.
+        job, max_tokens = self._job, read(fields, "max_tokens", int)
+        ask = dataclasses.replace(job.ask, fields=fields, max_tokens=max_tokens, prompt=UNREAD)
+        job.timeline.resumes += 1
+        job.resumes_left -= 1
+        return msgspec.structs.replace(job, path=COMPLETIONS, fields=fields, ask=ask), events
 
     def splice(self, data: bytes) -> bytes:
         """An event of the continuation, as an event of the client's stream."""
@@ -82,10 +124,17 @@ class Resumption:
 
     def conclude(self, transcript: OpenAiTranscript) -> list[bytes]:
         """The events that the last worker still owed after its last token."""
-        if transcript.counted:
+        if transcript.counted or not (transcript.resumable and self._can_tokenize(transcript)):
             return []
         self._output.add(transcript, text_may_lag=False)
         return self._usage()
+
+    def _can_tokenize(self, transcript: OpenAiTranscript) -> bool:
+        try:
+            self._job.account.afford(transcript.text_bytes * SCRATCH_BYTES)
+        except NoRoom:
+            return False
+        return True
 
     def _choice(self, choice: Json) -> Json:
         choice["text"] = self._stops.feed(choice.get("text") or "")

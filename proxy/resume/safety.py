@@ -1,6 +1,12 @@
 """Which streams must not be continued."""
 
-from proxy.fields import Fields, given, read
+import msgspec
+
+from proxy.errors import ApiError
+from proxy.fields import NULL, Fields, given, is_text, read
+from proxy.job import CHAT, Job
+from proxy.prompts.tokenizer import MAX_TOKENIZED_BYTES
+from proxy.relay.transcript import OpenAiTranscript, Transcript
 
 # A grammar's or a parser's state dies with the worker, and a new one would start in mid-answer.
 _STRUCTURED_OUTPUT = (
@@ -29,25 +35,60 @@ class CannotResume(Exception):
     """The message completes "The stream cannot be resumed, because ..."."""
 
 
-def obstacle(fields: Fields) -> str | None:
-    """Why a request's stream could not be continued, if its fields already tell."""
+class _Message(msgspec.Struct, gc=False):
+    content: msgspec.Raw = NULL
+
+
+class _Part(msgspec.Struct, gc=False):
+    type: str = ""
+
+
+def can_move(job: Job, transcript: Transcript, *, has_prompt_ids: bool) -> bool:
+    """Whether a stream that broke now could go on elsewhere. It mirrors what `Resumption` needs."""
+    if not job.resumes_left or not isinstance(transcript, OpenAiTranscript):
+        return False
+    if transcript.finished:
+        return True
+    if obstacle(job.fields, transcript):
+        return False
+    tokenizer = job.model.tokenizer
+    if transcript.token_ids:  # Such an engine has told the prompt's too.
+        needs_tokenizer = given(job.fields, "stop")
+    else:
+        needs_tokenizer = job.path == CHAT or not is_text(job.fields.get("prompt", NULL))
+    if not needs_tokenizer or job.model.tokenizer_is_loading:
+        return True
+    if tokenizer is None:
+        return False
+    return has_prompt_ids or bool(transcript.token_ids) or tokenizer.can_encode(job.fields)
+
+
+def obstacle(fields: Fields, transcript: Transcript) -> str | None:
+    """Why a stream cannot be continued. This reads the whole chat, so do not ask it lightly."""
     for name in _OBSTACLES.keys() & fields.keys():
         if given(fields, name) and not _switched_off(fields, name):
             return _OBSTACLES[name]
-    return None
-
-
-def media_obstacle(fields: Fields) -> str | None:
-    """Like `obstacle`, but this reads the whole chat, so it is asked only after a failure."""
-    messages = read(fields, "messages", list[dict[str, object]]) or []
-    contents = (message.get("content") for message in messages)
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    if any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+    if "messages" in fields and not _is_all_text(fields["messages"]):
         return "token ids cannot carry its images or audio"
-    return None
+    return transcript.hindrance
+
+
+def _is_all_text(messages: msgspec.Raw) -> bool:
+    if len(messages) > MAX_TOKENIZED_BYTES:
+        return False
+    try:
+        contents = (each.content for each in msgspec.json.decode(messages, type=list[_Message]))
+        lists = (content for content in contents if memoryview(content)[0] == ord("["))
+        parts = (p for each in lists for p in msgspec.json.decode(each, type=list[_Part | str]))
+        return all(isinstance(part, str) or part.type == "text" for part in parts)
+    except ValueError:
+        return False
 
 
 def _switched_off(fields: Fields, name: str) -> bool:
-    if name == "tools":
-        return read(fields, "tool_choice", object) == "none"
-    return name == "response_format" and read(fields, name, object) == {"type": "text"}
+    try:
+        if name == "tools":
+            return bool(read(fields, "tool_choice", object) == "none")
+        return name == "response_format" and read(fields, name, object) == {"type": "text"}
+    except ApiError:
+        return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from controlplane.blocks import block_keys
+from controlplane.blocks import TOKEN_BYTES, block_keys
 from controlplane.workers import Engine
 
 
@@ -21,6 +21,11 @@ class Prompt:
         self._packed = packed
         self._root = root
         self._keys: dict[int, list[int]] = {}
+
+    @property
+    def known_tokens(self) -> int:
+        """How many it holds, which may be fewer than it has."""
+        return len(self._packed) // TOKEN_BYTES
 
     def keys(self, block_tokens: int) -> list[int]:
         """The blocks that an engine could reuse. It always computes the last token itself."""

@@ -1,5 +1,6 @@
 """Load that this replica has put on targets. Each booking is released exactly once."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -31,12 +32,24 @@ class Ledger:
         self.breakers = Breakers()
         self.changed: set[Member] = set()
         self.routed: list[tuple[Target, list[int]]] = []
+        self.host_knows = False  # That there is news. It is told once for each report.
         self.replicas = 1  # Those that share load, this one included.
-        self.prefilling = 0
+        self.prefilling_by_model: dict[str, int] = defaultdict(int)
+
+    @property
+    def prefilling(self) -> int:
+        return sum(self.prefilling_by_model.values())
+
+    def forget_news(self) -> None:
+        self.changed.clear()
+        self.routed.clear()
+        self.host_knows = False
 
     def touch(self, member: Member) -> None:
         self.changed.add(member)
-        self.host.load_changed()
+        if not self.host_knows:
+            self.host_knows = True
+            self.host.load_changed()
 
 
 class Booking:
@@ -49,13 +62,14 @@ class Booking:
         "_guessed",
         "_held",
         "_ledger",
+        "_model",
         "_started",
-        "_tokens",
         "_uncached",
         "pair",
         "predicted_hit",
         "rank",
         "target",
+        "tokens",
         "worker",
     )
 
@@ -67,7 +81,7 @@ class Booking:
         self.predicted_hit = 0
         self.pair: tuple[str, str] | None = None
         self._ledger = ledger
-        self._tokens = tokens
+        self.tokens = tokens
         self._started = now
         self._active = self._held = True
         self._uncached = 0  # Not 0 while it is in the target's prefill backlog.
@@ -87,12 +101,13 @@ class Booking:
         if ledger.replicas > 1 and len(ledger.routed) < MAX_UNSHARED_PROMPTS:
             ledger.routed.append((self.target, keys))
 
-    def time_prefill(self, prompt_tokens: int) -> None:
+    def time_prefill(self, prompt_tokens: int, model: str) -> None:
         """Enter the target's backlog until `prefilled` or `release`."""
         self._uncached = max(1, prompt_tokens - self.predicted_hit)
         self._found_idle = not self.target.prefill.requests
         self.target.prefill.start(1, self._uncached, self._started)
-        self._ledger.prefilling += 1
+        self._model = model  # Whose queue it counts in meanwhile.
+        self._ledger.prefilling_by_model[model] += 1
 
     def guess_prefill(self, prompt_tokens: int) -> None:
         """For a leg that will show no first token: it takes the time that it is expected to."""
@@ -105,7 +120,8 @@ class Booking:
         self._credited = None
         if not target.decodes:
             self._deactivate()
-        if uncached := self._leave_backlog():
+        if self._uncached:
+            uncached = self._leave_backlog()
             now = self._ledger.host.now()
             computed = uncached
             if cached_tokens is not None:
@@ -123,7 +139,8 @@ class Booking:
         self._held = False
         target.member.held -= 1
         self._deactivate()
-        if uncached := self._leave_backlog():
+        if self._uncached:
+            uncached = self._leave_backlog()
             # Where there are KV events, they will tell if the blocks were computed after all.
             if self._credited and target.cache.stored_blocks:
                 target.cache.withdraw(self._credited)
@@ -133,6 +150,15 @@ class Booking:
             target.prefill.refund(self._guessed, self._started, self._ledger.host.now())
             self._ledger.on_room(target)
         self._ledger.touch(target.member)
+
+    def started(self) -> None:
+        if self._ledger.breakers.troubled:
+            self._ledger.breakers.started(self.leg)
+
+    def paused(self) -> None:
+        """Its stream fell silent, while the worker made progress on others."""
+        if self.target.member.present:
+            self._ledger.breakers.paused(self.leg, self._ledger.host.now())
 
     def succeeded(self) -> None:
         if self._ledger.breakers.troubled:
@@ -152,11 +178,11 @@ class Booking:
         if self._active:
             self._active = False
             self.target.active -= 1
-            self.target.tokens -= self._tokens
+            self.target.tokens -= self.tokens
 
     def _leave_backlog(self) -> int:
         uncached, self._uncached = self._uncached, 0
-        self._ledger.prefilling -= bool(uncached)
+        self._ledger.prefilling_by_model[self._model] -= 1
         return uncached
 
 

@@ -1,6 +1,7 @@
 """Circuit breakers for workers, and for the links between context and generation workers.
 
-Only requests move a breaker: a worker whose health check is green may still fail them all.
+Requests move a breaker, and so does the watchdog. A green health check never closes one, since such
+a worker may still fail every request.
 """
 
 from dataclasses import dataclass, field
@@ -8,6 +9,9 @@ from enum import Enum, StrEnum
 
 WORKER_STRIKES = 3  # Errors in a row, each on a request that then succeeded elsewhere.
 PAIR_STRIKES = 2
+# Streams that fall silent while others flow were probably preempted. That is held against a worker
+# only if it goes on for this long, and no request ends well meanwhile.
+PAUSES_SECONDS = 10.0
 MAX_COOL_OFF = 60.0  # Doubling stops here, so that a mended worker is back within a minute.
 MAX_PAIRS = 4096  # Beyond this the fault is not in single links, and workers' breakers act.
 
@@ -31,13 +35,17 @@ class _Breaker:
     strikes: int = 0
     partners: set[str] = field(default_factory=set)
     after_handoff: bool = False  # The last strike came once the context leg had succeeded.
-    cool_off: float = 0.0  # 0 while closed.
+    suspected: bool = False  # By the watchdog. The worker is barred for as long as that lasts.
+    paused_since: float | None = None
+    is_open: bool = False
+    cool_off: float = 0.0  # The latest. It doubles until some request ends well.
     opened_at: float = 0.0
     retry_at: float = 0.0
 
     def trip(self, fault: Fault, started: float, now: float) -> None:
         # Requests that were already in flight when it opened say nothing new.
         if not self.cool_off or started >= self.opened_at:
+            self.is_open = True
             self.cool_off = min(max(fault.value, 2 * self.cool_off), MAX_COOL_OFF)
             self.opened_at, self.retry_at = now, now + self.cool_off
 
@@ -63,7 +71,9 @@ class Breakers:
 
     def state(self, worker: str, now: float) -> BreakerState:
         breaker = self.troubled.get(worker)
-        if breaker is None or not breaker.cool_off:
+        if breaker is not None and breaker.suspected:
+            return BreakerState.OPEN
+        if breaker is None or not breaker.is_open:
             return BreakerState.CLOSED
         return BreakerState.OPEN if now < breaker.retry_at else BreakerState.HALF_OPEN
 
@@ -72,7 +82,7 @@ class Breakers:
         workers: set[str] = set()
         partners: dict[str, set[str]] = {}
         for name, breaker in self.troubled.items():
-            if now >= breaker.retry_at:
+            if now >= breaker.retry_at and not breaker.suspected:
                 continue
             if isinstance(name, str):
                 workers.add(name)
@@ -83,8 +93,26 @@ class Breakers:
     def attempted(self, leg: Leg) -> None:
         """A half-open breaker lets one request through for each cool-off."""
         for name in (leg.worker, leg.pair):
-            if name and (breaker := self.troubled.get(name)) and breaker.cool_off:
+            if name and (breaker := self.troubled.get(name)) and breaker.is_open:
                 breaker.retry_at = max(breaker.retry_at, leg.started + breaker.cool_off)
+
+    def started(self, leg: Leg) -> None:
+        """A trial ends at its first token, for the answer may take minutes. The strikes stand."""
+        for name in (leg.worker, leg.pair):
+            if name and (breaker := self.troubled.get(name)) and leg.started >= breaker.opened_at:
+                breaker.is_open, breaker.retry_at = False, 0.0
+
+    def paused(self, leg: Leg, now: float) -> None:
+        breaker = self._breaker(leg.worker)
+        if breaker.paused_since is None:
+            breaker.paused_since = now
+        elif now - breaker.paused_since >= PAUSES_SECONDS:
+            breaker.trip(Fault.STALL, leg.started, now)
+
+    def suspect(self, worker: str, suspected: bool) -> None:
+        self._breaker(worker).suspected = suspected
+        if self.troubled[worker] == _Breaker():
+            del self.troubled[worker]
 
     def succeeded(self, leg: Leg) -> None:
         context = leg.pair[0] if leg.pair and leg.is_generation else None

@@ -7,6 +7,8 @@ import msgspec
 from controlplane.feeds.load import Pace
 
 ASSUMED_SECONDS_PER_TOKEN = 1e-4  # Until a request has finished. Equal for all, so it ranks none.
+SLOWEST_SECONDS_PER_TOKEN = 0.01  # A CPU's pace.
+SLOWEST_SLOWDOWN = 10.0  # Attention makes a very long prompt this much dearer for each token.
 MIN_LEAD = 0.005  # Timers and load feeds cannot act faster than this.
 TIMING_NOISE = 0.015  # Seconds. A shorter delay may be the network's or our own.
 SAME_SPEED = 1.25  # Equal hardware measures this far apart on different prompts.
@@ -54,6 +56,10 @@ class PrefillClock:
     def opens_at(self) -> float:
         """From when the rank should be sent more. It always comes, even if nothing finishes."""
         return self._free_at - self.lead
+
+    @property
+    def slowest_per_token(self) -> float:
+        return SLOWEST_SLOWDOWN * self.per_token if self.pace.samples else SLOWEST_SECONDS_PER_TOKEN
 
     def wait(self, now: float) -> float:
         """Seconds before new work would start. Lateness is expected of each request ahead, too."""

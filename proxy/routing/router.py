@@ -67,6 +67,9 @@ class Router:
             or (service.scheduler and service.scheduler.line)
         }
         self._forget_departed()
+        counts = self.ledger.prefilling_by_model
+        for model in [model for model, count in counts.items() if not count]:
+            del counts[model]
 
     def take_cache_changes(self, worker_id: str, changes: CacheChanges, snapshot: bool) -> None:
         member = self.members.get(worker_id)

@@ -75,15 +75,16 @@ class Service:
 
     def place(self, ask: Ask, now: float) -> Placement | Waiter:
         pool = self._starters(ask, now)
+        is_new = ask.first_asked is None
+        since = ask.first_asked = now if ask.first_asked is None else ask.first_asked
         if self._settings.max_local_prefill_length and (alone := self._prefill_locally(ask, now)):
             return alone
         policy = self._first_policy()
         if self.scheduler is None or not policy.binds_late:
             return self._bind(ask, pool, policy.pick(pool, ask.prompt, now), now)
-        if ask.first_asked is None:
+        if is_new:
             self._admit(self.scheduler, pool, now)
-            ask.first_asked = now
-        return self.scheduler.submit(ask, ask.first_asked, pool, now)
+        return self.scheduler.submit(ask, since, pool, now)
 
     def reschedule(self, freed: Target | None, now: float) -> None:
         if self.scheduler is None or not self.scheduler.line:
@@ -104,7 +105,7 @@ class Service:
 
     def _admit(self, scheduler: Scheduler, pool: Pool, now: float) -> None:
         """Requests queued on workers count too: none is held here until a speed is known."""
-        queued = len(scheduler.line) + self._ledger.prefilling - len(pool)
+        queued = len(scheduler.line) + self._ledger.prefilling_by_model[self.model] - len(pool)
         if queued >= self._settings.max_queue:
             wait = min(
                 target.prefill.wait(now) + target.waiting * target.prefill.per_token
@@ -137,7 +138,7 @@ class Service:
         alone = target.decodes
         if policy.binds_late:
             if ask.streamed or not alone:
-                first.time_prefill(tokens)
+                first.time_prefill(tokens, self.model)
             else:
                 first.guess_prefill(tokens)
         if alone:

@@ -1,7 +1,7 @@
 """The router sets of one model: which workers can start a request, and who can finish it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
 
 from controlplane.workers import Engine, Role, State
@@ -100,6 +100,19 @@ class RouterSets:
         unreachable = barred_partners.get(context.member.worker.id, set())
         return pool.without(ask.avoid).without(barred).without(unreachable)
 
+    def can_serve_without(self, ask: Ask, worker_ids: set[str]) -> bool:
+        """Whether every leg of `ask` could go to some other worker."""
+
+        def others(pool: Pool) -> Iterator[Target]:
+            return (target for target in pool if target.member.worker.id not in worker_ids)
+
+        paired = {pairing for pairing, partners in self.generation.items() if any(others(partners))}
+        return any(
+            _suits(target, ask.engines, ask.aggregated_only)
+            and (target.decodes or pairing_of(target) in paired)
+            for target in others(self.first)
+        )
+
     def _stranded(self, pool: Pool, barred: set[str], by_context: dict[str, set[str]]) -> set[str]:
         """Context workers with no sound partner left."""
         worst = len(barred) + max(map(len, by_context.values()), default=0)
@@ -119,17 +132,17 @@ class RouterSets:
     def _restrict(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> Pool:
         pool = self._restricted.get((engines, aggregated_only))
         if pool is None:
-            allowed = (
-                target
-                for target in self.first
-                if (engines is None or target.member.worker.engine in engines)
-                and (target.decodes or not aggregated_only)
-            )
+            allowed = (target for target in self.first if _suits(target, engines, aggregated_only))
             pool = self._restricted[engines, aggregated_only] = Pool(allowed, self._directory)
         if not pool.targets:
             kind = ["aggregated"] * aggregated_only + [" or ".join(sorted(engines or ()))]
             raise Unservable(f"this route needs a worker that is {' '.join(kind).strip()}")
         return pool
+
+
+def _suits(target: Target, engines: frozenset[Engine] | None, aggregated_only: bool) -> bool:
+    is_of_engine = engines is None or target.member.worker.engine in engines
+    return is_of_engine and (target.decodes or not aggregated_only)
 
 
 def _workers(targets: list[Target]) -> int:

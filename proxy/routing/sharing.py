@@ -15,6 +15,7 @@ MAX_SNAPSHOT_HISTORY = 1 << 18  # Block keys: 2 MB for a new reader, in a few mi
 
 def snapshot(router: Router) -> LoadReport:
     """Includes routing history, which a replica that starts late can learn nowhere else."""
+    router.ledger.host_knows = False  # It may have ignored the news, while nobody was reading.
     report = _report(router, router.members.values())
     room = MAX_SNAPSHOT_HISTORY if router.settings.shared_load else 0
     for target in router.targets.values():
@@ -33,8 +34,7 @@ def delta(router: Router) -> LoadReport:
         Routed(target.member.worker.id, target.rank, pack_keys(keys))
         for target, keys in ledger.routed
     ]
-    ledger.changed.clear()
-    ledger.routed.clear()
+    ledger.forget_news()
     return report
 
 

@@ -19,13 +19,14 @@ BY_NAME = attrgetter("name")
 class Member:
     """One worker id. It outlives changes to its record, so that no count is lost to them."""
 
-    __slots__ = ("held", "present", "progress", "targets", "worker")
+    __slots__ = ("held", "last_fault", "present", "progress", "targets", "worker")
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.present = True  # False once it has left the view, while bookings remain.
         self.held = 0  # This replica's bookings, finished prefills included.
         self.progress = 0
+        self.last_fault: str | None = None  # It completes "The worker ...".
         self.targets: list[Target] = []  # Never shrinks; `ranks` says how many are in use.
 
     @property

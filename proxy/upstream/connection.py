@@ -8,20 +8,24 @@ from typing import Protocol, cast
 import httptools
 
 from controlplane.workers import Worker
+from proxy.budget import Account
+from proxy.http.backlog import Backlog, Piece
 from proxy.upstream.exchange import Exchange
-from proxy.upstream.faults import Cause
+from proxy.upstream.faults import Cause, WorkerFault, in_words
+from proxy.upstream.progress import Progress
 
 # The parser gathers headers in private, so their size is judged by what it was fed.
 MAX_HEAD_BYTES = 1024 * 1024
+# Docker's port forwarder accepts for an engine that is not listening, and hangs up within this.
+HANG_UP_SECONDS = 0.1
 
 _REQUEST_HEAD = b"POST %b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n"
-_OVERDUE = {Cause.LATE: "did not start its answer in time", Cause.SILENT: "fell silent"}
 
 
 class Pool(Protocol):
     worker: Worker
     headers: bytes
-    heard: bool
+    progress: Progress
 
     def keep(self, connection: "Connection") -> None: ...
     def forget(self, connection: "Connection") -> None: ...
@@ -43,6 +47,7 @@ class Connection(asyncio.Protocol):
         self._complete = False
         self._reusable = False
         self._pieces: list[bytes] = []
+        self._backlog: Backlog | None = None  # What has yet to be sent of a large request.
         self.exchange: Exchange | None = None
         self.expires = math.inf  # While there is no exchange.
 
@@ -50,15 +55,27 @@ class Connection(asyncio.Protocol):
     def is_open(self) -> bool:
         return not self._transport.is_closing()
 
-    def send(self, path: bytes, body: bytes, headers: bytes = b"") -> Exchange:
-        head = _REQUEST_HEAD % (path, self._pool.headers, headers, len(body))
-        exchange = self.exchange = Exchange(self._pool.worker, self)
+    def send(
+        self,
+        path: bytes,
+        body: bytes | list[Piece],
+        headers: bytes = b"",
+        account: Account | None = None,
+    ) -> Exchange:
+        pool = self._pool
+        exchange = self.exchange = Exchange(pool.worker, self, pool.progress, account)
         self._expecting, self._received_bytes, self._status = True, 0, 0
         self._is_event_stream, self._ends_at_close = False, True
-        if self.is_open:
+        if self._transport.is_closing():
+            self._report_loss(None)
+        elif isinstance(body, bytes):
+            head = _REQUEST_HEAD % (path, pool.headers, headers, len(body))
             self._transport.writelines((head, body))
         else:
-            self._report_loss()
+            head = _REQUEST_HEAD % (path, pool.headers, headers, sum(map(len, body)))
+            self._backlog = Backlog()
+            self._backlog.add((head, *body))
+            self._backlog.send(self._transport)
         return exchange
 
     def give_back(self) -> None:
@@ -66,20 +83,20 @@ class Connection(asyncio.Protocol):
         self._pool.keep(self)
 
     def enforce_deadline(self, now: float) -> None:
-        if self.exchange is None:
-            if now > self.expires:
-                self.close()
-        elif now > self.exchange.deadline:
-            self.exchange.fault(self.exchange.overdue, _OVERDUE[self.exchange.overdue])
+        if self.exchange is not None:
+            self.exchange.enforce_deadline(now)
+        elif now > self.expires:
+            self.close()
 
     def close(self) -> None:
+        self._backlog = None
         self._transport.abort()
 
     # The exchange's side
 
     def hang_up(self, within: float) -> None:
         self.exchange = None
-        if within:
+        if within and not self._backlog:
             self.expires = monotonic() + within
             self.resume()
         else:
@@ -100,15 +117,20 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # It refers back to us.
+        self._backlog = None
         self._pool.forget(self)
         if self.exchange is not None and self._status and self._ends_at_close and exc is None:
+            self._pool.progress.made |= self._status == 200
             self.exchange.end()
         else:
-            self._report_loss()
+            self._report_loss(exc)
+
+    def resume_writing(self) -> None:
+        if self._backlog is not None:
+            self._backlog.send(self._transport)
 
     def data_received(self, data: bytes) -> None:
         assert self._parser is not None
-        self._pool.heard = True
         self._received_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -139,6 +161,8 @@ class Connection(asyncio.Protocol):
             self._is_event_stream = value.startswith(b"text/event-stream")
         elif name in (b"content-length", b"transfer-encoding"):
             self._ends_at_close = False
+        elif name == b"retry-after" and self.exchange is not None:
+            self.exchange.retry_after = value
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
@@ -163,19 +187,28 @@ class Connection(asyncio.Protocol):
         exchange, self.exchange = self.exchange, None
         self._complete, self._reused = False, True
         # An answer that came before the request was all written leaves the rest in the way.
-        if self._reusable and self.is_open and not self._transport.get_write_buffer_size():
-            self.resume()
+        transport = self._transport
+        unsent = self._backlog or transport.get_write_buffer_size()
+        if self._reusable and not unsent and not transport.is_closing():
+            if exchange is not None and exchange.paused:
+                transport.resume_reading()
             self._pool.keep(self)
         else:
             self.close()
         if exchange is not None:
+            if self._status == 200:
+                self._pool.progress.made = True
             exchange.end()
 
-    def _report_loss(self) -> None:
+    def _report_loss(self, error: Exception | None) -> None:
         if self.exchange is None:
             return
         cause = Cause.CUT
         if self._reused and not self._received_bytes:
             cause = Cause.STALE
             self._pool.drop_idle()  # They are at least as old.
-        self.exchange.fault(cause, "closed the connection")
+        detail = f"lost its connection: {in_words(error)}" if error else "closed the connection"
+        fault = WorkerFault(self._pool.worker, cause, detail)
+        at_once = monotonic() - self.exchange.sent_at < HANG_UP_SECONDS
+        fault.worker_is_away = at_once and not self._received_bytes
+        self.exchange.fail(fault)

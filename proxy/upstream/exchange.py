@@ -3,11 +3,16 @@
 import asyncio
 import math
 from collections.abc import Callable
+from io import BytesIO
+from time import monotonic
 from typing import Protocol, Self
 
 from controlplane.workers import Worker
+from proxy.budget import SMALL_BUFFER_BYTES, Account
+from proxy.errors import ApiError, NoRoom, detach
 from proxy.upstream.complaints import Complaint
 from proxy.upstream.faults import Cause, WorkerFault
+from proxy.upstream.progress import Progress
 
 # A response that is not streamed is held whole. Large batches of embeddings come closest.
 MAX_RESPONSE_BYTES = 256 * 1024 * 1024
@@ -24,43 +29,38 @@ class Wire(Protocol):
 class Exchange:
     """Whoever sent the request must `close` this, and may do so more than once."""
 
-    __slots__ = (
-        "_body",
-        "_body_bytes",
-        "_failure",
-        "_on_done",
-        "_reader",
-        "_waiter",
-        "_wire",
-        "blame",
-        "deadline",
-        "done",
-        "is_event_stream",
-        "overdue",
-        "status",
-        "worker",
-    )
+    # Most exchanges never change these, and two are made for every request.
+    retry_after: bytes | None = None
+    paused = False
+    owner: object = None  # Whoever sent it, if it is a client's.
+    deadline = math.inf
+    charged = 0  # To the account, for what is kept of the response.
+    on_overdue: Callable[[float], None] | None = None  # A stream's, once it has begun.
+    _more: BytesIO | None = None  # All of a response that came in several pieces.
 
-    def __init__(self, worker: Worker, wire: Wire | None) -> None:
+    def __init__(
+        self, worker: Worker, wire: Wire | None, progress: Progress, account: Account | None
+    ) -> None:
+        """What is kept of the response is charged to `account`, until `discard`."""
         self.worker = worker
+        self.progress = progress
+        self.sent_at = monotonic()
         self.status = 0
         self.is_event_stream = False
         self.done = False
-        self.deadline = math.inf
-        self.overdue = Cause.LATE  # What missing the deadline would mean.
-        self._on_done: Callable[[], None] | None = None
         self.blame: Callable[[Complaint, Worker], Exception] = Complaint.blame  # For a bad status.
+        self._on_done: Callable[[], None] | None = None
         self._wire = wire
         self._reader: Callable[[bytes], None] | None = None
-        self._body: list[bytes] = []
-        self._body_bytes = 0
+        self._body = b""
+        self._account = account
         self._failure: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     @classmethod
     def answered(cls, worker: Worker, body: bytes, *, is_event_stream: bool) -> Self:
         """An exchange whose successful response is at hand already."""
-        exchange = cls(worker, None)
+        exchange = cls(worker, None, Progress(), None)
         exchange.status, exchange.is_event_stream, exchange.done = 200, is_event_stream, True
         exchange.receive(body)
         return exchange
@@ -82,9 +82,9 @@ class Exchange:
         """What was not streamed of the ended response. Raises unless that was a whole 200."""
         if self._failure is not None:
             raise self._failure
-        body = b"".join(self._body)
+        body = self._body if self._more is None else self._more.getvalue()
         if self.status != 200:
-            raise self.blame(Complaint.from_body(self.status, body), self.worker)
+            raise self.blame(Complaint.from_body(self.status, body, self.retry_after), self.worker)
         return body
 
     def stream_to(self, reader: Callable[[bytes], None]) -> None:
@@ -93,15 +93,24 @@ class Exchange:
         No task wakes for this. An exception from `reader` fails the exchange.
         """
         self._reader = reader
-        if self._body and self.is_event_stream:
-            early, self._body = b"".join(self._body), []
+        if (self._body or self._more) and self.is_event_stream:
+            early = self._body if self._more is None else self._more.getvalue()
+            self.discard()
             self.receive(early)
 
+    def discard(self) -> None:
+        """Let go of what has been kept of the response."""
+        if self._account is not None:
+            self._account.free(self.charged)
+        self._body, self._more, self.charged = b"", None, 0
+
     def pause(self) -> None:
+        self.paused = True
         if self._wire is not None:
             self._wire.pause()
 
     def resume(self) -> None:
+        self.paused = False
         if self._wire is not None:
             self._wire.resume()
 
@@ -114,6 +123,8 @@ class Exchange:
 
     def fail(self, failure: Exception) -> None:
         """End with `failure`, whatever the worker has sent or will send."""
+        if isinstance(failure, ApiError | WorkerFault):  # Anything else is a bug, to be logged.
+            detach(failure)
         self._failure = self._failure or failure
         if self._wire is not None:
             self._wire.hang_up(0.0)
@@ -122,23 +133,62 @@ class Exchange:
     def fault(self, cause: Cause, detail: str) -> None:
         self.fail(WorkerFault(self.worker, cause, detail))
 
+    def time_out(self, cause: Cause, detail: str, since: float, now: float) -> None:
+        """Give up on a request that has had nothing from its worker `since` then."""
+        fault = WorkerFault(self.worker, cause, detail)
+        fault.others_progress = self.progress.is_recent(now, (now - since) / 2)
+        self.fail(fault)
+
     # The connection's side
 
-    def receive(self, data: bytes) -> None:
-        if self._reader is not None and self.is_event_stream:
-            try:
-                self._reader(data)
-            except Exception as failure:
-                self.fail(failure)
+    def enforce_deadline(self, now: float) -> None:
+        if now <= self.deadline or self.paused:
             return
-        self._body.append(data)
-        self._body_bytes += len(data)
-        if self._body_bytes > MAX_RESPONSE_BYTES:
-            self.fault(Cause.ERROR, f"sent a response of more than {MAX_RESPONSE_BYTES} bytes")
+        if self.on_overdue is None:
+            self.time_out(Cause.LATE, "did not start its answer in time", self.sent_at, now)
+            return
+        try:
+            self.on_overdue(now)
+        except Exception as failure:  # One sweep serves every request, so it must not end.
+            self.fail(failure)
+
+    def receive(self, data: bytes) -> None:
+        try:
+            if self._reader is not None and self.is_event_stream:
+                self._reader(data)
+            elif self._body or self._more or len(data) > SMALL_BUFFER_BYTES:
+                self._keep(data)
+            else:
+                self._body = data
+        except NoRoom as shortage:
+            # Where several sequences share the request's account, no one worker has filled it.
+            if shortage.final and self._account is not None and self._account.sequences <= 1:
+                too_much = f"sent more than this proxy's limit of {shortage.limit} can hold"
+                self.fault(Cause.ERROR, too_much)
+            else:
+                self.fail(shortage)
+        except Exception as failure:
+            self.fail(failure)
+
+    def _keep(self, data: bytes) -> None:
+        if self._more is None:
+            self._more = BytesIO()  # It grows in place, and gives up its bytes without a copy.
+            self._more.write(self._body)
+        self._more.write(data)
+        size = self._more.tell()
+        if size > MAX_RESPONSE_BYTES:
+            detail = f"sent a response of more than {MAX_RESPONSE_BYTES} bytes"
+            raise WorkerFault(self.worker, Cause.ERROR, detail)
+        if self._account is not None:
+            self._account.hold(size - self.charged)
+            self.charged = size
 
     def end(self) -> None:
         self.done = True
-        on_done, self._on_done, self._wire, self._reader = self._on_done, None, None, None
+        on_done = self._on_done
+        self._on_done = self._wire = self.owner = None
+        if self._reader is not None:
+            self._reader = self.on_overdue = None
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
         if on_done is not None:

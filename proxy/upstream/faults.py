@@ -1,5 +1,8 @@
 """The ways in which a worker fails a request. A client's own mistake is an `ApiError` instead."""
 
+import os
+import socket
+import ssl
 from enum import StrEnum
 
 from controlplane.workers import Worker
@@ -10,7 +13,7 @@ class Cause(StrEnum):
     UNREACHABLE = "unreachable"  # Nothing was delivered.
     STALE = "stale"  # A reused connection closed unanswered, as idle ones do.
     CUT = "cut"
-    SILENT = "silent"  # Between tokens.
+    SILENT = "silent"  # Between tokens, or on everything that it was given.
     LATE = "late"  # With the first token.
     EVICTED = "evicted"
     BUSY = "busy"
@@ -31,6 +34,8 @@ class WorkerFault(Exception):
         self.worker = worker
         self.cause = cause
         self.detail = detail
+        self.worker_is_away = cause is Cause.UNREACHABLE  # As far as we can tell, it saw nothing.
+        self.others_progress = False  # The worker has left only this request waiting.
         self._verdict = verdict
 
     @property
@@ -41,3 +46,20 @@ class WorkerFault(Exception):
             f"The {self.worker.role} worker {self.detail}.",
             code=f"worker_{self.cause}",
         )
+
+
+def in_words(error: BaseException) -> str:
+    """What the kernel or TLS said of a connection, without the address that asyncio adds."""
+    match error:
+        case ssl.SSLCertVerificationError():
+            return f"its certificate is not trusted ({error.verify_message.partition(',')[0]})"
+        case ssl.SSLError():
+            return f"TLS failed ({error.reason or 'no reason was given'})"
+        case socket.gaierror() | UnicodeError():
+            return "its host name does not resolve"
+        case OSError(errno=int(number)):
+            return os.strerror(number).lower()
+        case TimeoutError():
+            return "the connection timed out"
+        case _:
+            return "the connection failed"

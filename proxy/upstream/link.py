@@ -6,21 +6,38 @@ import socket
 from time import monotonic
 from urllib.parse import urlsplit
 
+from controlplane.probes import OUR_FAULT
+from controlplane.serving import tls_context
 from controlplane.workers import Worker
+from proxy.descriptors import Descriptors
 from proxy.upstream.connection import Connection
-from proxy.upstream.faults import Cause, WorkerFault
+from proxy.upstream.exchange import Exchange
+from proxy.upstream.faults import Cause, WorkerFault, in_words
+from proxy.upstream.progress import Progress
 
 # Every engine closes an idle connection after 5 s. Ours go first, even when the sweep comes late.
 IDLE_SECONDS = 4.0
 # Enough for a full batch to finish and start again. Busy connections have no limit of their own.
 MAX_IDLE_CONNECTIONS = 512
 
+# A dial that finds us out of descriptors waits, since others' requests end meanwhile.
+SHORTAGE_PAUSE_SECONDS = 0.05
+SHORTAGE_SECONDS = 30.0
+
 
 class Link:
-    def __init__(self, worker: Worker, *, api_key: str | None, connect_timeout: float) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        *,
+        api_key: str | None,
+        connect_timeout: float,
+        descriptors: Descriptors | None = None,
+    ) -> None:
         url = urlsplit(worker.url)
         self.worker = worker
-        self.heard = False  # Set whenever the worker sends anything.
+        self.progress = Progress()
+        self.evicted = False  # Someone has declared the worker dead.
         self.refused_fields: set[str] = set()  # Those that this worker's release is too old for.
         self._host = worker.host
         self._tls = url.scheme == "https"
@@ -31,11 +48,17 @@ class Link:
             self.headers += b"authorization: Bearer %b\r\n" % api_key.encode()
         self._connections: set[Connection] = set()
         self._idle: dict[Connection, None] = {}  # A stack, so that a surplus grows old and goes.
-        self._evicted = False
+        self._descriptors = descriptors or Descriptors()
 
     @property
     def open_connections(self) -> int:
         return len(self._connections)
+
+    @property
+    def awaited(self) -> list[Exchange]:
+        """What the worker owes us. One that we have paused waits for its client instead."""
+        exchanges = (connection.exchange for connection in self._connections)
+        return [exchange for exchange in exchanges if exchange and not exchange.paused]
 
     async def connect(self) -> Connection:
         """A connection to `send` on, or else to `give_back`."""
@@ -47,8 +70,12 @@ class Link:
         return await self._dial()
 
     def enforce_deadlines(self, now: float) -> None:
+        awaited = False
         for connection in list(self._connections):
             connection.enforce_deadline(now)
+            awaited = awaited or not (connection.exchange is None or connection.exchange.paused)
+        progress = self.progress
+        progress.awaited_since = min(progress.awaited_since, now) if awaited else math.inf
 
     def limit(self, deadline: float) -> None:
         """Bring every open exchange's deadline forward to `deadline`."""
@@ -58,7 +85,6 @@ class Link:
 
     def evict(self) -> None:
         """Fail whatever is open, so that it can move."""
-        self._evicted = True
         for connection in list(self._connections):
             if connection.exchange is not None:
                 connection.exchange.fault(Cause.EVICTED, "was evicted")
@@ -72,7 +98,9 @@ class Link:
         self._idle[connection] = None
 
     def forget(self, connection: Connection) -> None:
-        self._connections.discard(connection)
+        if connection in self._connections:
+            self._connections.remove(connection)
+            self._descriptors.open -= 1
         self._idle.pop(connection, None)
 
     def drop_idle(self) -> None:
@@ -80,19 +108,37 @@ class Link:
             self._idle.popitem()[0].close()
 
     async def _dial(self) -> Connection:
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(self._connect_timeout):
-                transport, connection = await loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls or None
-                )
-        except OSError as error:  # A timeout is one too.
-            raise WorkerFault(self.worker, Cause.UNREACHABLE, "could not be reached") from error
-        if self._evicted or not connection.is_open:
+        descriptors, give_up = self._descriptors, monotonic() + SHORTAGE_SECONDS
+        while True:
+            if descriptors.tight:
+                descriptors.close_idle()
+                await asyncio.sleep(0)  # They close at the loop's next turn.
+            descriptors.open += 1
+            try:
+                return await self._open()
+            except (OSError, UnicodeError) as error:  # A timeout is an OSError too.
+                if getattr(error, "errno", None) not in OUR_FAULT:
+                    detail = f"could not be reached: {in_words(error)}"
+                    raise WorkerFault(self.worker, Cause.UNREACHABLE, detail) from None
+            finally:
+                descriptors.open -= 1
+            if monotonic() > give_up:
+                raise descriptors.refusal()
+            descriptors.close_idle()
+            await asyncio.sleep(SHORTAGE_PAUSE_SECONDS)
+
+    async def _open(self) -> Connection:
+        tls = tls_context() if self._tls else None
+        async with asyncio.timeout(self._connect_timeout):
+            transport, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self), self._host, self._port, ssl=tls
+            )
+        if self.evicted or not connection.is_open:
             connection.close()
             raise WorkerFault(self.worker, Cause.UNREACHABLE, "went away")
         _probe_when_quiet(transport.get_extra_info("socket"))
         self._connections.add(connection)
+        self._descriptors.open += 1
         return connection
 
 

@@ -1,14 +1,16 @@
 """A link to every worker in the view, and the sweep that enforces their deadlines."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from time import monotonic
 from typing import NoReturn
 
 from controlplane.view import Departure, Update
 from controlplane.workers import Worker
-from proxy.errors import ApiError
+from proxy.descriptors import Descriptors
+from proxy.errors import ApiError, detach
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.link import Link
 
@@ -16,6 +18,9 @@ from proxy.upstream.link import Link
 SWEEP_SECONDS = 0.25
 # Nobody will evict a worker that has left, so the answers that it still owes need a deadline.
 FAREWELL_SECONDS = 600.0
+# An eviction is one observer's word. A worker's open requests go on while their tokens come this
+# close together, whatever was said of it.
+EVICTED_SILENCE_SECONDS = 2.0
 # Errands are courtesies to a worker, such as an abort. They must not pile up when it is stuck.
 ERRAND_SECONDS = 5.0
 MAX_ERRANDS = 10_000
@@ -31,16 +36,33 @@ class UpstreamSettings:
 
 
 class Links:
-    def __init__(self, settings: UpstreamSettings, on_progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: UpstreamSettings,
+        on_progress: Callable[[str], None],
+        peers_saw_progress: Callable[[str], float] = lambda _worker_id: -inf,
+        descriptors: Descriptors | None = None,
+    ) -> None:
+        """Both callbacks take a worker's id. The second says when, on the monotonic clock."""
         self.settings = settings
         self._on_progress = on_progress
+        self._peers_saw_progress = peers_saw_progress
+        self._descriptors = descriptors or Descriptors()
+        self._descriptors.close_idle = self._close_idle
         self._links: dict[str, Link] = {}
         self._departed: dict[Link, float] = {}  # When each may be forgotten, if it is idle.
         self._errands: set[asyncio.Task[None]] = set()
 
+    def __iter__(self) -> Iterator[Link]:
+        """Those to workers that have left, too, while they may have something open."""
+        return iter((*self._links.values(), *self._departed))
+
     @property
     def open_connections(self) -> int:
-        return sum(link.open_connections for link in (*self._links.values(), *self._departed))
+        return sum(link.open_connections for link in self)
+
+    def is_present(self, link: Link) -> bool:
+        return self._links.get(link.worker.id) is link
 
     def to(self, worker: Worker) -> Link:
         try:
@@ -66,6 +88,7 @@ class Links:
                 worker,
                 api_key=self.settings.worker_api_key,
                 connect_timeout=self.settings.connect_timeout,
+                descriptors=self._descriptors,
             )
 
     def run_errand(self, errand: Coroutine[None, None, None]) -> None:
@@ -87,28 +110,40 @@ class Links:
 
     def _retire(self, link: Link, departure: Departure) -> None:
         now = monotonic()
-        if departure in (Departure.EVICTED, Departure.VANISHED):
-            link.evict()
-        else:
-            link.limit(now + FAREWELL_SECONDS)
+        link.limit(now + FAREWELL_SECONDS)
+        link.evicted |= departure is Departure.EVICTED
+        _cut_if_evicted(link, now)
         self._departed[link] = now + 2 * self.settings.connect_timeout  # It may be dialling.
 
     def _sweep(self, now: float) -> None:
-        for link in self._links.values():
-            if link.heard:
-                link.heard = False
+        for link in self:
+            progress = link.progress
+            if progress.made:
+                progress.made, progress.made_at = False, now
                 self._on_progress(link.worker.id)
             if link.open_connections:
+                progress.made_at = max(progress.made_at, self._peers_saw_progress(link.worker.id))
                 link.enforce_deadlines(now)
+            else:
+                progress.awaited_since = inf
         for link, until in list(self._departed.items()):
-            link.enforce_deadlines(now)
+            _cut_if_evicted(link, now)
             if now > until and not link.open_connections:
                 del self._departed[link]
+
+    def _close_idle(self) -> None:
+        for link in self:
+            link.drop_idle()
+
+
+def _cut_if_evicted(link: Link, now: float) -> None:
+    if link.evicted and not link.progress.is_recent(now, EVICTED_SILENCE_SECONDS):
+        link.evict()
 
 
 async def _briefly(errand: Coroutine[None, None, None]) -> None:
     try:
         async with asyncio.timeout(ERRAND_SECONDS):
             await errand
-    except (WorkerFault, ApiError, TimeoutError):
-        pass
+    except (WorkerFault, ApiError, TimeoutError) as error:
+        detach(error)

@@ -36,8 +36,9 @@ def test_an_unchanged_file_serves_like_upstream(launch, pools, tmp_path):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "chat_template": None}
     assert proxy.post("/v1/chat/completions", chat).is_success
     for own in ({"chat_template": "Hi"}, {"chat_template_kwargs": {"chat_template": "Hi"}}):
-        refused = proxy.post("/v1/chat/completions", chat | own)
-        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "chat_template")
+        for route in ("chat/completions", "completions", "embeddings", "responses", "rerank"):
+            refused = proxy.post(f"/v1/{route}", chat | own)
+            assert (refused.status_code, refused.json()["error"]["param"]) == (400, "chat_template")
 
     info = proxy.get("/cluster_info").json()
     assert info["is_ready"] is True

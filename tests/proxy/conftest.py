@@ -1,6 +1,10 @@
+from contextlib import ExitStack
+
 import pytest
 
+from devengine import SIMULATED_TOKENIZER
 from tests.harness import Cluster
+from tests.proxy.scripted import Scripted
 from tests.proxy.stage import Stage
 
 
@@ -19,3 +23,25 @@ def stage(shared_stage):
 @pytest.fixture
 def proxy(stage):
     return stage.proxy
+
+
+@pytest.fixture
+def scripted(stage):
+    """Puts a `Scripted` worker on the stage. Further arguments go into its record."""
+    with ExitStack() as workers:
+
+        def cast(script_for, *, pages=None, **record):
+            worker = workers.enter_context(Scripted(script_for, pages=pages))
+            workers.callback(worker.leave, stage.cluster)
+            return worker.join(stage.cluster, **{"tokenizer": str(SIMULATED_TOKENIZER)} | record)
+
+        yield cast
+
+
+@pytest.fixture
+def scripts(scripted):
+    """The one worker on the stage answers each request by the next script in this list."""
+    pending = []
+    scripted(lambda _: pending.pop(0))
+    yield pending
+    assert pending == []

@@ -2,11 +2,13 @@
 
 import json
 import socket
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import httpx
 
 HELLO = [{"role": "user", "content": "Hello"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 PROMPTS = ["Hello", HELLO]  # A completion and a chat.
 
 
@@ -32,6 +34,7 @@ class Stream:
     chunks: list[dict]
     done: bool
     error: dict | None
+    comments: list[str]
 
     @classmethod
     def of(cls, response: httpx.Response) -> "Stream":
@@ -42,11 +45,13 @@ class Stream:
     def parse(cls, text: str) -> "Stream":
         *events, rest = text.split("\n\n")
         assert rest == "", "the stream ends in half an event"
+        comments = [event for event in events if event.startswith(":")]
+        events = [event for event in events if not event.startswith(":")]
         assert all(event.startswith("data: ") for event in events)
         done = events[-1] == "data: [DONE]"
         chunks = [json.loads(event[6:]) for event in events[: len(events) - done]]
         error = chunks.pop()["error"] if chunks and "error" in chunks[-1] else None
-        return cls(chunks, done, error)
+        return cls(chunks, done, error, comments)
 
     def choices(self, index=0) -> list[dict]:
         return [c for chunk in self.chunks for c in chunk["choices"] if c["index"] == index]
@@ -84,6 +89,19 @@ def open_request(server, prompt, **fields) -> socket.socket:
         f"POST {path} HTTP/1.0\r\ncontent-length: {len(payload)}\r\n\r\n{payload}".encode()
     )
     return sock
+
+
+def stall(sockets: ExitStack, server, sent: bytes):
+    sock = sockets.enter_context(dial(server))
+    with suppress(ConnectionError):  # It may be refused before it has all been sent.
+        sock.sendall(sent)
+    return sock
+
+
+def upload(path: str, declared: int, sent: int) -> bytes:
+    return b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (path.encode(), declared) + bytes(
+        sent
+    )
 
 
 def read_all(sock: socket.socket) -> str:

@@ -1,16 +1,19 @@
 """The public port's HTTP, and its limits."""
 
+import gzip
 import json
 import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import parsedate_to_datetime
 
 import pytest
 
 from devengine.simulated import expected_text
 from tests.harness import http, wait_until
 from tests.proxy.streams import (
+    Stream,
     ask,
     await_first_token,
     dial,
@@ -73,6 +76,10 @@ def statuses(answers: str) -> list[int]:
         (b'{"x": [' + b"[]," * 50_000 + b"[" * 127, "128 levels"),
         (b'{"prompt": [["a", "b"]]}', "`prompt` must be"),
         (json.dumps(dict.fromkeys(range(1025))).encode(), "1024 fields"),
+        (rb'{"prompt": "\ud83d"}', "half of a UTF-16 surrogate pair"),
+        (rb'{"prompt": "\uD83D\uDE00 \uD83D and more"}', "uD83D, at byte 25"),
+        (rb'{"prompt": "\ude00"}', "half of a UTF-16 surrogate pair"),
+        (rb'{"prompt": "\\ud83d", }', "not a JSON object"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -138,6 +145,17 @@ def test_a_full_replica_refuses_work_but_stays_healthy(strict, worker, count, pa
         ("\x16\x03\x01 hello", [400]),
         (f"{POST}transfer-encoding: chunked\r\n\r\n", [400]),
         ("GET / HTTP/1.1\r\nx: " + "y" * MIB, [431]),
+        (f"GET /health HTTP/1.1\r\nx: {'y' * 70_000}\r\n\r\n", [431]),
+        ("GET /health HTTP/1.1\r\n" + "x: y\r\n" * 20_000 + "\r\n", [431]),
+        (f"GET /{'y' * 70_000} HTTP/1.1\r\n\r\n", [414]),
+        (f"POST http://muster:80/v1/%63ompletions?a=b{POST[20:]}{CLOSE}\r\n{BODY}", [200]),
+        (f"{POST}host: a\r\nhost: b\r\n\r\n{BODY}", [400]),
+        (CHUNKED.replace("chunked", "gzip, chunked"), [501]),
+        (CHUNKED.replace("1.1", "1.0"), [400]),
+        ("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", [505]),
+        (f"{POST.replace('1.1', '1.0')}expect: 100-continue\r\n\r\n{BODY}", [200]),
+        (f"{POST.replace(str(len(BODY)), str(2 * MIB))}expect: 100-continue\r\n\r\n", [413]),
+        (f"{POST.replace(str(len(BODY)), str(MIB))}\r\n{' ' * (MIB - 1)}", [408]),
         (f"{CHUNKED}0\r\nx: " + "y" * MIB, [431]),
         ("CONNECT localhost:1 HTTP/1.1\r\n\r\n", [405]),
         (f"{POST}{CLOSE}expect: 100-continue\r\n\r\n{BODY}", [100, 200]),
@@ -151,6 +169,17 @@ def test_a_full_replica_refuses_work_but_stays_healthy(strict, worker, count, pa
         "not HTTP",
         "two lengths",
         "endless header",
+        "long header",
+        "repeated header",
+        "long URL",
+        "absolute form",
+        "two hosts",
+        "unknown coding",
+        "chunks in 1.0",
+        "HTTP/2",
+        "expect in 1.0",
+        "expect too much",
+        "silent after a fast start",
         "endless trailer",
         "tunnel",
         "expect",
@@ -170,6 +199,76 @@ def test_a_client_that_keeps_reading_may_take_longer_than_the_timeout(strict, wo
             received += piece
             time.sleep(0.06)  # The client's pace.
     assert received.endswith(b"data: [DONE]\n\n")
+
+
+def test_so_may_one_that_reads_too_slowly_for_our_buffer_to_shrink(strict, worker):
+    worker.inject(pad_first_event=8 * MIB)
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16_384)
+        sock.connect(("127.0.0.1", strict.port))
+        body = BODY.replace("{", '{"stream": true, ')
+        sock.sendall(
+            f"POST /v1/completions HTTP/1.0\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+        )
+        sock.sendall(body.encode())
+        for _ in range(60):
+            sock.recv(8192)
+            time.sleep(0.05)  # The client's pace.
+        assert read_all(sock).endswith("data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("delay", [0, 1.2])
+def test_a_client_that_has_finished_sending_still_gets_its_answer(strict, worker, streamed, delay):
+    worker.inject(header_delay=delay)
+    sock = open_request(strict, "Hello", stream=streamed)
+    sock.shutdown(socket.SHUT_WR)
+    head, _, body = read_all(sock).partition("\r\n\r\n")
+    assert head.startswith("HTTP/1.1 200 OK\r\n")
+    text = Stream.parse(body).text() if streamed else json.loads(body)["choices"][0]["text"]
+    assert text == expected_text("Hello", 12)
+
+
+def test_and_is_noticed_if_it_leaves_later(strict, worker):
+    worker.inject(header_delay=60)
+    with open_request(strict, "Hello") as sock:
+        sock.shutdown(socket.SHUT_WR)
+        assert sock.recv(1) == b"H"
+    wait_until(lambda: worker.stats()["open"] == 0, timeout=10)
+
+
+def test_a_body_may_come_in_chunks_of_one_byte(strict):
+    body = BODY + " " * 30_000
+    chunks = "".join(f"1\r\n{character}\r\n" for character in body)
+    request = f"{CHUNKED[:-2]}{CLOSE}\r\n{chunks}0\r\n\r\n"
+    assert statuses(exchange(strict, request)) == [200]
+
+
+def test_a_body_may_start_with_a_byte_order_mark(strict):
+    response = strict.post("/v1/completions", content=BODY.encode("utf-8-sig"))
+    assert text_of(response) == expected_text("Hello", 3)
+
+
+def test_a_compressed_body_is_refused_by_name(strict):
+    content, headers = gzip.compress(BODY.encode()), {"content-encoding": "gzip"}
+    response = strict.post("/v1/completions", content=content, headers=headers)
+    assert (response.status_code, response.headers["accept-encoding"]) == (415, "identity")
+    assert "Content-Encoding" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "allowed"),
+    [("/v1/completions", {"POST"}), ("/generate", {"POST", "PUT"}), ("/version", {"GET", "HEAD"})],
+)
+def test_a_405_says_what_is_allowed_and_when(strict, path, allowed):
+    response = http().delete(strict.url + path)
+    assert (response.status_code, set(response.headers["allow"].split(", "))) == (405, allowed)
+    assert abs(parsedate_to_datetime(response.headers["date"]).timestamp() - time.time()) < 60
+
+
+def test_a_refusal_of_head_has_no_body(strict):
+    answer = exchange(strict, f"HEAD /health HTTP/1.1\r\ncontent-length: {MIB}\r\n\r\n")
+    assert (statuses(answer), answer[-4:]) == ([413], "\r\n\r\n")
 
 
 def test_a_connection_serves_one_request_after_another(strict):

@@ -1,44 +1,9 @@
 """Answers that the devengine never gives, from a worker that follows a script."""
 
-import json
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 
+from tests.proxy.scripted import DONE, token
 from tests.proxy.streams import ask, stream
-
-DONE = "data: [DONE]\n\n"
-
-
-def token(text, finish_reason=None):
-    choice = {"index": 0, "text": text, "finish_reason": finish_reason}
-    return f"data: {json.dumps({'choices': [choice]})}\n\n"
-
-
-@pytest.fixture
-def scripts(stage):
-    """Append a script for each request: pieces to write, and seconds to wait between them."""
-    pending = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            streamed = json.loads(self.rfile.read(int(self.headers["content-length"]))).get(
-                "stream"
-            )
-            self.send_response(200)
-            self.send_header("content-type", "text/event-stream" if streamed else "text/plain")
-            self.end_headers()
-            for step in pending.pop(0):
-                time.sleep(step) if isinstance(step, float) else self.wfile.write(step.encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        stage.cast("vllm", aggregated=1, record={"url": f"http://127.0.0.1:{server.server_port}"})
-        yield pending
-        server.shutdown()
-    assert pending == []
 
 
 def test_events_without_text_are_not_silence(proxy, scripts):
@@ -67,3 +32,34 @@ def test_named_events_keep_their_names(proxy, scripts):
     event = 'event: response.completed\ndata: {"type": "response.completed"}\n\n'
     scripts.append([event])
     assert proxy.post("/v1/responses", {"input": "a", "stream": True}).text == event
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"choices": [null]}',
+        '{"choices": Infinity}',
+        '{"choices": [{"text": "a"}], "usage": ["a"]}',
+        '{"choices": [{"text": "a"}], "usage": {"prompt_tokens": {}}}',
+        '{"choices": [{"text": "\\ud83d"}]}',
+    ],
+)
+def test_answers_that_cannot_be_merged_are_the_workers_fault(proxy, scripted, body):
+    scripted(lambda request: [f"data: {body}\n\n", DONE] if request.get("stream") else [body])
+    for streamed in (False, True):
+        response = ask(proxy, "Hello", n=2, stream=streamed)
+        assert '"code":"worker_error"' in response.text
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        b'{"error": {"message": "No GPU", "code": Infinity}}',
+        b'{"error": {"message": "No GPU \\ud83d", "param": "\\ud83d", "code": 400}}',
+        b'{"type": "response.failed", "response": {"error": {"message": "No GPU", "\xe3": 1}}}',
+    ],
+)
+def test_an_error_that_is_not_quite_json_is_still_an_error(proxy, scripted, event):
+    scripted(lambda _: [b"data: %b\n\n" % event])
+    response = proxy.post("/v1/responses", {"input": "a", "stream": True})
+    assert "No GPU" in response.json()["error"]["message"]

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proxy import outline
 from proxy.errors import ApiError
-from proxy.fields import MAX_NESTING, encode, parse_body
+from proxy.fields import MAX_NESTING, SMALL_BYTES, encode, parse_body, serialize
 from proxy.resume.stops import StopStrings
 from proxy.upstream import sse
 
@@ -65,6 +66,23 @@ def test_nesting_is_measured_exactly_whatever_the_text_holds(text, depth):
     else:
         with pytest.raises(ApiError, match="levels deep"):
             parse_body(body)
+
+
+@quick
+@given(st.lists(documents, min_size=1), st.integers(1, 9))
+def test_members_are_counted_exactly_wherever_a_slice_ends(members, slice_bytes):
+    text = json.dumps(members).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(outline, "_SLICE", slice_bytes)
+        assert not outline.has_more_items(text, len(members))
+        assert len(members) == 1 or outline.has_more_items(text, len(members) - 1)
+
+
+@quick
+@given(st.dictionaries(st.text('a"é'), documents))
+def test_a_large_body_is_sent_in_pieces_that_add_up_to_it(body):
+    fields = parse_body(json.dumps(body | {"long": "a" * SMALL_BYTES}).encode())
+    assert b"".join(serialize(fields)) == encode(fields)
 
 
 @quick

@@ -9,6 +9,7 @@ from devengine.simulated import expected_text, prompt_ids
 from proxy.retries import RetryBudget
 from tests.proxy.streams import (
     HELLO,
+    IMAGE,
     PROMPTS,
     Stream,
     await_first_token,
@@ -135,9 +136,6 @@ def test_text_or_the_engines_own_ids_need_no_tokenizer(stage, proxy, engine, pro
     assert proxy.state()["routing"]["models"]["unknown"]["tokenizer"] is None
     worker.inject(cut_after=5, times=1)
     assert_seamless(stream(proxy, prompt, model="unknown"), unbroken)
-
-
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,13 @@ def test_health_generate_proves_the_hand_off(stage, proxy):
     assert proxy.get("/health_generate").status_code == 502
 
 
+def test_health_generate_picks_a_model_that_can_be_served_unless_told_which(stage, proxy, scripted):
+    scripted(lambda _: [], model="a-model-without-decode", server_role="CONTEXT")
+    stage.cast("sglang")
+    assert proxy.get("/health_generate").status_code == 200
+    assert proxy.get("/health_generate?model=a-model-without-decode").status_code == 503
+
+
 def test_flushing_caches_is_for_operators(stage, proxy):
     context, generation = stage.cast("sglang")
     ask(proxy, [1] * 100)

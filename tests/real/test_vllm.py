@@ -1,11 +1,20 @@
 """Three real vLLM instances behind agents and two proxies. The last test kills one of them."""
 
+import time
 from contextlib import ExitStack
 
 import pytest
 
-from tests.harness import Route, wait_until
-from tests.proxy.streams import ask, await_first_token, finish_stream, open_request, stream, text_of
+from tests.harness import Cluster, Route, wait_until
+from tests.proxy.streams import (
+    ask,
+    await_first_token,
+    finish_stream,
+    open_request,
+    request_for,
+    stream,
+    text_of,
+)
 from tests.real.engines import MODEL, START_TIMEOUT, start_vllm, transferred_tokens
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 120)
@@ -103,6 +112,30 @@ def test_a_refusal_keeps_its_status_and_its_message(cluster):
     response = ask(cluster.proxies[0], STORY, **GREEDY, max_tokens=5000, stream=True)
     assert response.status_code == 400
     assert "2048" in response.json()["error"]["message"]
+
+
+def test_canaries_keep_a_long_answer_that_is_not_streamed_from_being_cut(cluster):
+    """It takes several times as long as a wedged worker is given."""
+    proxy = cluster.add_proxy("--silence-timeout", 2, "--max-retries", 0)
+    started = time.monotonic()
+    path, body = request_for(STORY, **GREEDY, max_tokens=300, min_tokens=300)
+    response = proxy.post(path, body, timeout=300)
+    assert response.json()["usage"]["completion_tokens"] == 300
+    print(f"The answer took {time.monotonic() - started:.0f} s")
+    assert time.monotonic() - started > 4 * 2
+    assert "no new work" not in proxy.process.log
+
+
+def test_vllms_own_responses_stream_passes_whole(cluster):
+    worker = cluster.workers[0]
+    record = {"schema": 1, "server_role": "AGGREGATED", "engine": "vllm", "model": MODEL}
+    with Cluster(cluster.logs) as other:
+        other.etcd.put("trtllm/alone", record | {"url": worker.url})
+        responses = other.add_proxy().openai().responses
+        events = list(responses.create(model=MODEL, input="Hi", max_output_tokens=16, stream=True))
+    assert events[0].type == "response.created"
+    assert events[-1].type in ("response.completed", "response.incomplete")
+    assert [event.sequence_number for event in events] == list(range(len(events)))
 
 
 def test_streams_resume_with_the_same_text_when_a_decode_instance_is_killed(cluster):

@@ -98,19 +98,33 @@ async def abandon(proxy, after: float):
     writer.close()
 
 
+async def abandon_many(proxy):
+    random = Random(0)
+    for _ in range(20):
+        await asyncio.gather(*(abandon(proxy, random.uniform(0, 0.06)) for _ in range(50)))
+
+
 async def test_forty_prompts_at_once_get_about_ten_each(proxy, workers, http):
     assert all(7 <= count <= 13 for count in await held_burst(http, [proxy], workers, 40))
 
 
 async def test_aborted_requests_leave_even_shares(module_cluster, proxy, workers, newcomer, http):
-    random = Random(0)
+    """No prefill ends here. One that did would teach a speed, and the shares would follow that."""
     for worker in workers:
-        worker.inject(header_delay=0.02, stall_after=2)
-    for _ in range(20):
-        await asyncio.gather(*(abandon(proxy, random.uniform(0, 0.06)) for _ in range(50)))
+        worker.inject(hold_until_open=10**6)
+    await abandon_many(proxy)
     assert_nothing_booked(module_cluster)
     module_cluster.register(newcomer)
-    assert all(7 <= n <= 13 for n in await held_burst(http, [proxy], [*workers, newcomer], 50))
+    counts = await held_burst(http, [proxy], [*workers, newcomer], 50)
+    assert all(7 <= count <= 13 for count in counts), counts
+
+
+async def test_streams_aborted_at_any_stage_leave_no_load(module_cluster, proxy, workers):
+    for worker in workers:
+        worker.inject(header_delay=0.02, stall_after=2)
+    await abandon_many(proxy)
+    assert_nothing_booked(module_cluster)
+    assert total(proxy, workers, "active_tokens") == total(proxy, workers, "waiting_tokens") == 0
 
 
 async def test_the_count_stays_twenty(module_cluster, proxy, workers, http):

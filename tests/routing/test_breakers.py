@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from proxy.routing.breakers import Fault
+from proxy.routing.breakers import Breakers, Fault, Leg
 from tests.routing.rig import Rig, first
 
 POLICIES = ["predictive", "round_robin", "load_balancing"]
@@ -112,3 +112,24 @@ def test_a_bad_worker_is_charged_and_its_partners_are_not(policy, culprit, names
 def test_a_context_worker_that_reaches_no_partner_is_passed_over():
     rig = Rig("c0 c1 g0", "round_robin")
     assert traffic(rig, lambda context, _: context == "c0")["c0", "g0"] == 2
+
+
+def test_paused_streams_open_a_breaker_only_if_they_go_on_and_nothing_ends_well():
+    breakers = Breakers()
+    for now in (0, 0, 0, 9):
+        breakers.paused(Leg("w", None, now), now)
+    breakers.succeeded(Leg("w", None, 9))
+    breakers.paused(Leg("w", None, 12), 12)
+    assert breakers.state("w", 12) == "closed"
+    breakers.paused(Leg("w", None, 22), 22)
+    assert breakers.state("w", 22) == "open"
+
+
+def test_a_worker_that_keeps_failing_after_its_first_token_is_barred_ever_longer():
+    breakers, now = Breakers(), 0
+    for cool_off in (10, 20, 40):
+        breakers.started(Leg("w", None, now))
+        assert breakers.state("w", now) == "closed"
+        breakers.failed(Leg("w", None, now), Fault.STALL, now)
+        assert breakers.state("w", now + cool_off - 1) == "open"
+        now += cool_off

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 import time
 from contextlib import AsyncExitStack
@@ -9,6 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from controlplane import serving
+from controlplane.activity import WorkerActivity
 from controlplane.feeds.load import LOAD_FEED_PATH, ClusterLoad
 from controlplane.tasks import alongside
 from controlplane.view import Departure, Replica, Update
@@ -17,6 +19,7 @@ from proxy.placement import Ask, NotReady, Placer, RoutingSettings, UnknownModel
 from proxy.placement.publishing import ReportTimer
 from proxy.prompts import load_tokenizer
 from proxy.routing.settings import PolicyName, PolicySettings
+from proxy.routing.targets import Member
 from tests.harness import eventually
 from tests.routing.rig import worker
 
@@ -187,3 +190,22 @@ async def test_with_many_peers_reports_are_spaced_out_after_a_first_burst():
         timer.soon(peers=100)
         last = await sent.get()
     assert last - began > 0.35  # Two at once, and then ten a second.
+
+
+async def test_a_lone_replica_keeps_nothing_of_workers_that_have_left():
+    async with AsyncExitStack() as stack:
+        placer, _ = await start(stack)
+        before = remembered()
+        for number in range(1000):
+            name = f"a{number}"
+            placer.apply(Update(revision=1, workers=(worker(name),)))
+            (await place(placer)).release()
+            placer.note_progress(name)
+            placer.peers_saw_progress(name)
+            placer.apply(Update(revision=1, departures={name: Departure.LEFT}))
+        assert remembered() <= before
+
+
+def remembered():
+    gc.collect()
+    return sum(type(each) in (Member, WorkerActivity) for each in gc.get_objects())

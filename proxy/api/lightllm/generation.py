@@ -1,20 +1,22 @@
 """LightLLM's routes for inference. They become completions, and so are retried and resumed."""
 
 import math
-from collections.abc import Awaitable
 from functools import partial
+
+import msgspec
 
 from controlplane.workers import Engine
 from proxy.api import sglang
 from proxy.api.lightllm.parameters import Parameters
 from proxy.api.lightllm.pool import Pool
 from proxy.api.lightllm.shapes import Stream, Style, Untouched, Variant, Whole
-from proxy.api.orders import InferenceRoutes, Order
+from proxy.api.orders import InferenceRoutes, LaterOrder, Order
+from proxy.budget import Account
 from proxy.errors import bad_field
-from proxy.fields import NULL, TRUE, Fields, raw, read
+from proxy.fields import NULL, TRUE, Fields, is_long, is_text, raw, read
 from proxy.job import COMPLETIONS
 from proxy.placement import Placer
-from proxy.relay.transcript import Transcript
+from proxy.relay.transcript import LightLlmTranscript
 
 ONLY_LIGHTLLM = frozenset({Engine.LIGHTLLM})
 
@@ -32,17 +34,19 @@ class Generation:
         self.routes: InferenceRoutes = {
             ("POST", "/"): self._by_stream_field,
             ("POST", "/generate"): self._ours_or_sglangs,
-            ("POST", "/generate_stream"): partial(self._order, stream=True),
+            ("POST", "/generate_stream"): lambda body: partial(self._order, body, stream=True),
             ("POST", "/get_score"): partial(_forwarded, b"/get_score", stream=False),
         }
 
-    def _by_stream_field(self, body: Fields) -> Awaitable[Order]:
-        return self._order(body, stream=bool(read(body, "stream", bool)))
+    def _by_stream_field(self, body: Fields) -> LaterOrder:
+        return partial(self._order, body, stream=bool(read(body, "stream", bool)))
 
-    def _ours_or_sglangs(self, body: Fields) -> Order | Awaitable[Order]:
-        return self._order(body, stream=False) if "inputs" in body else sglang.generate(body)
+    def _ours_or_sglangs(self, body: Fields) -> Order | LaterOrder:
+        return (
+            partial(self._order, body, stream=False) if "inputs" in body else sglang.generate(body)
+        )
 
-    async def _order(self, body: Fields, *, stream: bool) -> Order:
+    async def _order(self, body: Fields, account: Account, *, stream: bool) -> Order:
         if body.get("inputs", NULL) == NULL:
             raise bad_field("inputs", "is required")
         parameters, pool = Parameters(body), Pool.of(self._placer, read(body, "model", str))
@@ -51,16 +55,18 @@ class Generation:
         if parameters.demands and pool.servers:
             path = b"/generate_stream" if stream else b"/generate"
             return _forwarded(path, body | {"parameters": raw(parameters.fields)}, stream=stream)
-        return await self._translated(body, parameters, pool, stream=stream)
+        return await self._translated(body, parameters, pool, account, stream=stream)
 
     async def _translated(
-        self, body: Fields, parameters: Parameters, pool: Pool, *, stream: bool
+        self, body: Fields, parameters: Parameters, pool: Pool, account: Account, *, stream: bool
     ) -> Order:
-        engines, inputs = _able_engines(parameters, pool), read(body, "inputs", str | list[int])
+        engines = _able_engines(parameters, pool)
+        if not is_long(body, "inputs"):  # A long one is left for the engine to judge.
+            read(body, "inputs", str | list[int])
         common: Fields = {"prompt": body["inputs"], "stream": raw(stream)}
         limit, context = parameters.max_new_tokens, pool.max_model_len or math.inf
         may_not_fit = (limit or 0) + len(body["inputs"]) >= context  # No token is under a byte.
-        ids = await pool.tokenize(common) if may_not_fit or pool.servers else None
+        ids = await pool.tokenize(common, account) if may_not_fit or pool.servers else None
         only_bridges = engines == ONLY_LIGHTLLM and not pool.servers
         if limit and limit + len(ids or ()) >= context and not only_bridges:
             limit = (
@@ -69,11 +75,13 @@ class Generation:
         if ids and pool.servers:  # Their completions would add no special tokens to a text.
             common["prompt"] = raw(ids)
 
-        text = inputs if isinstance(inputs, str) else ""
+        echoed = parameters.wants("return_full_text") and is_text(body["inputs"])
+        if echoed:  # One wide character makes Python keep four bytes for each.
+            account.hold(len(body["inputs"]) * (4 + parameters.samples))
         style = Style(
             variant=self._variant,
             details=parameters.wants("return_details", "details"),
-            prefix=text if parameters.wants("return_full_text") else "",
+            prefix=msgspec.json.decode(body["inputs"]) if echoed else "",
             prompt_tokens=len(ids or ()),
             tokenizer=pool.model.tokenizer,
         )
@@ -86,6 +94,7 @@ class Generation:
             limit,
             presenter=Stream(style) if stream else Whole(style),
             engines=engines if pool.workers else None,
+            copied_bytes=len(common["prompt"]) if ids and pool.servers else 0,
         )
 
 
@@ -95,10 +104,11 @@ def _forwarded(path: bytes, body: Fields, *, stream: bool) -> Order:
         read(body, "model", str),
         [body],
         stream,
-        transcript_type=Transcript,
+        transcript_type=LightLlmTranscript,
         presenter=Untouched(),
         engines=ONLY_LIGHTLLM,
         aggregated_only=True,
+        copied_bytes=len(body.get("parameters", b"")),
     )
 
 

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import zip_longest
 from statistics import fmean
 
@@ -17,9 +18,11 @@ from starlette.routing import Route
 from controlplane.workers import Engine, State, Worker
 from proxy.api.lightllm.parameters import Parameters
 from proxy.api.lightllm.pool import Pool
+from proxy.budget import Account
 from proxy.errors import ApiError, bad_field
-from proxy.fields import Fields, encode, parse_body, raw, read
+from proxy.fields import NULL, SMALL_BYTES, Fields, is_text, parse_body, raw, read, serialize
 from proxy.placement import Placer
+from proxy.upstream.control import fetch
 
 # A worker that fails to answer costs seconds, and a client should not wait for a thousand.
 MAX_WORKERS_ASKED_TO_COUNT = 3
@@ -85,30 +88,39 @@ class LightLlmInfo:
         return JSONResponse({"model_name": pool.model.name})
 
     async def _tokens(self, request: Request) -> Response:
-        body = parse_body(await request.body())
-        if (text := read(body, "text", str)) is None:
-            raise bad_field("text", "is required")
+        account, text = request.state.account, await request.body()
+        parse = partial(parse_body, text)
+        body = await account.in_thread(parse) if len(text) > SMALL_BYTES else parse()
+        if not is_text(body.get("text", NULL)):
+            raise bad_field("text", "is required, and must be a string")
         pool, parameters = Pool.of(self._placer, read(body, "model", str)), Parameters(body)
         body["parameters"] = raw(parameters.fields)
         if "multimodal_params" in parameters.demands:
             if not pool.servers:
                 raise bad_field("multimodal_params", "needs an aggregated LightLLM server")
-            return await self._ask_to_count(pool.servers, body)
+            return await self._ask_to_count(pool.servers, body, account)
         special = "add_special_tokens" not in parameters.demands
-        ids = await pool.tokenize({"prompt": raw(text), "add_special_tokens": raw(special)})
+        prompt = {"prompt": body["text"], "add_special_tokens": raw(special)}
+        ids = await pool.tokenize(prompt, account)
         if ids is None:
-            return await self._ask_to_count(pool.lightllm, body)
+            return await self._ask_to_count(pool.lightllm, body, account)
         return JSONResponse({"ntokens": len(ids)})
 
-    async def _ask_to_count(self, workers: list[Worker], body: Fields) -> Response:
+    async def _ask_to_count(
+        self, workers: list[Worker], body: Fields, account: Account
+    ) -> Response:
         for worker in random.sample(workers, min(len(workers), MAX_WORKERS_ASKED_TO_COUNT)):
             with suppress(httpx.HTTPError, ValueError):
-                reply = await self._client.post(worker.url + "/tokens", content=encode(body))
-                if reply.status_code in (400, 417):
+                url = worker.url + "/tokens"
+                status, reply = await fetch(self._client, url, account, serialize(body))
+                if status in (400, 417):
                     raise ApiError(400, "The LightLLM worker refused to count these tokens.")
-                count = msgspec.json.decode(reply.content, type=_Count)
+                count = msgspec.json.decode(reply, type=_Count)
                 return JSONResponse({"ntokens": count.ntokens})
-        message = "No tokenizer is loaded (see --tokenizer), and no LightLLM worker answered."
+        message = (
+            "No tokenizer is loaded (see --tokenizer) or the text is too long for it, "
+            "and no LightLLM worker answered."
+        )
         raise ApiError(503, message, code="not_ready")
 
     async def _token_load(self, request: Request) -> Response:
@@ -141,7 +153,8 @@ class LightLlmInfo:
     async def _reported_load(self, worker: Worker) -> list[Load]:
         """Empty if it cannot say, as a `pd_master` cannot."""
         try:
-            reply = await self._client.get(worker.url + "/token_load", timeout=LOAD_TIMEOUT)
-            return msgspec.json.decode(reply.content, type=_WorkerLoad).by_rank()
+            url = worker.url + "/token_load"  # One survey at a time serves all clients.
+            _, reply = await fetch(self._client, url, Account.uncounted(), timeout=LOAD_TIMEOUT)
+            return msgspec.json.decode(reply, type=_WorkerLoad).by_rank()
         except (httpx.HTTPError, ValueError):
             return []

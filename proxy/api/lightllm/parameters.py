@@ -5,7 +5,7 @@ from typing import Any
 
 from controlplane.workers import Engine
 from proxy.errors import ApiError, bad_field
-from proxy.fields import Fields, given, parse_body, raw, read
+from proxy.fields import Fields, check_copied, given, is_long, parse_body, raw, read
 
 MAX_SAMPLES = 8  # LightLLM's limit on `best_of`.
 ANY_SEED = -1
@@ -50,6 +50,7 @@ _NEUTRAL: dict[str, object] = {
 
 class Parameters:
     def __init__(self, body: Fields) -> None:
+        check_copied("parameters", len(body.get("parameters", b"")))
         parameters: Fields = read(body, "parameters", Fields) or {}
         self.fields = {name: v for name, v in parameters.items() if name not in RESERVED}
         self._body = body
@@ -61,7 +62,8 @@ class Parameters:
         demands: dict[str, Set[Engine]] = {n: _RARE[n][1] if n in _RARE else _NONE for n in names}
         if not all(isinstance(stop, str) for stop in self._stops):
             demands["stop_sequences"] = _NONE  # As token ids.
-        if any((read(self._body, "multimodal_params", dict[str, Any]) or {}).values()):
+        media: Fields = read(self._body, "multimodal_params", Fields) or {}
+        if any(given(media, kind) for kind in media):
             demands["multimodal_params"] = _NONE
         return demands
 
@@ -127,7 +129,7 @@ class Parameters:
         return {"type": "json_schema", "json_schema": {"name": "guided_json", "schema": schema}}
 
     def _is_set(self, name: str) -> bool:
-        return read(self.fields, name, object) is not None
+        return is_long(self.fields, name) or read(self.fields, name, object) is not None
 
     def _asks(self, name: str) -> bool:
         if name in _NEUTRAL:

@@ -1,10 +1,11 @@
 """The workers of one model, as far as they decide how a request is put to them."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from controlplane.workers import Engine, Role, State, Worker
+from proxy.budget import Account
+from proxy.errors import NoRoom, detach
 from proxy.fields import Fields
 from proxy.placement import Model, Placer
 from proxy.prompts import Untokenizable
@@ -44,8 +45,14 @@ class Pool:
     def max_model_len(self) -> int | None:
         return min(filter(None, (worker.max_model_len for worker in self.workers)), default=None)
 
-    async def tokenize(self, fields: Fields) -> list[int] | None:
-        if self.model.tokenizer is not None:
-            with suppress(Untokenizable):
-                return await self.model.tokenizer.encode_prompt(fields)
+    async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:
+        """None if that cannot be done here, for want of a tokenizer or of memory."""
+        tokenizer = self.model.tokenizer
+        if tokenizer is not None and len(fields["prompt"]) <= tokenizer.max_optional_text:
+            try:
+                return await tokenizer.encode_prompt(fields, account)
+            except (Untokenizable, NoRoom) as error:
+                if isinstance(error, NoRoom) and not error.final:
+                    raise
+                detach(error)
         return None

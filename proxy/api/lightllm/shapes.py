@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from io import StringIO
 from itertools import zip_longest
 
 import msgspec
@@ -11,6 +12,7 @@ from proxy.errors import ApiError
 from proxy.fields import encode
 from proxy.prompts import ChatTokenizer
 from proxy.relay.chunks import Json
+from proxy.relay.transcript import Transcript
 
 
 class Variant(StrEnum):
@@ -98,6 +100,8 @@ class _Sample:
 
 
 class Whole(Presenter):
+    rewrites_answers = True
+
     def __init__(self, style: Style) -> None:
         self._style = style
 
@@ -139,10 +143,11 @@ class Stream(Presenter):
     """The last event waits for the end of the stream, since the exact counts come after it."""
 
     rewrites_events = True
+    reads_comments = False  # LightLLM's own clients take every line that is not empty for JSON.
 
     def __init__(self, style: Style) -> None:
         self._style = style
-        self._texts = [style.prefix]
+        self._text = StringIO()
         self._count = 0
         self._prompt_tokens = style.prompt_tokens
         self._last: _Choice | None = None
@@ -158,7 +163,7 @@ class Stream(Presenter):
         self._count = usage.completion_tokens or self._count + choice.token_count
         self._prompt_tokens = usage.prompt_tokens or self._prompt_tokens
         if self._style.variant is not Variant.NATIVE:
-            self._texts.append(choice.text or "")
+            self._text.write(choice.text or "")
         if choice.finish_reason:
             self._last = choice
         return encode(self._event(choice)) if choice.token_count and not self._last else b""
@@ -167,10 +172,15 @@ class Stream(Presenter):
         last = self._last or _Choice(finish_reason="stop")
         event = self._event(last)
         if self._style.variant is not Variant.NATIVE:
-            event["generated_text"] = "".join(self._texts)
+            event["generated_text"] = self._style.prefix + self._text.getvalue()
             if self._style.details:
                 event["details"] = _details(self._count, last.finish_reason, self._prompt_tokens)
         return self.frame(encode(event))
+
+    def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
+        if self._style.variant is Variant.NATIVE:
+            return self.frame(error.body)
+        return self.frame(encode({"error": error.message, "error_type": "generation"}))
 
     def _event(self, choice: _Choice) -> Json:
         text = choice.text or ""
@@ -187,6 +197,9 @@ class Stream(Presenter):
 
 class Untouched(Presenter):
     """For what a LightLLM server answers on its own routes, whose streams have no `[DONE]`."""
+
+    reads_comments = False
+    frame = staticmethod(Stream.frame)
 
     def ending(self) -> bytes:
         return b""
