@@ -19,8 +19,9 @@ up: .venv/.runtime ## Run a cluster on this machine; pass flags in ARGS
 
 test: test-local test-compose ## Run every test
 
+# By default the files with the fewest tests would run last, and the soak is one of them.
 test-local: setup ## Run the tests that need no Docker
-	$(BIN)/pytest -n $(JOBS) --dist loadfile -rfEs --ignore tests/compose $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -rfEs --ignore tests/compose $(ARGS)
 
 test-compose: .venv/.dev ## Run the compose stacks under load, or say why not
 	$(BIN)/pytest -rfEs tests/compose $(ARGS)

@@ -1,16 +1,20 @@
 """`python -m benchmarks.overhead`."""
 
+import asyncio
 import gc
 import json
 import os
 import platform
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
 import click
 import uvloop
 
+from benchmarks import release
 from benchmarks.overhead import report, routers
 from benchmarks.overhead.cases import CASES, Case, Figures, Run
 from benchmarks.overhead.client import Client
@@ -31,8 +35,9 @@ def main(
 ) -> None:
     """Measure what each router costs. --only and --routers may be repeated."""
     clean_up_on_sigterm()
+    cases = only or tuple(CASES)
     results: report.Results = {
-        case: {name: [] for name in names or routers.NAMES} for case in only or CASES
+        case: {name: [] for name in names or routers.NAMES} for case in cases
     }
     with tempfile.TemporaryDirectory() as folder:
         pools = routers.Pools(Path(folder))
@@ -42,21 +47,47 @@ def main(
             for case, by_router in results.items():
                 for name, runs in by_router.items():
                     with start(name, cache_aware=CASES[case].cache_aware) as router:
-                        runs.append(measure(CASES[case], router, pools, Writer(f"{case} {repeat}")))
+                        runs += measure(CASES[case], [router], pools, f"{case} {repeat}")
                     figures = ", ".join(f"{key} {value:.1f}" for key, value in runs[-1].items())
                     click.echo(f"{repeat + 1}/{repeats} {case} {name}: {figures}", err=True)
+        beside_release = {case: duel(case, start, pools, repeats) for case in cases}
         pools.process.close()
-    click.echo(report.table(results))
+    click.echo(f"{report.table(results)}\n\n{report.release_table(beside_release)}")
     if out:
-        save(results, out)
+        save(results, beside_release, out)
 
 
-def measure(case: Case, router: routers.Router, pools: routers.Pools, writer: Writer) -> Figures:
-    async def load() -> Figures:
+def duel(
+    case: str,
+    start: Callable[..., AbstractContextManager[routers.Router]],
+    pools: routers.Pools,
+    repeats: int,
+) -> dict[str, list[Figures]]:
+    """Muster and its last release under load at once. Taking turns could not show a 5% gap."""
+    runs: dict[str, list[Figures]] = {"muster": [], release.NAME: []}
+    for repeat in range(repeats):
+        names = sorted(runs, reverse=bool(repeat % 2))
+        with ExitStack() as stack:
+            both = [
+                stack.enter_context(start(n, cache_aware=CASES[case].cache_aware)) for n in names
+            ]
+            figures = measure(CASES[case], both, pools, f"{case} {repeat}")
+        for name, own in zip(names, figures, strict=True):
+            runs[name].append(own)
+        click.echo(f"{repeat + 1}/{repeats} {case} beside {release.NAME}", err=True)
+    return runs
+
+
+def measure(
+    case: Case, loaded: list[routers.Router], pools: routers.Pools, seed: str
+) -> list[Figures]:
+    async def load() -> list[Figures]:
         before = pools.legs()
-        with Client(router.service.url) as client:
-            figures = await case.measure(Run(router, pools, client, writer))
-        prefills = before["prefill"] + len(client.exchanges)
+        with ExitStack() as stack:
+            clients = [stack.enter_context(Client(router.service.url)) for router in loaded]
+            runs = [Run(r, pools, c, Writer(seed)) for r, c in zip(loaded, clients, strict=True)]
+            figures = await asyncio.gather(*map(case.measure, runs))
+        prefills = before["prefill"] + sum(len(client.exchanges) for client in clients)
         wait_until(lambda: pools.legs()["prefill"] == prefills, "one prefill for each request")
         return figures
 
@@ -65,12 +96,13 @@ def measure(case: Case, router: routers.Router, pools: routers.Pools, writer: Wr
     return uvloop.run(load())
 
 
-def save(results: report.Results, out: Path) -> None:
+def save(results: report.Results, beside_release: report.Results, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     document = {
         "machine": {"cores": os.cpu_count(), "python": platform.python_version()},
         "peers": {peer.name: peer.version for peer in PEERS.values()},
         "results": results,
+        "beside_release": beside_release,
     }
     (out / "overhead.json").write_text(json.dumps(document, indent=1) + "\n")
     report.plot(results, out / "overhead.png")

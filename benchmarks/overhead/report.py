@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import release
 from benchmarks.overhead.cases import CASES, Figures
 
 Results = dict[str, dict[str, list[Figures]]]  # By case, then by router; one entry a repeat.
@@ -54,6 +55,24 @@ def table(results: Results) -> str:
             for router, values in row.samples.items()
         )
         lines.append([row.title, *cells, row.verdict])
+    return _markdown(lines)
+
+
+def release_table(results: Results) -> str:
+    """The same for Muster beside its last release, judged by the median of the repeats' ratios."""
+    lines = [["Microseconds", "muster", release.NAME, "Muster / last release"], ["---"] * 4]
+    for row in rows(results):
+        pairs = zip(row.samples["muster"], row.samples[release.NAME], strict=True)
+        ratios = [ours / released for ours, released in pairs]
+        ratio = statistics.median(ratios)
+        outcome = "met" if ratio <= release.MOST_DEARER else "MISSED"
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        verdict = f"{ratio:.2f} x ({spread}; target {release.MOST_DEARER}: {outcome})"
+        lines.append([row.title, *(f"{median:.1f}" for median in row.medians.values()), verdict])
+    return _markdown(lines)
+
+
+def _markdown(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -1,13 +1,14 @@
 """Starting each router in front of the same workers."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from benchmarks import release
 from benchmarks.overhead.workers import MODEL
 from benchmarks.peers import PEERS
 from devengine import DEFAULT_MODEL
@@ -53,9 +54,11 @@ def start(
     name: str, pools: Pools, logs: Path, *, cache_aware: bool, one_thread: bool = True
 ) -> Iterator[Router]:
     """A router on its cache-aware policy, which is Muster's default, or else on round robin."""
-    if name == "muster":
+    if name not in PEERS:
+        # `python -m muster` runs the source in its working directory.
+        under = ("env", "-C", release.unpacked()) if name == release.NAME else ()
         with Cluster(logs) as cluster:
-            yield Router(_start_muster(cluster, pools, cache_aware))
+            yield Router(_start_muster(cluster, pools, cache_aware, under))
         return
     process, url = PEERS[name].start(
         logs,
@@ -68,13 +71,13 @@ def start(
         yield Router(Service(url, process))
 
 
-def _start_muster(cluster: Cluster, pools: Pools, cache_aware: bool) -> Service:
+def _start_muster(cluster: Cluster, pools: Pools, cache_aware: bool, under: Sequence) -> Service:
     common = {"schema": 1, "model": MODEL, "engine": "sglang", "bootstrap_port": BOOTSTRAP_PORT}
     common["tokenizer"] = str(download(DEFAULT_MODEL))
     for role, urls in (("CONTEXT", pools.prefill), ("GENERATION", pools.decode)):
         for number, url in enumerate(urls):
             cluster.etcd.put(f"trtllm/{role}-{number}", common | {"url": url, "server_role": role})
-    proxy = cluster.add_proxy(*(() if cache_aware else ("--router", "round_robin")))
+    proxy = cluster.add_proxy(*(() if cache_aware else ("--router", "round_robin")), under=under)
     proxy.wait_healthy()
     # Resuming needs it under every policy, and loading it is no request's cost.
     wait_until(lambda: proxy.state()["routing"]["models"][MODEL]["tokenizer"])

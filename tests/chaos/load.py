@@ -12,12 +12,14 @@ from tests.proxy.streams import Stream, request_for
 
 CHECK_INTERVAL = 0.5
 PATIENCE = 90.0  # For one request. Nothing should come near it.
-NOTICEABLE = 0.1  # Shorter gaps between tokens are not recorded.
+NOTICEABLE = 0.04  # Two tokens' time. Shorter gaps are not recorded.
+PING = b": ping\n\n"  # It does not end a gap.
 
 
 @dataclass
 class Tally:
     right: int = 0
+    refused: int = 0  # Not admitted, by a proxy that a flood had filled.
     wrong: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     gaps: list[tuple[float, float]] = field(default_factory=list)  # Their starts and ends.
@@ -65,7 +67,12 @@ class Load:
         expected = expected_text(prompt, fields["max_tokens"], stop=fields.get("stop", ()))
         try:
             async with asyncio.timeout(PATIENCE):
-                texts = _texts(await self._send(*request_for(prompt, **fields)), fields)
+                answer = await self._send(*request_for(prompt, **fields))
+            if answer.startswith("HTTP/1.1 429") and '"overloaded"' in answer:
+                self.tally.refused += 1
+                await asyncio.sleep(CHECK_INTERVAL)
+                return
+            texts = _texts(answer, fields)
         except (OSError, AssertionError, IndexError) as error:
             self.tally.failed.append(f"{time.strftime('%X')} {fields}: {error!r}")
             await asyncio.sleep(CHECK_INTERVAL)
@@ -98,9 +105,11 @@ class Load:
             writer.write((head + payload).encode())
             answer, heard = await reader.read(1 << 16), time.monotonic()
             while piece := await reader.read(1 << 16):
-                if (now := time.monotonic()) - heard > NOTICEABLE:
-                    self.tally.gaps.append((heard, now))
-                answer, heard = answer + piece, now
+                answer += piece
+                if piece.replace(PING, b""):
+                    if (now := time.monotonic()) - heard > NOTICEABLE:
+                        self.tally.gaps.append((heard, now))
+                    heard = now
         return answer.decode()
 
     def _words(self, count: int) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from tests.chaos.blows import Blows
+from tests.chaos import floods
+from tests.chaos.blows import SECONDS_PER_TOKEN, Blows
 from tests.chaos.load import Load, Tally
 from tests.harness import Cluster, Etcd, Proxy, wait_until
+from tests.harness.etcd import SMALL_QUOTA
+from tests.harness.firewall import Firewall
 
 USERS = 24
-SECONDS_PER_TOKEN = 0.02
 MAX_SECONDS = 1200
 
 
@@ -35,20 +38,24 @@ class Report:
     pause_at_freeze: float
     before: Footprint  # Of a proxy that runs throughout: after a warm-up, and at the end.
     after: Footprint
+    peak_megabytes: float
 
 
-def soak(logs: Path, *, seed: int, requests: int, engine: str = "trtllm") -> Report:
+def soak(
+    logs: Path, *, seed: int, requests: int, engine: str = "trtllm", slow_blows: bool = True
+) -> Report:
     """Runs until `requests` are done and every kind of blow has been struck."""
-    with Cluster(logs, etcd=Etcd(logs, members=3)) as cluster:
+    with Cluster(logs, etcd=Etcd(logs, members=3, flags=[SMALL_QUOTA])) as cluster:
         flags = ("--decode-seconds-per-token", SECONDS_PER_TOKEN, "--cache-blocks", 512)
         for role in ["context"] * 2 + ["generation"] * 4:
             cluster.add_worker(role, engine=engine, flags=flags, register=False)
         cluster.add_agents(*cluster.workers)
-        monitors = [cluster.add_monitor() for _ in range(2)]
-        proxies = [cluster.add_proxy() for _ in range(3)]
+        monitors = {(monitor := cluster.add_monitor()): Firewall(monitor) for _ in range(2)}
+        proxies = [cluster.add_proxy("--max-buffered-bytes", floods.BUDGET) for _ in range(3)]
         load = Load([proxy.port for proxy in proxies], seed)
-        on_workers = Blows(cluster, monitors, random.Random(f"workers {seed}"))
-        on_control = Blows(cluster, monitors, random.Random(f"control {seed}"))
+        peace = threading.Lock()
+        on_workers = Blows(cluster, monitors, random.Random(f"workers {seed}"), peace)
+        on_control = Blows(cluster, monitors, random.Random(f"control {seed}"), peace)
 
         asyncio.run(load.run(USERS, until=lambda: load.tally.total >= requests // 5))
         before = _at_rest(cluster, proxies[0])
@@ -57,7 +64,9 @@ def soak(logs: Path, *, seed: int, requests: int, engine: str = "trtllm") -> Rep
         def enough():
             return load.tally.total - warm >= requests or time.monotonic() > deadline
 
-        blows = asyncio.run(_storm(load, on_workers, on_control, enough))
+        to_workers = Blows.TO_WORKERS + Blows.SLOW * slow_blows
+        lanes = [(on_workers, to_workers), (on_control, Blows.TO_CONTROL)]
+        blows = asyncio.run(_storm(load, lanes, enough))
         after = _at_rest(cluster, proxies[0])
         return Report(
             load.tally,
@@ -68,16 +77,14 @@ def soak(logs: Path, *, seed: int, requests: int, engine: str = "trtllm") -> Rep
             _longest_gap(load.tally, on_workers.freezes),
             before,
             after,
+            proxies[0].process.memory("VmHWM") / 1e6,
         )
 
 
-async def _storm(load: Load, on_workers: Blows, on_control: Blows, enough) -> Counter:
-    lanes = asyncio.gather(
-        asyncio.to_thread(on_workers.strike, Blows.TO_WORKERS, enough),
-        asyncio.to_thread(on_control.strike, Blows.TO_CONTROL, enough),
-    )
-    await load.run(USERS, until=lanes.done)
-    return sum(await lanes, Counter())
+async def _storm(load: Load, lanes, enough) -> Counter:
+    striking = asyncio.gather(*(asyncio.to_thread(by.strike, blows, enough) for by, blows in lanes))
+    await load.run(USERS, until=striking.done)
+    return sum(await striking, Counter())
 
 
 def _at_rest(cluster: Cluster, watched: Proxy) -> Footprint:

@@ -6,7 +6,7 @@ from tests.chaos.soak import soak
 
 @pytest.mark.timeout(420)
 def test_no_request_is_lost_in_one_round_of_every_blow(tmp_path):
-    report = soak(tmp_path, seed=1, requests=500)
+    report = soak(tmp_path, seed=1, requests=500, slow_blows=False)
     assert report.tally.failed == []
     assert report.tally.wrong == []
     assert report.tally.right >= 500
