@@ -68,6 +68,10 @@ class Pulse:
         self._next.set()
         self._next = asyncio.Event()
 
+    def wait(self) -> Job:
+        """Ends at the first beat after this call, even one that comes before it is awaited."""
+        return self._next.wait()
+
     async def drive(
         self, job: Callable[[], Job], *, spacing: float, period: float | None = None
     ) -> NoReturn:

@@ -103,6 +103,14 @@ def is_text(value: Raw) -> bool:
     return memoryview(value)[0] == ord('"')
 
 
+def is_list(value: Raw) -> bool:
+    return memoryview(value)[0] == ord("[")
+
+
+def is_object(value: Raw) -> bool:
+    return memoryview(value)[0] == ord("{")
+
+
 def is_long(fields: Fields, name: str) -> bool:
     """Too long to `read`, and so certainly no keyword or default."""
     return len(fields.get(name, NULL)) > MAX_READ_BYTES

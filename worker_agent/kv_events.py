@@ -18,7 +18,7 @@ from controlplane.health import Answer, Timing
 from controlplane.kv_events import CacheRelay, read_trtllm_events
 from controlplane.kv_events.subscriber import read_zmq_events
 from controlplane.probes import Prober
-from controlplane.tasks import alongside, race
+from controlplane.tasks import Pulse, alongside, race
 from controlplane.urls import host_and_port
 from controlplane.workers import Engine
 from worker_agent.engine import Found, OpenOutlook
@@ -47,18 +47,18 @@ class EventReader:
         self._open_outlook = open_outlook
         self._serving: Found | None = None  # While the engine is known to be up.
         self._worker_id = ""  # Of the latest incarnation.
-        self._changed = asyncio.Event()
+        self._changed = Pulse()
 
     @contextmanager
     def serving(self, found: Found, worker_id: str) -> Iterator[None]:
         """For as long as this engine is registered under this id."""
         self._serving, self._worker_id = found, worker_id
-        self._announce()
+        self._changed.beat()
         try:
             yield
         finally:
             self._serving = None
-            self._announce()
+            self._changed.beat()
 
     async def run(self) -> NoReturn:
         while True:
@@ -68,10 +68,6 @@ class EventReader:
             async with alongside(self._read(found)):
                 await self._until_replaced(found)
             self._relay.reset()
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
 
     async def _until_replaced(self, found: Found) -> None:
         """Until the engine's process has ended, or it has come back set up differently."""

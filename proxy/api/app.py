@@ -75,10 +75,8 @@ class PublicApi:
             scheme, _, key = request.headers.get(b"authorization", b"").partition(b" ")
             known = any(hmac.compare_digest(key.strip(), ours) for ours in self._api_keys)
             if scheme.lower() != b"bearer" or not known:
-                message, challenge = (
-                    "The API key is missing or wrong.",
-                    {"www-authenticate": "Bearer"},
-                )
+                message = "The API key is missing or wrong."
+                challenge = {"www-authenticate": "Bearer"}
                 raise ApiError(401, message, code="invalid_api_key", headers=challenge)
         if request.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
             message = "Compressed bodies, such as gzip, are not read: send no Content-Encoding."

@@ -6,7 +6,17 @@ from controlplane.workers import Engine
 from proxy.api.openai import BATCH, batch, items, passed_on
 from proxy.api.orders import Order, Presenter, check_fan_out
 from proxy.errors import ApiError, bad_field
-from proxy.fields import NULL, Fields, check_copied, decode_fields, encode, raw, read, without
+from proxy.fields import (
+    NULL,
+    Fields,
+    check_copied,
+    decode_fields,
+    encode,
+    is_list,
+    raw,
+    read,
+    without,
+)
 from proxy.job import COMPLETIONS, GENERATE
 from proxy.placement import Placer
 from proxy.relay.transcript import NativeTranscript
@@ -77,7 +87,7 @@ def _split(fields: Fields, prompt: str) -> list[Fields]:
 def _is_column(name: str, value: Raw) -> bool:
     if name == "token_ids_logprob":  # One list of ids may serve the whole batch.
         return bool(BATCH.match(value))
-    return memoryview(value)[0] == ord("[")
+    return is_list(value)
 
 
 def _sample_count(fields: Fields) -> int:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from controlplane.workers import Worker
 from proxy.errors import ApiError, detach
-from proxy.fields import NULL, Fields, decode_fields, encode, raw, read, without
+from proxy.fields import NULL, Fields, decode_fields, encode, is_object, raw, read, without
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.context_first import ContextFirst, Ticket
 from proxy.handoff.contract import Answer, unstreamed
@@ -120,7 +120,7 @@ def _prompt_fields(attempt: Attempt, reply: _ContextReply) -> Fields:
     """The context worker's token ids spare the generation worker from tokenizing again."""
     if attempt.job.path != CHAT:
         return {} if reply.prompt_token_ids == NULL else {"prompt": reply.prompt_token_ids}
-    if memoryview(attempt.job.fields.get("tool_choice", NULL))[0] == ord("{"):
+    if is_object(attempt.job.fields.get("tool_choice", NULL)):
         return {}  # Some workers refuse a named tool together with ids.
     return {name: ids for name in PROMPT_IDS if (ids := getattr(reply, name)) != NULL}
 

@@ -8,7 +8,7 @@ import msgspec
 
 from controlplane.workers import Worker
 from proxy.errors import ApiError
-from proxy.fields import NULL, Fields, decode_fields, encode, raw
+from proxy.fields import NULL, Fields, decode_fields, encode, is_object, raw
 from proxy.relay.transcript import Transcript, decode_event
 from proxy.upstream.complaints import Complaint
 from proxy.upstream.sse import frame
@@ -55,7 +55,7 @@ class ResponsesTranscript(Transcript):
         number = self.next_number if event.sequence_number is None else event.sequence_number
         self.next_number = number + 1
         self.finished = self.finished or event.type in _FINAL
-        if event.type in _OPENING and memoryview(event.response)[0] == ord("{"):
+        if event.type in _OPENING and is_object(event.response):
             self.response = bytes(event.response)
         return event.type not in _OPENING
 

@@ -13,20 +13,12 @@ from proxy.resume.safety import CannotResume
 
 
 class StreamRelay:
-    __slots__ = (
-        "_interrupted",
-        "_outlet",
-        "_prompt_ids",
-        "_resumption",
-        "_transcript_type",
-        "transcript",
-    )
+    __slots__ = ("_outlet", "_prompt_ids", "_resumption", "_transcript_type", "transcript")
 
     def __init__(self, transcript_type: type[Transcript], outlet: Outlet) -> None:
         self._transcript_type = transcript_type
         self._outlet = outlet
         self._resumption: Resumption | None = None
-        self._interrupted = False
         self._prompt_ids: Raw | None = None
         self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
 
@@ -40,7 +32,6 @@ class StreamRelay:
             await Pump(attempt, answer, transcript, self._outlet, self._resumption).run()
         except BaseException:
             if attempt.started:
-                self._interrupted = True
                 self.transcript, self._prompt_ids = transcript, answer.prompt_ids
             raise
         if self._resumption is None:
@@ -50,7 +41,7 @@ class StreamRelay:
 
     async def remainder(self, job: Job, deadline: float) -> Job | None:
         transcript = self.transcript
-        if transcript is None or not self._interrupted:
+        if transcript is None:
             return job
         if not isinstance(transcript, OpenAiTranscript):
             if transcript.finished:
@@ -58,7 +49,7 @@ class StreamRelay:
             raise CannotResume(transcript.hindrance)
         if self._resumption is None:
             self._resumption = await Resumption.begin(job, transcript, self._prompt_ids, deadline)
-        self._interrupted, self.transcript, self._prompt_ids = False, None, None
+        self.transcript = self._prompt_ids = None
         rest, events = self._resumption.after(transcript)
         self._outlet.send(events)
         return rest

@@ -3,7 +3,7 @@
 import msgspec
 
 from proxy.errors import ApiError
-from proxy.fields import NULL, Fields, given, is_text, read
+from proxy.fields import NULL, Fields, given, is_list, is_text, read
 from proxy.job import CHAT, Job
 from proxy.prompts.tokenizer import MAX_TOKENIZED_BYTES
 from proxy.relay.transcript import OpenAiTranscript, Transcript
@@ -78,7 +78,7 @@ def _is_all_text(messages: msgspec.Raw) -> bool:
         return False
     try:
         contents = (each.content for each in msgspec.json.decode(messages, type=list[_Message]))
-        lists = (content for content in contents if memoryview(content)[0] == ord("["))
+        lists = filter(is_list, contents)
         parts = (p for each in lists for p in msgspec.json.decode(each, type=list[_Part | str]))
         return all(isinstance(part, str) or part.type == "text" for part in parts)
     except ValueError:

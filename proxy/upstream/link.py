@@ -70,12 +70,10 @@ class Link:
         return await self._dial()
 
     def enforce_deadlines(self, now: float) -> None:
-        awaited = False
         for connection in list(self._connections):
             connection.enforce_deadline(now)
-            awaited = awaited or not (connection.exchange is None or connection.exchange.paused)
         progress = self.progress
-        progress.awaited_since = min(progress.awaited_since, now) if awaited else math.inf
+        progress.awaited_since = min(progress.awaited_since, now) if self.awaited else math.inf
 
     def limit(self, deadline: float) -> None:
         """Bring every open exchange's deadline forward to `deadline`."""
