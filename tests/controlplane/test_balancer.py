@@ -1,15 +1,20 @@
 """The shipped HAProxy configuration, on a real HAProxy in front of real proxies."""
 
 import random
+import re
 import shutil
 import signal
 import socket
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.harness import Etcd, Service, free_port, muster, wait_until
+from tests.harness.names import NameServer
+from tests.harness.waiting import TIMEOUT
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy/compose/haproxy.cfg"
 PROXY_PORTS = (8011, 8012)  # Those of a control host, so each run takes an address of its own.
@@ -17,6 +22,11 @@ PROXY_PORTS = (8011, 8012)  # Those of a control host, so each run takes an addr
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("haproxy"), reason="this needs Linux and HAProxy"
 )
+
+
+@pytest.fixture
+def subnet():
+    return f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
 
 
 def keepalive_timers(host: str, port: int) -> list[float]:
@@ -34,9 +44,9 @@ def empty_etcd(tmp_path):
 
 
 def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
-    cluster, empty_etcd, spawn
+    cluster, empty_etcd, spawn, subnet
 ):
-    host, port = f"127.{random.randrange(1, 255)}.{random.randrange(255)}.1", free_port()
+    host, port = f"{subnet}.1", free_port()
     context, generation = cluster.add_pair()
     empty_etcd.put(context.key, context.record)  # So the second proxy is not ready.
     flags = ("--host", host, "--shutdown-delay", 60)
@@ -71,3 +81,32 @@ def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
     proxies[0].signal(signal.SIGTERM)
     wait_until(lambda: "api/proxy-1 is DOWN" in haproxy.log[before:])
     assert all(balancer.get("/health").is_success for _ in range(10))
+
+
+@pytest.mark.parametrize("starting", [2, 63])
+def test_no_connection_is_lost_to_proxies_that_have_an_address_but_do_not_listen_yet(
+    cluster, spawn, subnet, tmp_path, starting
+):
+    host, *newcomers = (f"{subnet}.{number}" for number in range(1, starting + 2))
+    port = free_port()
+    cluster.add_pair()
+    proxy = spawn(muster("proxy", "--etcd", cluster.etcd.url, "--host", host, "--port", 8000))
+    proxy.wait_until(lambda: Service(f"http://{host}:8000", proxy).get("/health").is_success)
+
+    with NameServer([host]) as names, ExitStack() as open_connections:
+        configuration = tmp_path / "haproxy.cfg"
+        ours = f"nameserver test 127.0.0.1:{names.port}"
+        configuration.write_text(CONFIGURATION.read_text().replace("parse-resolv-conf", ours))
+        haproxy = spawn(["haproxy", "-db", "-f", configuration], env={"API_BIND": f"{host}:{port}"})
+        balancer = Service(f"http://{host}:{port}", haproxy)
+        balancer.wait_healthy()
+        for _ in range(4):  # So that the balancer prefers every newcomer to the busy proxy.
+            open_connections.enter_context(socket.create_connection((host, port)))
+
+        names.addresses = [host, *newcomers]
+
+        # Without a pause, since the balancer trusts a newcomer for half a second at most.
+        deadline = time.monotonic() + TIMEOUT
+        while len(set(re.findall(r"api/(\S+) is DOWN", haproxy.log))) < starting:
+            assert balancer.get("/health").is_success
+            assert time.monotonic() < deadline
