@@ -18,10 +18,24 @@ from tests.harness.waiting import TIMEOUT
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy/compose/haproxy.cfg"
 PROXY_PORTS = (8011, 8012)  # Those of a control host, so each run takes an address of its own.
+SYN_SENT = "02"  # The state of a connection that waits for its handshake.
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("haproxy"), reason="this needs Linux and HAProxy"
 )
+
+
+def connections(host: str, port: int) -> list[list[str]]:
+    """The kernel's row for each connection to or from there."""
+    end = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    return [row for row in rows if end in row[1:3]]
+
+
+def keepalive_timers(host: str, port: int) -> list[float]:
+    """The seconds until the next keepalive, of each connection to or from there that has one."""
+    timers = (row[5].split(":") for row in connections(host, port))
+    return [int(ticks, 16) / 100 for kind, ticks in timers if kind == "02"]
 
 
 @pytest.fixture
@@ -29,12 +43,27 @@ def subnet():
     return f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
 
 
-def keepalive_timers(host: str, port: int) -> list[float]:
-    """The seconds until the next keepalive, of each connection to or from there that has one."""
-    end = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
-    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
-    timers = (row[5].split(":") for row in rows if end in row[1:3])
-    return [int(ticks, 16) / 100 for kind, ticks in timers if kind == "02"]
+@pytest.fixture
+def names():
+    with NameServer() as names:
+        yield names
+
+
+@pytest.fixture
+def start_balancer(spawn, subnet, names, tmp_path):
+    """Starts HAProxy as on one host, where it finds a proxy by name once it is running."""
+
+    def start(configuration: str) -> Service:
+        path, address = tmp_path / "haproxy.cfg", f"{subnet}.1:{free_port()}"
+        ours = f"nameserver test 127.0.0.1:{names.port}"
+        path.write_text(configuration.replace("parse-resolv-conf", ours))
+        haproxy = spawn(["haproxy", "-db", "-f", path], env={"API_BIND": address})
+        haproxy.wait_until(lambda: names.lookups)
+        names.addresses = [f"{subnet}.1"]
+        haproxy.wait_for_log("api/proxy-1 administratively READY")
+        return Service(f"http://{address}", haproxy)
+
+    return start
 
 
 @pytest.fixture
@@ -85,28 +114,44 @@ def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
 
 @pytest.mark.parametrize("starting", [2, 63])
 def test_no_connection_is_lost_to_proxies_that_have_an_address_but_do_not_listen_yet(
-    cluster, spawn, subnet, tmp_path, starting
+    cluster, spawn, subnet, names, start_balancer, starting
 ):
     host, *newcomers = (f"{subnet}.{number}" for number in range(1, starting + 2))
-    port = free_port()
     cluster.add_pair()
     proxy = spawn(muster("proxy", "--etcd", cluster.etcd.url, "--host", host, "--port", 8000))
-    proxy.wait_until(lambda: Service(f"http://{host}:8000", proxy).get("/health").is_success)
+    Service(f"http://{host}:8000", proxy).wait_healthy()
+    balancer = start_balancer(CONFIGURATION.read_text())
+    balancer.wait_healthy()
 
-    with NameServer([host]) as names, ExitStack() as open_connections:
-        configuration = tmp_path / "haproxy.cfg"
-        ours = f"nameserver test 127.0.0.1:{names.port}"
-        configuration.write_text(CONFIGURATION.read_text().replace("parse-resolv-conf", ours))
-        haproxy = spawn(["haproxy", "-db", "-f", configuration], env={"API_BIND": f"{host}:{port}"})
-        balancer = Service(f"http://{host}:{port}", haproxy)
-        balancer.wait_healthy()
+    with ExitStack() as open_connections:
         for _ in range(4):  # So that the balancer prefers every newcomer to the busy proxy.
-            open_connections.enter_context(socket.create_connection((host, port)))
+            open_connections.enter_context(socket.create_connection((host, balancer.port)))
 
         names.addresses = [host, *newcomers]
 
         # Without a pause, since the balancer trusts a newcomer for half a second at most.
         deadline = time.monotonic() + TIMEOUT
-        while len(set(re.findall(r"api/(\S+) is DOWN", haproxy.log))) < starting:
+        while len(set(re.findall(r"api/(\S+) is DOWN", balancer.process.log))) < starting:
             assert balancer.get("/health").is_success
             assert time.monotonic() < deadline
+
+
+def test_a_connection_outlasts_a_moment_in_which_the_only_proxys_backlog_is_full(
+    subnet, start_balancer
+):
+    address = (f"{subnet}.1", 8000)
+    # Such a moment passes between two checks. Here there are none, so that none can fall into it.
+    balancer = start_balancer(re.sub(r"inter \w+", "inter 1h", CONFIGURATION.read_text()))
+
+    with (
+        socket.create_server(address, backlog=0) as proxy,
+        socket.create_connection(address),  # This fills the backlog.
+        socket.create_connection((address[0], balancer.port)) as client,
+    ):
+        wait_until(lambda: any(row[3] == SYN_SENT for row in connections(*address)))
+        proxy.settimeout(TIMEOUT)
+        proxy.accept()[0].close()
+
+        with proxy.accept()[0] as accepted:
+            accepted.sendall(b"!")
+            assert client.recv(1) == b"!"

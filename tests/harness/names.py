@@ -9,11 +9,12 @@ import dns.rrset
 
 
 class NameServer(socketserver.UDPServer):
-    """Answers for every name with `addresses`, which may be replaced, during a `with` block."""
+    """Answers for every name with `addresses`, at first none, during a `with` block."""
 
-    def __init__(self, addresses: list[str]):
+    def __init__(self):
         super().__init__(("127.0.0.1", 0), _Lookup)
-        self.addresses = addresses
+        self.addresses: list[str] = []
+        self.lookups = 0  # Those for addresses that have been answered.
         self.port = self.server_address[1]
 
     def __enter__(self):
@@ -31,6 +32,7 @@ class _Lookup(socketserver.DatagramRequestHandler):
         (question,) = query.question
         response = dns.message.make_response(query)
         if question.rdtype == dns.rdatatype.A:
-            records = dns.rrset.from_text_list(question.name, 0, "IN", "A", self.server.addresses)
-            response.answer.append(records)
+            for address in self.server.addresses:
+                response.answer.append(dns.rrset.from_text(question.name, 0, "IN", "A", address))
+            self.server.lookups += 1
         self.wfile.write(response.to_wire())
