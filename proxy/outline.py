@@ -19,6 +19,9 @@ _WITH_COMMAS = _BRACKETS_ONLY.replace(b",", b"")
 
 # A decoded number or short string and its place in a list or a dictionary, in CPython.
 _VALUE_BYTES = 64
+# Bytes at the peak for each byte of a string that is unescaped, decoded and encoded again. One
+# emoji makes CPython keep four for every character, after it has tried with one and with two.
+_ASCII_COPIES, _WIDE_COPIES = 3, 7
 
 
 def nests_deeper(text: bytes, levels: int) -> bool:
@@ -39,7 +42,13 @@ def has_more_items(text: bytes | Raw, items: int) -> bool:
 
 def decoded_size(text: bytes) -> int:
     """About the most memory that decoding all of `text` and encoding it again can take."""
-    return 3 * len(text) + _VALUE_BYTES * sum(map(text.count, b",:[{"))
+    return strings_size(text) + _VALUE_BYTES * sum(map(text.count, b",:[{"))
+
+
+def strings_size(text: bytes) -> int:
+    """The part of `decoded_size` that is for the characters of its strings."""
+    is_ascii = text.isascii() and b"\\u" not in text
+    return len(text) * (_ASCII_COPIES if is_ascii else _WIDE_COPIES)
 
 
 def _has_more_brackets(text: bytes, count: int) -> bool:

@@ -71,7 +71,7 @@ class Pump:
         self._silence = attempt.links.settings.silence_timeout
         self._due = answer.exchange.deadline  # When the next event is, before any extension.
         self._charged = 0  # To the request's account, for what is kept of the stream.
-        self._uncharged = 0  # Bytes read since then.
+        self._uncharged = 0  # Bytes read or noted since then.
         self._over = False
 
     async def run(self) -> None:
@@ -124,9 +124,10 @@ class Pump:
             self._outlet.reply.when_drained(self._read_on)
 
     def _take(self, event: bytes) -> None:
-        if len(event) > SMALL_BYTES:
-            copies = outline.decoded_size(event) if self._rewrites else 2 * len(event)
-            self._attempt.job.account.afford(copies)
+        if len(event) > SMALL_BUFFER_BYTES:
+            self._uncharged += len(event)  # The read that ended it may have been short.
+            if len(event) > SMALL_BYTES:
+                self._attempt.job.account.afford(self._size_of_copies(event))
         data = data_of(event)
         if data == DONE:
             self._over = True
@@ -142,6 +143,12 @@ class Pump:
                 self._outgoing.append(event + b"\n\n")
         elif event.lstrip(b"\n").startswith(b":"):
             self._pass_comment(event)
+
+    def _size_of_copies(self, event: bytes) -> int:
+        """Its data is cut out and its text is noted. A rewrite decodes it again, beside both."""
+        if self._rewrites:
+            return 2 * len(event) + outline.decoded_size(event)
+        return len(event) + outline.strings_size(event)
 
     def _pass_comment(self, comment: bytes) -> None:
         if self._attempt.started:

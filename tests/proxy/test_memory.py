@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import repeat
@@ -187,6 +188,40 @@ def test_answers_that_clients_do_not_read_are_counted(small, serving, streamed):
             with suppress(ConnectionError):
                 sock.recv(1, socket.MSG_PEEK)
         assert len(worker.received) >= 5
+
+
+@pytest.mark.parametrize("samples", [1, 2], ids=["passed on", "rewritten"])
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("ending", ["a", "\n\u20ac\U0001f600"], ids=["ascii", "wide"])
+def test_the_copies_made_in_decoding_an_answer_are_counted(
+    small, serving, ending, streamed, samples
+):
+    def script_for(body):
+        text = "a" * (int(body["prompt"]) * MIB // samples) + ending
+        return [token(text), token("b", "stop"), DONE] if streamed else [answer(text)]
+
+    serving(script_for)
+    served = []
+    for size in (4, 7, 10, 13, 16, 19, 24):  # In MiB. The peak is at the last that is let through.
+        body = {"prompt": str(size), "stream": streamed, "n": samples}
+        response = small.post(COMPLETIONS, body)
+        served.append(len(response.content) > size * MIB and b'"error"' not in response.content)
+        assert served[-1] or b"limit" in response.content
+    assert served[0]
+
+
+@pytest.mark.parametrize("size", [100_000, MIB])
+def test_an_event_is_counted_however_short_the_read_that_ends_it(small, serving, size):
+    event, has_the_start, measured = token("a" * size + "!"), threading.Event(), threading.Event()
+    serving(lambda _: [event[:-10], has_the_start, event[-10:], measured, token("b", "stop"), DONE])
+    with open_request(small, "a", stream=True) as sock, sock.makefile("rb") as lines:
+        wait_until(lambda: small.state()["buffered_bytes"] > size)
+        has_the_start.set()
+        assert any(b"a!" in line for line in lines)
+        # It is kept twice: as the stream's first event, and as its text.
+        assert small.state()["buffered_bytes"] > 2 * size
+        measured.set()
+        assert lines.read().endswith(DONE.encode())
 
 
 def test_a_stream_outlasts_the_room_for_its_transcript(small, serving):
