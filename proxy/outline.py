@@ -42,13 +42,9 @@ def has_more_items(text: bytes | Raw, items: int) -> bool:
 
 def decoded_size(text: bytes) -> int:
     """About the most memory that decoding all of `text` and encoding it again can take."""
-    return strings_size(text) + _VALUE_BYTES * sum(map(text.count, b",:[{"))
-
-
-def strings_size(text: bytes) -> int:
-    """The part of `decoded_size` that is for the characters of its strings."""
     is_ascii = text.isascii() and b"\\u" not in text
-    return len(text) * (_ASCII_COPIES if is_ascii else _WIDE_COPIES)
+    copies = _ASCII_COPIES if is_ascii else _WIDE_COPIES
+    return copies * len(text) + _VALUE_BYTES * sum(map(text.count, b",:[{"))
 
 
 def _has_more_brackets(text: bytes, count: int) -> bool:

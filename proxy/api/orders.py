@@ -56,6 +56,10 @@ class Presenter:
         """The data that the client gets for one of a sequence's events. Empty for none."""
         return data
 
+    def held_bytes(self) -> int:
+        """How much it has kept of the events, for its `ending`."""
+        return 0
+
     def ending(self) -> bytes:
         """The last bytes of a stream that went well."""
         return frame(DONE)
@@ -112,6 +116,8 @@ class Orders:
                 lambda error: presenter.failure(error, streams[0].transcript),
             )
             await self._run(jobs, streams)
+            if (kept := presenter.held_bytes()) > SMALL_BYTES:
+                reply.account.afford(4 * kept)  # Itself, and then quoted, encoded and framed.
             try:
                 ending = presenter.ending()
             except MALFORMED:
@@ -212,7 +218,8 @@ def _malformed() -> ApiError:
 def _stream_relay(order: Order, reply: Reply, sequence: int) -> StreamRelay:
     presenter = order.presenter
     present = partial(presenter.event, sequence) if presenter.rewrites_events else None
-    return StreamRelay(order.transcript_type, Outlet(reply, present, presenter.frame))
+    outlet = Outlet(reply, present, presenter.frame, presenter.held_bytes)
+    return StreamRelay(order.transcript_type, outlet)
 
 
 def _forwarded(request: Request) -> bytes:

@@ -9,8 +9,19 @@ import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Worker
+from proxy import outline
 from proxy.errors import ApiError, detach
-from proxy.fields import NULL, Fields, decode_fields, encode, is_object, raw, read, without
+from proxy.fields import (
+    NULL,
+    SMALL_BYTES,
+    Fields,
+    decode_fields,
+    encode,
+    is_object,
+    raw,
+    read,
+    without,
+)
 from proxy.handoff.attempt import Attempt
 from proxy.handoff.context_first import ContextFirst, Ticket
 from proxy.handoff.contract import Answer, unstreamed
@@ -127,6 +138,8 @@ def _prompt_fields(attempt: Attempt, reply: _ContextReply) -> Fields:
 
 def _ended_at_first_token(attempt: Attempt, prefill: Exchange, body: bytes) -> Answer:
     job = attempt.job
+    if len(body) > SMALL_BYTES:
+        job.account.afford(2 * len(body) + outline.decoded_size(body))
     body = _hide_handoff(encode(without(decode_fields(body), *PROMPT_IDS)))
     if job.stream:
         body = as_event_stream(job, body)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from proxy.http.reply import Reply
-from proxy.upstream.sse import frame
 
 
 class Outlet(Struct):
     """The sequences of a batch each have one, on the same reply."""
 
     reply: Reply
-    present: Callable[[bytes], bytes] | None = None  # Rewrites an event's data; empty drops it.
-    frame: Callable[[bytes], bytes] = frame
+    present: Callable[[bytes], bytes] | None  # Rewrites an event's data; empty drops it.
+    frame: Callable[[bytes], bytes]
+    held_bytes: Callable[[], int]  # What `present` has kept of the events.
 
     def event(self, data: bytes) -> bytes:
         """What the client is to get for `data`."""

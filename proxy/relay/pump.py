@@ -126,8 +126,8 @@ class Pump:
     def _take(self, event: bytes) -> None:
         if len(event) > SMALL_BUFFER_BYTES:
             self._uncharged += len(event)  # The read that ended it may have been short.
-            if len(event) > SMALL_BYTES:
-                self._attempt.job.account.afford(self._size_of_copies(event))
+            if len(event) > SMALL_BYTES:  # Its data and its text are kept while it is decoded.
+                self._attempt.job.account.afford(2 * len(event) + outline.decoded_size(event))
         data = data_of(event)
         if data == DONE:
             self._over = True
@@ -138,17 +138,14 @@ class Pump:
                     self._start()
                 self._attempt.job.timeline.output_events += 1
             if self._rewrites:
-                self._outgoing.append(self._rewritten(data))
+                self._outgoing.append(rewritten := self._rewritten(data))
+                # Events that grow, as by prompt logprobs, must not pile up here uncounted.
+                if len(rewritten) > 2 * len(event) and self._attempt.started:
+                    self._flush()
             else:
                 self._outgoing.append(event + b"\n\n")
         elif event.lstrip(b"\n").startswith(b":"):
             self._pass_comment(event)
-
-    def _size_of_copies(self, event: bytes) -> int:
-        """Its data is cut out and its text is noted. A rewrite decodes it again, beside both."""
-        if self._rewrites:
-            return 2 * len(event) + outline.decoded_size(event)
-        return len(event) + outline.strings_size(event)
 
     def _pass_comment(self, comment: bytes) -> None:
         if self._attempt.started:
@@ -207,7 +204,7 @@ class Pump:
     def _count_memory(self) -> None:
         """Without room for the transcript a stream still goes on. It only cannot be resumed."""
         self._uncharged = 0
-        buffered = self._scanner.held_bytes
+        buffered = self._scanner.held_bytes + self._outlet.held_bytes()
         if not self._attempt.started:
             buffered += sum(map(len, self._outgoing))
         kept = self.transcript.held_bytes

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
@@ -21,7 +20,7 @@ class _Event(msgspec.Struct, gc=False):
     type: str = ""
     sequence_number: int | None = None
     response: msgspec.Raw = NULL
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 _EVENT = msgspec.json.Decoder(_Event)

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import msgspec
 
 from controlplane.workers import Worker
-from proxy.fields import SMALL_BYTES, parse_answer
-from proxy.upstream.complaints import Complaint
+from proxy.fields import NULL, SMALL_BYTES, parse_answer
+from proxy.upstream.complaints import MAX_DECODED_BYTES, Complaint
 from proxy.upstream.faults import Cause, WorkerFault
 
 _FAILED = ("error", "abort")  # Finish reasons.
+_NO_ERROR = (b"null", b"false", b"0", b'""', b"[]", b"{}")  # As an `error` in what went well.
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
@@ -60,7 +61,7 @@ class Transcript:
 
 
 class _AnyEvent(msgspec.Struct, gc=False):
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 _ANY_EVENT = msgspec.json.Decoder(_AnyEvent)
@@ -76,8 +77,10 @@ def decode_event(decoder: msgspec.json.Decoder[Any], data: bytes, worker: Worker
                 return None
         # `null`, for one, is TensorRT-LLM's last word after a fatal error.
         raise WorkerFault(worker, Cause.ERROR, "sent something that is no JSON object") from None
-    if message.error:
-        raise Complaint.from_json(message.error).blame(worker)
+    if message.error is not NULL:
+        error = bytes(memoryview(message.error)[:MAX_DECODED_BYTES])
+        if error not in _NO_ERROR:
+            raise Complaint.from_body(None, error).blame(worker)
     return message
 
 
@@ -120,7 +123,7 @@ class _Usage(msgspec.Struct, gc=False):
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] = []
     usage: _Usage | None = None
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 class _Ending(msgspec.Struct, gc=False):
@@ -130,7 +133,7 @@ class _Ending(msgspec.Struct, gc=False):
 class _WholeReply(msgspec.Struct, gc=False):
     choices: list[_Ending] = []
     usage: _Usage | None = None
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
@@ -236,7 +239,7 @@ class _MetaInfo(msgspec.Struct, gc=False):
 
 class _NativeReply(msgspec.Struct, gc=False):
     meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 _NATIVE_REPLY = msgspec.json.Decoder(_NativeReply)
@@ -268,7 +271,7 @@ class _LightLlmEvent(msgspec.Struct, gc=False):
     finished: bool = False
     finish_reason: str | None = None
     generated_text: str | None = None  # TGI's last event has all of it.
-    error: Any = None
+    error: msgspec.Raw = NULL
 
 
 _LIGHTLLM_EVENT = msgspec.json.Decoder(_LightLlmEvent)

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import repeat
 
+import httpx
 import pytest
 
 from devengine import SIMULATED_TOKENIZER
+from proxy.budget import SEQUENCE_BYTES
 from tests.harness import wait_until
 from tests.proxy.scripted import DONE, FOR_EVER, Scripted, Status, answer, token
 from tests.proxy.streams import dial, open_request, read_all, stall, upload
@@ -22,6 +24,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 @pytest.fixture(scope="module")
 def small(module_cluster):
     flags = ("--max-buffered-bytes", BUDGET, "--tokenizer", SIMULATED_TOKENIZER)
+    flags += ("--lightllm-api", "tgi")
     return module_cluster.add_proxy(*flags, "--wait-for-worker", 0, "--max-retries", 1)
 
 
@@ -190,24 +193,93 @@ def test_answers_that_clients_do_not_read_are_counted(small, serving, streamed):
         assert len(worker.received) >= 5
 
 
-@pytest.mark.parametrize("samples", [1, 2], ids=["passed on", "rewritten"])
-@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("ending", ["a", "\n\u20ac\U0001f600"], ids=["ascii", "wide"])
-def test_the_copies_made_in_decoding_an_answer_are_counted(
-    small, serving, ending, streamed, samples
-):
+def sweep(proxy, **fields):
+    """Ask for ever more MiB. The proxy's peak is at the last size that it lets through."""
+    for size in (1, 4, 7, 10, 13, 16, 19, 24):
+        content = proxy.post(COMPLETIONS, {"prompt": str(size)} | fields).content
+        is_served = len(content) > size * MIB and b'"error"' not in content
+        assert is_served or (size > 1 and b"limit" in content)
+
+
+WIDE = "\N{EURO SIGN}\N{GRINNING FACE}"
+
+
+@pytest.mark.parametrize(
+    ("streamed", "samples", "ending"),
+    [
+        (True, 1, ""),
+        (True, 1, WIDE),
+        (True, 2, ""),
+        (True, 2, json.dumps(WIDE)[1:-1]),
+        (False, 2, WIDE),
+    ],
+    ids=["event", "wide event", "merged events", "merged escapes", "merged answers"],
+)
+def test_the_copies_made_in_decoding_text_are_counted(small, serving, streamed, samples, ending):
     def script_for(body):
         text = "a" * (int(body["prompt"]) * MIB // samples) + ending
-        return [token(text), token("b", "stop"), DONE] if streamed else [answer(text)]
+        script = [token("TEXT"), token("b", "stop"), DONE] if streamed else [answer("TEXT")]
+        return [step.replace("TEXT", text) for step in script]
 
-    serving(script_for)
-    served = []
-    for size in (4, 7, 10, 13, 16, 19, 24):  # In MiB. The peak is at the last that is let through.
-        body = {"prompt": str(size), "stream": streamed, "n": samples}
-        response = small.post(COMPLETIONS, body)
-        served.append(len(response.content) > size * MIB and b'"error"' not in response.content)
-        assert served[-1] or b"limit" in response.content
-    assert served[0]
+    serving(script_for, engine="openai")  # Nothing rewrites its events.
+    sweep(small, stream=streamed, n=samples)
+
+
+def test_so_are_the_values_in_an_event_that_is_passed_on(small, serving):
+    def script_for(body):
+        calls = b'{"index":0},' * (int(body["prompt"]) * MIB // 12)
+        event = b'data: {"choices": [{"delta": {"tool_calls": [%b{}]}}]}\n\n' % calls
+        return [event, token("b", "stop"), DONE]
+
+    serving(script_for, engine="openai")
+    sweep(small, stream=True)
+
+
+def test_so_is_a_context_workers_answer_that_becomes_a_stream(small, serving):
+    for role in ("CONTEXT", "GENERATION"):
+        serving(
+            lambda body: [answer("a" * int(body["prompt"]) * MIB + WIDE)],
+            server_role=role,
+            engine="trtllm",
+        )
+    sweep(small, stream=True)
+
+
+@pytest.mark.parametrize("error", [None, False, 0, "", [], {}])
+def test_an_empty_error_in_a_200_is_none(small, serving, error):
+    serving(lambda _: [json.dumps(json.loads(answer("a")) | {"error": error}, indent=1)])
+    assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == 200
+
+
+def test_a_large_error_in_a_200_is_not_decoded(small, serving):
+    serving(lambda _: [json.dumps({"error": "a" * 24 * MIB + WIDE})])
+    assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == 502
+
+
+@pytest.mark.parametrize(("events", "allowed"), [(20, ()), (600, httpx.RemoteProtocolError)])
+def test_prompt_logprobs_are_counted_for_each_event_that_repeats_them(
+    small, serving, events, allowed
+):
+    prefilled = json.dumps({"meta_info": {"input_token_logprobs": [[-1.5, 1000, None]] * 10_000}})
+    last = 'data: {"meta_info": {"finish_reason": {"type": "stop"}}}\n\n'
+    serving(lambda _: [prefilled], server_role="CONTEXT", engine="sglang")
+    burst = 'data: {"text": "a"}\n\n' * events + last + DONE
+    serving(lambda _: [burst], server_role="GENERATION", engine="sglang")
+    with suppress(allowed):  # A client that falls behind by the whole budget is dropped.
+        response = small.post("/generate", {"text": "a", "stream": True, "return_logprob": True})
+        assert response.text.count("input_token_logprobs") == events + 1
+
+
+@pytest.mark.parametrize(("pieces", "is_served"), [(50, True), (300, False), (1200, False)])
+def test_the_text_for_the_last_event_of_a_tgi_stream_is_counted(small, serving, pieces, is_served):
+    piece = token("a" * 100_000 + WIDE).encode()
+    serving(lambda _: [*repeat(piece, pieces), token("b", "stop"), DONE], engine="sglang")
+    response = small.post("/generate_stream", {"inputs": "a"})
+    last = json.loads(response.content.rpartition(b"data:")[2])
+    if is_served:
+        assert last["generated_text"] == ("a" * 100_000 + WIDE) * pieces + "b"
+    else:
+        assert "error" in last
 
 
 @pytest.mark.parametrize("size", [100_000, MIB])
@@ -215,7 +287,7 @@ def test_an_event_is_counted_however_short_the_read_that_ends_it(small, serving,
     event, has_the_start, measured = token("a" * size + "!"), threading.Event(), threading.Event()
     serving(lambda _: [event[:-10], has_the_start, event[-10:], measured, token("b", "stop"), DONE])
     with open_request(small, "a", stream=True) as sock, sock.makefile("rb") as lines:
-        wait_until(lambda: small.state()["buffered_bytes"] > size)
+        wait_until(lambda: small.state()["buffered_bytes"] > size + SEQUENCE_BYTES)
         has_the_start.set()
         assert any(b"a!" in line for line in lines)
         # It is kept twice: as the stream's first event, and as its text.

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from io import StringIO
 from itertools import zip_longest
 
 import msgspec
@@ -13,6 +12,8 @@ from proxy.fields import encode
 from proxy.prompts import ChatTokenizer
 from proxy.relay.chunks import Json
 from proxy.relay.transcript import Transcript
+
+MAX_TOKEN_CHARACTERS = 1024  # A longer text is no single token, and is costly to tokenize.
 
 
 class Variant(StrEnum):
@@ -31,7 +32,9 @@ class Style:
 
     def guess_id(self, text: str) -> int | None:
         """For engines that tell no token ids."""
-        ids = self.tokenizer.encode(text) if self.tokenizer else []
+        if self.tokenizer is None or len(text) > MAX_TOKEN_CHARACTERS:
+            return None
+        ids = self.tokenizer.encode(text)
         return ids[0] if len(ids) == 1 else None
 
 
@@ -147,7 +150,7 @@ class Stream(Presenter):
 
     def __init__(self, style: Style) -> None:
         self._style = style
-        self._text = StringIO()
+        self._text = bytearray(_escaped(style.prefix))  # TGI's last event repeats all of it.
         self._count = 0
         self._prompt_tokens = style.prompt_tokens
         self._last: _Choice | None = None
@@ -163,16 +166,19 @@ class Stream(Presenter):
         self._count = usage.completion_tokens or self._count + choice.token_count
         self._prompt_tokens = usage.prompt_tokens or self._prompt_tokens
         if self._style.variant is not Variant.NATIVE:
-            self._text.write(choice.text or "")
+            self._text += _escaped(choice.text or "")
         if choice.finish_reason:
             self._last = choice
         return encode(self._event(choice)) if choice.token_count and not self._last else b""
+
+    def held_bytes(self) -> int:
+        return len(self._text)
 
     def ending(self) -> bytes:
         last = self._last or _Choice(finish_reason="stop")
         event = self._event(last)
         if self._style.variant is not Variant.NATIVE:
-            event["generated_text"] = self._style.prefix + self._text.getvalue()
+            event["generated_text"] = msgspec.Raw(b'"' + self._text + b'"')
             if self._style.details:
                 event["details"] = _details(self._count, last.finish_reason, self._prompt_tokens)
         return self.frame(encode(event))
@@ -203,6 +209,11 @@ class Untouched(Presenter):
 
     def ending(self) -> bytes:
         return b""
+
+
+def _escaped(text: str) -> bytes:
+    """As it stands between the quotes in JSON, which may take a quarter of a `str`'s memory."""
+    return encode(text)[1:-1]
 
 
 def _token(token_id: int | None, text: str, logprob: float | None, count: int, prompt: int) -> Json:
