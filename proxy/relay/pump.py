@@ -204,21 +204,22 @@ class Pump:
     def _count_memory(self) -> None:
         """Without room for the transcript a stream still goes on. It only cannot be resumed."""
         self._uncharged = 0
-        buffered = self._scanner.held_bytes + self._outlet.held_bytes()
+        buffered = self._scanner.held_bytes
         if not self._attempt.started:
             buffered += sum(map(len, self._outgoing))
+        needed = buffered + self._outlet.held_bytes()
         kept = self.transcript.held_bytes
         if not (
             kept > max(self._charged, SMALL_BUFFER_BYTES) and self._attempt.job.account.is_greedy
         ):
             try:
-                self._charge(buffered + kept)
+                self._charge(needed + kept)
                 return
             except NoRoom:
                 if kept < buffered:
                     raise
         self.transcript.give_up("the proxy had no memory to keep its text")
-        self._charge(buffered if buffered > SMALL_BUFFER_BYTES else 0)
+        self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 
     def _charge(self, size: int) -> None:
         self._attempt.job.account.hold(size - self._charged)

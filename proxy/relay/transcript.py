@@ -11,11 +11,10 @@ import msgspec
 
 from controlplane.workers import Worker
 from proxy.fields import NULL, SMALL_BYTES, parse_answer
-from proxy.upstream.complaints import MAX_DECODED_BYTES, Complaint
+from proxy.upstream.complaints import Complaint
 from proxy.upstream.faults import Cause, WorkerFault
 
 _FAILED = ("error", "abort")  # Finish reasons.
-_NO_ERROR = (b"null", b"false", b"0", b'""', b"[]", b"{}")  # As an `error` in what went well.
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
@@ -71,16 +70,15 @@ def decode_event(decoder: msgspec.json.Decoder[Any], data: bytes, worker: Worker
     """None for a shape that we do not know, which is no reason to fail the request."""
     try:
         message = decoder.decode(data)
+        complaint = None if message.error is NULL else Complaint.from_field(message.error)
     except (ValueError, RecursionError):
         with suppress(ValueError, RecursionError):
             if _is_object(data, worker):
                 return None
         # `null`, for one, is TensorRT-LLM's last word after a fatal error.
         raise WorkerFault(worker, Cause.ERROR, "sent something that is no JSON object") from None
-    if message.error is not NULL:
-        error = bytes(memoryview(message.error)[:MAX_DECODED_BYTES])
-        if error not in _NO_ERROR:
-            raise Complaint.from_body(None, error).blame(worker)
+    if complaint is not None:
+        raise complaint.blame(worker)
     return message
 
 

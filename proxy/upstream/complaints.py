@@ -1,6 +1,7 @@
 """Reads a worker's error, in any engine's shape, and decides whose fault it is."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
@@ -23,6 +24,11 @@ _BUSY_STATUSES = frozenset({429, 503})
 _KEY_STATUSES = frozenset({401, 403})  # Their messages may quote our key.
 
 
+class _Codes(msgspec.Struct):
+    code: int | None = None
+    status_code: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Complaint:
     status: int
@@ -39,6 +45,18 @@ class Complaint:
         except (ValueError, RecursionError):
             complaint = cls(status or 500, body.decode(errors="replace"))
         return replace(complaint, retry_after=_seconds(retry_after)) if retry_after else complaint
+
+    @classmethod
+    def from_field(cls, error: msgspec.Raw) -> Self | None:
+        """From the `error` inside a 200. None if it is empty, as it may be in a success."""
+        if len(error) <= MAX_DECODED_BYTES:
+            value = msgspec.json.decode(error)
+            return cls.from_json(value) if value else None
+        codes = _Codes()
+        with suppress(msgspec.ValidationError):
+            codes = msgspec.json.decode(error, type=_Codes)
+        start = bytes(memoryview(error)[:MAX_DECODED_BYTES])
+        return cls.from_body(codes.code or codes.status_code, start)
 
     @classmethod
     def from_json(cls, error: Any, status: int | None = None) -> Self:

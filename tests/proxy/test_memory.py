@@ -245,15 +245,16 @@ def test_so_is_a_context_workers_answer_that_becomes_a_stream(small, serving):
     sweep(small, stream=True)
 
 
-@pytest.mark.parametrize("error", [None, False, 0, "", [], {}])
+@pytest.mark.parametrize("error", ["null", "false", "0.0", '""', "[ ]", "{ }"])
 def test_an_empty_error_in_a_200_is_none(small, serving, error):
-    serving(lambda _: [json.dumps(json.loads(answer("a")) | {"error": error}, indent=1)])
+    serving(lambda _: [f'{{"error": {error}, {answer("a")[1:]}'])
     assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == 200
 
 
-def test_a_large_error_in_a_200_is_not_decoded(small, serving):
-    serving(lambda _: [json.dumps({"error": "a" * 24 * MIB + WIDE})])
-    assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == 502
+@pytest.mark.parametrize(("code", "status"), [(400, 400), (429, 429), ("broken", 502)])
+def test_a_large_error_in_a_200_is_read_only_for_its_code(small, serving, code, status):
+    serving(lambda _: [json.dumps({"error": {"message": "a" * 24 * MIB + WIDE, "code": code}})])
+    assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == status
 
 
 @pytest.mark.parametrize(("events", "allowed"), [(20, ()), (600, httpx.RemoteProtocolError)])
@@ -270,16 +271,21 @@ def test_prompt_logprobs_are_counted_for_each_event_that_repeats_them(
         assert response.text.count("input_token_logprobs") == events + 1
 
 
-@pytest.mark.parametrize(("pieces", "is_served"), [(50, True), (300, False), (1200, False)])
-def test_the_text_for_the_last_event_of_a_tgi_stream_is_counted(small, serving, pieces, is_served):
-    piece = token("a" * 100_000 + WIDE).encode()
+@pytest.mark.parametrize("pieces", [50, 300, 1200])
+def test_the_text_for_the_last_event_of_a_tgi_stream_is_counted(small, serving, pieces):
+    text = "a" * 100_000 + WIDE
+    piece = token(text).encode()
     serving(lambda _: [*repeat(piece, pieces), token("b", "stop"), DONE], engine="sglang")
-    response = small.post("/generate_stream", {"inputs": "a"})
-    last = json.loads(response.content.rpartition(b"data:")[2])
-    if is_served:
-        assert last["generated_text"] == ("a" * 100_000 + WIDE) * pieces + "b"
+
+    def last_event():
+        response = small.post("/generate_stream", {"inputs": "a"})
+        return json.loads(response.content.rpartition(b"data:")[2])
+
+    if pieces == 50:
+        assert last_event()["generated_text"] == text * pieces + "b"
     else:
-        assert "error" in last
+        with suppress(httpx.RemoteProtocolError):  # With the budget full, a slow reader is dropped.
+            assert "error" in last_event()
 
 
 @pytest.mark.parametrize("size", [100_000, MIB])

@@ -150,7 +150,9 @@ class Stream(Presenter):
 
     def __init__(self, style: Style) -> None:
         self._style = style
-        self._text = bytearray(_escaped(style.prefix))  # TGI's last event repeats all of it.
+        self._text = bytearray()  # TGI's last event repeats all of it.
+        if style.variant is not Variant.NATIVE:
+            self._text += _escaped(style.prefix)
         self._count = 0
         self._prompt_tokens = style.prompt_tokens
         self._last: _Choice | None = None
