@@ -126,8 +126,8 @@ class Pump:
     def _take(self, event: bytes) -> None:
         if len(event) > SMALL_BUFFER_BYTES:
             self._uncharged += len(event)  # The read that ended it may have been short.
-            if len(event) > SMALL_BYTES:  # Its data and its text are kept while it is decoded.
-                self._attempt.job.account.afford(2 * len(event) + outline.decoded_size(event))
+            if len(event) > SMALL_BYTES:
+                self._afford_copies(event)
         data = data_of(event)
         if data == DONE:
             self._over = True
@@ -146,6 +146,13 @@ class Pump:
                 self._outgoing.append(event + b"\n\n")
         elif event.lstrip(b"\n").startswith(b":"):
             self._pass_comment(event)
+
+    def _afford_copies(self, event: bytes) -> None:
+        """Two, for its data and for what is sent, and whatever decoding it takes."""
+        account, copies = self._attempt.job.account, 2 * len(event)
+        account.afford(copies)  # Measuring the rest takes as much.
+        measure = outline.decoded_size if self._rewrites else self.transcript.size_of_noting
+        account.afford(copies + measure(data_of(event)))
 
     def _pass_comment(self, comment: bytes) -> None:
         if self._attempt.started:

@@ -43,6 +43,9 @@ class ResponsesTranscript(Transcript):
     def give_up(self, why: str) -> None:
         self.response = b"{}"
 
+    def size_of_noting(self, data: bytes) -> int:
+        return len(data)  # The response may be copied.
+
     def note(self, data: bytes) -> bool:
         event: _Event | None = decode_event(_EVENT, data, self.worker)
         if event is None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from controlplane.workers import Worker
+from proxy import outline
 from proxy.fields import NULL, SMALL_BYTES, parse_answer
 from proxy.upstream.complaints import Complaint
 from proxy.upstream.faults import Cause, WorkerFault
@@ -48,6 +49,10 @@ class Transcript:
     def check_whole(cls, worker: Worker, body: bytes) -> int | None:
         """Raise if a reply that was not streamed is an error. Gives its count of cached tokens."""
         return None
+
+    def size_of_noting(self, data: bytes) -> int:
+        """About the most memory that `note` takes. Fields that it skips, as logprobs, take none."""
+        return 0
 
     def note(self, data: bytes) -> bool:
         """Take one event's data, and say whether it has output. Raises if it is an error."""
@@ -124,6 +129,18 @@ class _Chunk(msgspec.Struct, gc=False):
     error: msgspec.Raw = NULL
 
 
+class _Output(msgspec.Struct, gc=False):
+    """The fields of a `_Choice` that may be large."""
+
+    text: msgspec.Raw = NULL
+    delta: msgspec.Raw = NULL
+    token_ids: msgspec.Raw = NULL
+
+
+class _Outputs(msgspec.Struct, gc=False):
+    choices: list[_Output] = []
+
+
 class _Ending(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
@@ -180,6 +197,14 @@ class OpenAiTranscript(Transcript):
     def give_up(self, why: str) -> None:
         super().give_up(why)
         self.first, self.token_ids, self._text = b"{}", array("q"), bytearray()
+
+    def size_of_noting(self, data: bytes) -> int:
+        try:
+            choices = msgspec.json.decode(data, type=_Outputs).choices
+        except (ValueError, RecursionError):
+            return outline.decoded_size(data)
+        fields = (field for choice in choices for field in msgspec.structs.astuple(choice))
+        return sum(outline.decoded_size(bytes(field)) for field in fields)
 
     def note(self, data: bytes) -> bool:
         chunk: _Chunk | None = decode_event(_CHUNK, data, self.worker)
@@ -268,7 +293,7 @@ class NativeTranscript(Transcript):
 class _LightLlmEvent(msgspec.Struct, gc=False):
     finished: bool = False
     finish_reason: str | None = None
-    generated_text: str | None = None  # TGI's last event has all of it.
+    generated_text: msgspec.Raw = NULL  # TGI's last event has all of it.
     error: msgspec.Raw = NULL
 
 
@@ -284,5 +309,5 @@ class LightLlmTranscript(Transcript):
         if event := decode_event(_LIGHTLLM_EVENT, data, self.worker):
             if event.finish_reason in _FAILED:
                 raise _failed(self.worker, event.finish_reason)
-            self.finished = event.finished or event.generated_text is not None
+            self.finished = event.finished or event.generated_text != NULL
         return True
