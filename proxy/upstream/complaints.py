@@ -49,11 +49,11 @@ class Complaint:
     @classmethod
     def from_field(cls, error: msgspec.Raw) -> Self | None:
         """From the `error` inside a 200. None if it is empty, as it may be in a success."""
-        if len(error) <= MAX_DECODED_BYTES:
-            value = msgspec.json.decode(error)
-            return cls.from_json(value) if value else None
         codes = _Codes()
-        with suppress(msgspec.ValidationError):
+        with suppress(ValueError, RecursionError):  # What cannot be decoded is an error still.
+            if len(error) <= MAX_DECODED_BYTES:
+                value = msgspec.json.decode(error)
+                return cls.from_json(value) if value else None
             codes = msgspec.json.decode(error, type=_Codes)
         start = bytes(memoryview(error)[:MAX_DECODED_BYTES])
         return cls.from_body(codes.code or codes.status_code, start)

@@ -257,6 +257,12 @@ def test_a_large_error_in_a_200_is_read_only_for_its_code(small, serving, code, 
     assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == status
 
 
+@pytest.mark.parametrize("size", [10, 200_000, MIB])
+def test_an_error_in_a_200_that_cannot_be_decoded_is_still_an_error(small, serving, size):
+    serving(lambda _: [b'{"error": {"message": "\xff%b"}}' % (b"a" * size)])
+    assert small.post(COMPLETIONS, {"prompt": "a"}).status_code == 502
+
+
 @pytest.mark.parametrize(("events", "allowed"), [(20, ()), (600, httpx.RemoteProtocolError)])
 def test_prompt_logprobs_are_counted_for_each_event_that_repeats_them(
     small, serving, events, allowed
@@ -284,7 +290,8 @@ def test_the_text_for_the_last_event_of_a_tgi_stream_is_counted(small, serving, 
     if pieces == 50:
         assert last_event()["generated_text"] == text * pieces + "b"
     else:
-        with suppress(httpx.RemoteProtocolError):  # With the budget full, a slow reader is dropped.
+        fills_budget = pieces * len(text) > BUDGET  # Then a slow reader is dropped.
+        with suppress(httpx.RemoteProtocolError if fills_budget else ()):
             assert "error" in last_event()
 
 
