@@ -75,14 +75,13 @@ def decode_event(decoder: msgspec.json.Decoder[Any], data: bytes, worker: Worker
     """None for a shape that we do not know, which is no reason to fail the request."""
     try:
         message = decoder.decode(data)
-        complaint = None if message.error is NULL else Complaint.from_field(message.error)
     except (ValueError, RecursionError):
         with suppress(ValueError, RecursionError):
             if _is_object(data, worker):
                 return None
         # `null`, for one, is TensorRT-LLM's last word after a fatal error.
         raise WorkerFault(worker, Cause.ERROR, "sent something that is no JSON object") from None
-    if complaint is not None:
+    if message.error is not NULL and (complaint := Complaint.from_field(message.error)):
         raise complaint.blame(worker)
     return message
 
