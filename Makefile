@@ -57,7 +57,7 @@ bench-routing: setup ## TTFT and cache hits; TRACE=path adds a trace in Mooncake
 	$(BIN)/python -m benchmarks.routing replay $(if $(TRACE),--trace "$(TRACE)") --plot $(RESULTS)/routing.png
 
 docs: .venv/.dev ## Write the flags into docs/configuration.md
-	$(BIN)/python -m tests.dropin.reference
+	$(BIN)/python -m tests.muster.reference
 
 lock: .venv/.dev ## Pin what pyproject.toml asks for; ARGS=--upgrade moves existing pins
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \

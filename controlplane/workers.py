@@ -6,10 +6,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from controlplane.capabilities import Engine
+
 
 class Role(StrEnum):
-    CONTEXT = "context"
-    GENERATION = "generation"
+    """Records, flags, headers and labels have TensorRT-LLM's words for prefill and decode."""
+
+    PREFILL = CONTEXT = "context"
+    DECODE = GENERATION = "generation"
     AGGREGATED = "aggregated"
 
     @classmethod
@@ -17,14 +21,6 @@ class Role(StrEnum):
         """Accept any letter case, and the names that SGLang and vLLM users know."""
         name = name.strip().lower()
         return cls({"prefill": "context", "decode": "generation"}.get(name, name))
-
-
-class Engine(StrEnum):
-    TRTLLM = "trtllm"
-    SGLANG = "sglang"
-    VLLM = "vllm"
-    LIGHTLLM = "lightllm"
-    OPENAI = "openai"
 
 
 class State(StrEnum):
@@ -54,7 +50,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     source: Source = Source.AGENT
     version: str = ""  # The engine's.
     pairing: str = ""  # Workers of one engine exchange KV blocks only if this is equal.
-    bootstrap_port: int | None = None  # Where a dual-dispatch context worker awaits its partner.
+    bootstrap_port: int | None = None  # Where a dual-dispatch prefill worker awaits its partner.
     dp_ranks: int = 1
     tokenizer: str | None = None  # A folder or a hub name; the model's name is the fallback.
     max_model_len: int | None = None

@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Self, TypeVar
 
 from proxy.descriptors import ORDINARY_REQUEST, Descriptors
-from proxy.errors import NoRoom
+from proxy.protocol.errors import NoRoom
 
 T = TypeVar("T")
 

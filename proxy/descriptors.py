@@ -4,7 +4,7 @@ import os
 import resource
 from collections.abc import Callable
 
-from proxy.errors import NoRoom
+from proxy.protocol.errors import NoRoom
 
 # For feeds, etcd and the admin port to grow into between two measurements.
 SLACK = 16

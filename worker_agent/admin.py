@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.exposition import metrics_route
 from controlplane.feeds.cache import CACHE_FEED_PATH
+from controlplane.net.exposition import metrics_route
 from controlplane.store import StoreRefusal
 from worker_agent.agent import Agent
 

@@ -10,20 +10,20 @@ from typing import NoReturn
 import httpx
 import msgspec
 
-from controlplane import parking
 from controlplane.backoff import Backoff
-from controlplane.detection import Facts
-from controlplane.detection.facts import sources_by_rank
-from controlplane.drain import ORDER_WAIT, last_of_their_role, until_unused
+from controlplane.detection import EngineInfo
+from controlplane.detection.info import sources_by_rank
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.kv_events import CacheRelay
-from controlplane.registration import Registration
-from controlplane.roster import read_roster
-from controlplane.serving import advertised_host, is_loopback
+from controlplane.net.serving import advertised_host, is_loopback
+from controlplane.net.urls import authority, host_and_port
+from controlplane.registry import parking
+from controlplane.registry.drain import ORDER_WAIT, last_of_their_role, until_unused
+from controlplane.registry.registration import Registration
+from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError
 from controlplane.store.persistence import persist
 from controlplane.tasks import alongside, race
-from controlplane.urls import authority, host_and_port
 from controlplane.workers import State, Worker
 from worker_agent.duty import Duty
 from worker_agent.engine import EngineLink, Found, OpenOutlook
@@ -138,7 +138,7 @@ class Agent:
         log.warning("Withdrawing %s: %s", worker.id, reason)
         await registration.withdraw(str(reason))
 
-    def _corrected(self, facts: Facts) -> Facts:
+    def _corrected(self, facts: EngineInfo) -> EngineInfo:
         settings = self._settings
         facts = msgspec.structs.replace(facts, **settings.overrides)
         if endpoint := settings.kv_events_endpoint:

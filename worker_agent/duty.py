@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 from typing import NoReturn
 
-from controlplane.drain import AWAITING_STORE, DrainStatus, until_idle
-from controlplane.registration import Registration
+from controlplane.registry.drain import AWAITING_STORE, DrainStatus, until_idle
+from controlplane.registry.registration import Registration
 from controlplane.tasks import alongside
 from controlplane.workers import State
 from worker_agent.engine import OpenOutlook

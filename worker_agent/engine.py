@@ -7,8 +7,8 @@ from typing import Protocol
 
 from starlette.routing import BaseRoute
 
-from controlplane.detection import Facts
-from controlplane.outlook import Outlook
+from controlplane.detection import EngineInfo
+from controlplane.registry.outlook import Outlook
 
 # Opens a view of the cluster's load. It is dear, so an agent keeps one only while it has a need.
 OpenOutlook = Callable[[], AbstractAsyncContextManager[Outlook]]
@@ -19,7 +19,7 @@ class Found:
     """An engine that is ready for requests."""
 
     url: str  # As the agent reaches it.
-    facts: Facts
+    facts: EngineInfo
 
 
 class EngineLink(Protocol):

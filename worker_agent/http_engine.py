@@ -10,14 +10,14 @@ from contextlib import suppress
 import httpx
 from starlette.routing import BaseRoute
 
-from controlplane import health
 from controlplane.backoff import Backoff
+from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError, NoAnswer, detect
-from controlplane.health import Answer, Finding
-from controlplane.probes import Prober
+from controlplane.health import rules as health
+from controlplane.health.probes import Prober
+from controlplane.health.rules import Finding, ProbeResult
+from controlplane.health.witness import Witnesses
 from controlplane.tasks import race
-from controlplane.witness import Witnesses
-from controlplane.workers import Engine
 from worker_agent.engine import Found, OpenOutlook
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class HttpEngine:
 
     async def _find(self) -> Found:
         with Prober(self._url, self._api_key) as prober:
-            if await prober.ask(TIMING.timeout) is not Answer.WELL:
+            if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
                 raise NoAnswer(f"{self._url}: {prober.finding}")
         return Found(self._url, await detect(self._client, self._url, self._engine))
 
@@ -76,9 +76,9 @@ class HttpEngine:
                 seen = await self._witnesses.examine(
                     prober, worker_id, TIMING.timeout, suspect=False
                 )
-                if seen.finding.answer is Answer.REFUSED:
+                if seen.finding.answer is ProbeResult.REFUSED:
                     return str(seen.finding)
-                ailing = seen.own.answer is not Answer.WELL
+                ailing = seen.own.answer is not ProbeResult.WELL
                 if ailing and (verdict := await self._judge(prober, worker_id)):
                     return str(verdict)
                 await prober.rest(TIMING.interval)
@@ -93,9 +93,9 @@ class HttpEngine:
                 seen = await self._witnesses.examine(
                     prober, worker_id, TIMING.timeout, suspect=True
                 )
-                if seen.own.answer is Answer.WELL:
+                if seen.own.answer is ProbeResult.WELL:
                     return None
-                if seen.finding.answer is Answer.WELL and not overruled:
+                if seen.finding.answer is ProbeResult.WELL and not overruled:
                     log.warning("Proxies reach the engine, although from here %s", seen.own)
                     overruled = True
                 # Only a monitor can see whether the others are silent too, so it rules first.

@@ -12,15 +12,15 @@ from typing import NoReturn
 
 import httpx
 
-from controlplane.activity import Activity
-from controlplane.detection import Facts
-from controlplane.health import Answer, Timing
+from controlplane.capabilities import Engine
+from controlplane.detection import EngineInfo
+from controlplane.feeds.activity import Activity
+from controlplane.health.probes import Prober
+from controlplane.health.rules import ProbeResult, Timing
 from controlplane.kv_events import CacheRelay, read_trtllm_events
 from controlplane.kv_events.subscriber import read_zmq_events
-from controlplane.probes import Prober
+from controlplane.net.urls import host_and_port
 from controlplane.tasks import Pulse, alongside, race
-from controlplane.urls import host_and_port
-from controlplane.workers import Engine
 from worker_agent.engine import Found, OpenOutlook
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _VIGIL = Timing(interval=0.5)  # No engine restarts so fast that it would never be seen to refuse.
 
 
-def has_events(facts: Facts) -> bool:
+def has_events(facts: EngineInfo) -> bool:
     """Whether it may have: TensorRT-LLM does not say, and shows only by sending some."""
     return facts.engine is Engine.TRTLLM or bool(facts.event_sources)
 
@@ -80,7 +80,7 @@ class EventReader:
     async def _ends_before_it_returns(self, url: str) -> bool:
         with Prober(url, self._api_key) as prober:
             while self._serving is None:
-                if await prober.ask(_VIGIL.timeout) is Answer.REFUSED:
+                if await prober.ask(_VIGIL.timeout) is ProbeResult.REFUSED:
                     return True
                 await prober.rest(_VIGIL.interval)
         return False

@@ -5,8 +5,8 @@ import logging
 
 from starlette.applications import Starlette
 
-from controlplane import serving
-from controlplane.outlook import Lookout
+from controlplane.net import serving
+from controlplane.registry.outlook import Lookout
 from controlplane.store import StoreSettings, connect
 from controlplane.tasks import Job, alongside, race
 from worker_agent.admin import Admin

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from controlplane.drain import DRAIN_TIMEOUT
-from controlplane.workers import Engine, Role
+from controlplane.capabilities import Engine
+from controlplane.registry.drain import DRAIN_TIMEOUT
+from controlplane.workers import Role
 from worker_agent.lightllm.settings import BridgeSettings
 
 
@@ -23,7 +24,7 @@ class AgentSettings:
     bridge: BridgeSettings | None = None  # For a LightLLM prefill or decode worker.
 
     role: Role | None = None
-    overrides: Mapping[str, object] = field(default_factory=dict)  # Of `Facts`, by field.
+    overrides: Mapping[str, object] = field(default_factory=dict)  # Of `EngineInfo`, by field.
     labels: Mapping[str, str] = field(default_factory=dict)
 
     kv_events: bool = True

@@ -10,17 +10,17 @@ from statistics import median
 import msgspec
 
 from benchmarks.routing.report import header, row
-from controlplane.blocks import block_keys
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
 from controlplane.feeds.load import Pace
-from controlplane.view import Update
+from controlplane.registry.view import Update
+from controlplane.tokens.blocks import block_keys
 from controlplane.workers import Role, Worker
 from devengine import SIMULATED_TOKENIZER
 from devengine.simulated import WORDS
 from proxy.prompts import load_tokenizer
 from proxy.prompts.tokenizer import read_prompt
-from proxy.routing.asks import Ask, Prompt
 from proxy.routing.bookings import Placement
+from proxy.routing.requests import Prompt, RoutingRequest
 from proxy.routing.router import Router
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
 
@@ -58,7 +58,7 @@ class _Cluster:
     def join(self, pairs: range):
         """One update for each worker, as when they register one by one."""
         for pair in pairs:
-            for role in (Role.CONTEXT, Role.GENERATION):
+            for role in (Role.PREFILL, Role.DECODE):
                 worker = Worker(id=f"{role}-{pair}", url="", role=role)
                 self.router.apply(Update(revision=1, workers=(worker,)))
 
@@ -74,16 +74,16 @@ class _Cluster:
     def _chat(self, pair: int, number: int) -> bytes:
         return self._system + Random(f"{pair}/{number}").randbytes(CHAT_BLOCKS * BLOCK_BYTES)
 
-    def next_turn(self) -> Ask:
+    def next_turn(self) -> RoutingRequest:
         """A cached chat and a little more. Its keys are ready, as a known chat's are."""
         pair = self.random.randrange(self._pairs)
         chat = self._chat(pair, self.random.randrange(BLOCKS_PER_WORKER // CHAT_BLOCKS))
         packed = chat + self.random.randbytes(TURN_BLOCKS * BLOCK_BYTES)
         prompt = Prompt(len(packed) // 4, packed)
         prompt.keys(BLOCK_TOKENS)
-        return Ask({}, prompt=prompt)
+        return RoutingRequest({}, prompt=prompt)
 
-    def serve(self, ask: Ask) -> Placement:
+    def serve(self, ask: RoutingRequest) -> Placement:
         placement = self.router.place("", ask)
         placement.release()
         return placement
@@ -113,7 +113,7 @@ def _pool_figures(workers: int) -> list[int]:
     joining = _microseconds(lambda: cluster.join(range(workers, workers + 100)))
 
     plain = _Cluster(workers, PolicyName.ROUND_ROBIN)
-    round_robin = _median_of(plain.serve, (Ask({}) for _ in range(SAMPLES)))
+    round_robin = _median_of(plain.serve, (RoutingRequest({}) for _ in range(SAMPLES)))
     per_block = round(memory / workers / BLOCKS_PER_WORKER)
     steps = [_scheduling_step(workers, queued) for queued in (50, 5000)]
     return [decision, found, round_robin, per_block, *steps, round(joining / 1000)]
@@ -127,7 +127,7 @@ def _scheduling_step(workers: int, queued: int) -> int:
 
     def arrive():
         tokens = cluster.random.randrange(500, 1500)
-        ask = Ask({}, prompt=Prompt(tokens, cluster.random.randbytes(4 * tokens)))
+        ask = RoutingRequest({}, prompt=Prompt(tokens, cluster.random.randbytes(4 * tokens)))
         placed = cluster.router.place("", ask)
         if isinstance(placed, Placement) or placed.outcome:
             running.append(getattr(placed, "outcome", placed))

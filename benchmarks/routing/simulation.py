@@ -16,11 +16,11 @@ from benchmarks.routing.outcomes import Outcome
 from benchmarks.routing.workloads import BLOCK_TOKENS, LruCache, Request, Workload
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
 from controlplane.feeds.load import LoadReport
-from controlplane.view import Update
+from controlplane.registry.view import Update
 from controlplane.workers import Role, Worker
 from proxy.routing import sharing
-from proxy.routing.asks import Ask, Prompt
 from proxy.routing.bookings import Placement
+from proxy.routing.requests import Prompt, RoutingRequest
 from proxy.routing.router import Router
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
 
@@ -177,10 +177,10 @@ class Simulation:
         self.engines = {f"c{n}": _Engine(f"c{n}", speed, self) for n, speed in speeds}
         capacity = workload.cache_blocks * BLOCK_TOKENS
         workers = [
-            Worker(id=name, url="", role=Role.CONTEXT, cache_tokens=capacity)
+            Worker(id=name, url="", role=Role.PREFILL, cache_tokens=capacity)
             for name in self.engines
         ]
-        workers.append(Worker(id="g", url="", role=Role.GENERATION))
+        workers.append(Worker(id="g", url="", role=Role.DECODE))
         for replica in self.replicas:
             replica.router.apply(Update(revision=1, workers=tuple(workers)))
             if shared_load:
@@ -200,7 +200,7 @@ class Simulation:
 
     def _arrive(self, replica: _Replica, request: Request):
         send = partial(self._send, request, self.timeline.now)
-        placed = replica.router.place("", Ask({}, prompt=_TracePrompt(request)))
+        placed = replica.router.place("", RoutingRequest({}, prompt=_TracePrompt(request)))
         if isinstance(placed, Placement):
             send(placed)
         elif placed.outcome is not None:
@@ -211,8 +211,8 @@ class Simulation:
     def _send(self, request: Request, arrived: float, placement: Placement):
         def answer(cached_tokens: int):
             self.ttfts.append(self.timeline.now - arrived)
-            placement.context.prefilled(cached_tokens)
+            placement.prefill.prefilled(cached_tokens)
             placement.release()
 
-        engine = self.engines[placement.context.worker.id]
+        engine = self.engines[placement.prefill.worker.id]
         self.timeline.after_hop(partial(engine.receive, request, answer))

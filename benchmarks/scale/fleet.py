@@ -20,13 +20,14 @@ from starlette.routing import Route
 
 from benchmarks.overhead import workers
 from benchmarks.overhead.routers import BOOTSTRAP_PORT
+from controlplane.capabilities import Engine
 from controlplane.feeds import Feed
 from controlplane.feeds.cache import CacheChanges, RankChanges
-from controlplane.registration import Registration
-from controlplane.serving import bind, http_url, serve
+from controlplane.net.serving import bind, http_url, serve
+from controlplane.registry.registration import Registration
 from controlplane.store import EtcdSettings, connect
 from controlplane.tasks import alongside
-from controlplane.workers import Engine, Role, Worker
+from controlplane.workers import Role, Worker
 from devengine import SIMULATED_TOKENIZER
 from tests.harness import eventually
 
@@ -52,7 +53,7 @@ class Cache:
 
 class _Engine(workers.Worker):
     def __init__(self, role: Role, token_interval: float, on_prefill: Callable[[str], None]):
-        super().__init__("prefill" if role is Role.CONTEXT else "decode")
+        super().__init__("prefill" if role is Role.PREFILL else "decode")
         self.token_interval = token_interval
         self._on_prefill = on_prefill
 
@@ -134,7 +135,7 @@ def main(etcd: str, count: int, model: str, token_interval: float) -> None:
         raise click.ClickException(f"a healthy worker was evicted: {eviction.reason}")
 
     async def run() -> None:
-        fleet, roles = Fleet(etcd, model, token_interval), (Role.CONTEXT, Role.GENERATION)
+        fleet, roles = Fleet(etcd, model, token_interval), (Role.PREFILL, Role.DECODE)
         turn = asyncio.Semaphore(AT_ONCE)
         async with alongside(*(live(fleet, roles[number % 2], turn) for number in range(count))):
             await fleet.serve_feeds()

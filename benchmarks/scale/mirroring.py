@@ -5,9 +5,9 @@ import tracemalloc
 from collections.abc import Iterable, Iterator
 
 from benchmarks.scale.figures import Figure
-from controlplane.blocks import pack_tokens
 from controlplane.kv_events.events import Stored
 from controlplane.kv_events.mirror import Mirror
+from controlplane.tokens.blocks import pack_tokens
 
 PROMPT_TOKENS = 2048
 PAGES = 200_000

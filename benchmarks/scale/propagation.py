@@ -15,11 +15,11 @@ from benchmarks.overhead.requests import Request, Writer
 from benchmarks.scale.figures import Figure
 from benchmarks.scale.fleet import BLOCK_TOKENS, Fleet
 from benchmarks.scale.stage import Stage, wait_for_caches
-from controlplane.blocks import block_keys, pack_tokens
 from controlplane.feeds.cache import pack_keys
 from controlplane.feeds.load import ClusterLoad, LoadReport
+from controlplane.registry.view import Replica
 from controlplane.tasks import alongside
-from controlplane.view import Replica
+from controlplane.tokens.blocks import block_keys, pack_tokens
 from controlplane.workers import Role
 from devengine.simulated import prompt_ids
 from tests.harness import Proxy
@@ -124,7 +124,7 @@ async def _visit(
     fleet: Fleet, writer: Writer, clients: list[Client], departures: Departures
 ) -> tuple[float, float]:
     newcomer = Newcomer(writer, len(clients))
-    async with fleet.member(Role.CONTEXT, newcomer.cached, newcomer.note_prefill) as registration:
+    async with fleet.member(Role.PREFILL, newcomer.cached, newcomer.note_prefill) as registration:
         began = time.perf_counter()
         async with alongside(registration.run()):
             join = await newcomer.seconds_to_reach(clients, began)

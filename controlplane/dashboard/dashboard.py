@@ -17,12 +17,12 @@ from controlplane.dashboard.drains import Drains
 from controlplane.dashboard.page import page_routes
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, Series
 from controlplane.dashboard.trial import Trial, TrialError, run_trial
-from controlplane.drain import DrainError, Operator, last_of_their_role
-from controlplane.figures import FIGURES_PATH, Figures
+from controlplane.feeds.figures import FIGURES_PATH, Figures
 from controlplane.monitor import Monitor
+from controlplane.net.serving import control_client
 from controlplane.overview import Overview, gather
 from controlplane.overview.readings import ask_all
-from controlplane.serving import control_client
+from controlplane.registry.drain import DrainError, Operator, last_of_their_role
 from controlplane.store import Store, StoreError
 from controlplane.workers import Worker
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from controlplane.drain import DRAIN_TIMEOUT, DrainError, Operator
+from controlplane.registry.drain import DRAIN_TIMEOUT, DrainError, Operator
 from controlplane.store import StoreError
 from controlplane.workers import Worker
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from controlplane.figures import Figures
+from controlplane.feeds.figures import Figures
 
 SAMPLE_SECONDS = 2.0
 SPAN_SECONDS = 600.0  # Enough to see an incident begin. Prometheus is for anything older.

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import httpx
 import msgspec
 
-from controlplane.serving import control_client
+from controlplane.net.serving import control_client
 
 TRIAL_TOKENS = 64  # Enough to see that the answer makes sense.
 TRIAL_SECONDS = 120.0  # Room for a model that runs on a CPU.

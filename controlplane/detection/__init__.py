@@ -2,12 +2,15 @@
 
 import httpx
 
+from controlplane.capabilities import Engine
 from controlplane.detection import lightllm, sglang, trtllm, vllm
-from controlplane.detection.facts import DetectionError, EventSource, Facts, NoAnswer
+from controlplane.detection.info import DetectionError, EngineInfo, EventSource, NoAnswer
 from controlplane.detection.server import Server
-from controlplane.workers import Engine, Role
+from controlplane.workers import Role
 
-__all__ = ["DetectionError", "EventSource", "Facts", "NoAnswer", "detect"]
+Facts = EngineInfo  # Its name in release 0.1.0.
+
+__all__ = ["DetectionError", "EngineInfo", "EventSource", "Facts", "NoAnswer", "detect"]
 
 _ENGINES = {
     Engine.VLLM: vllm,
@@ -17,12 +20,12 @@ _ENGINES = {
 }
 
 
-async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = None) -> Facts:
+async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = None) -> EngineInfo:
     """Ask the server at `url` about itself. Raises `NoAnswer` if asking again may help."""
     server = Server(client, url)
     card = await server.model_card()
     engine = engine or await _identify(server)
-    facts = Facts(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
+    facts = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
     if engine in _ENGINES:
         facts = await _ENGINES[engine].describe(server, facts)
     return facts

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from controlplane.detection.facts import DetectionError, Facts
+from controlplane.detection.info import DetectionError, EngineInfo
 from controlplane.detection.server import Server
 
 
@@ -21,7 +21,7 @@ async def recognize(server: Server) -> bool:
     return await server.json("/get_model_name", _ModelName) is not None
 
 
-async def describe(server: Server, facts: Facts) -> Facts:
+async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
     await server.body("/readiness")  # A master is healthy long before it has workers.
     named = await server.json("/get_model_name", _ModelName)
     arguments = await server.json("/get_server_info", _StartArguments) or _StartArguments()

@@ -5,7 +5,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from controlplane.detection.facts import DetectionError, NoAnswer
+from controlplane.detection.info import DetectionError, NoAnswer
 
 T = TypeVar("T")
 

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from controlplane.detection.facts import DetectionError, EventSource, Facts, sources_by_rank
+from controlplane.detection.info import DetectionError, EngineInfo, EventSource, sources_by_rank
 from controlplane.detection.server import Server
-from controlplane.urls import authority
+from controlplane.net.urls import authority
 from controlplane.workers import Role
 
-_ROLES = {"prefill": Role.CONTEXT, "decode": Role.GENERATION, "null": Role.AGGREGATED}
+_ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "null": Role.AGGREGATED}
 
 
 class _Publisher(msgspec.Struct):
@@ -48,7 +48,7 @@ async def recognize(server: Server) -> bool:
     return card.owned_by == "sglang" or await _server_info(server) is not None
 
 
-async def describe(server: Server, facts: Facts) -> Facts:
+async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
     info = await _server_info(server)
     if info is None:
         raise DetectionError(f"{server.url} gives no SGLang server info: check --url and --engine")
@@ -62,7 +62,7 @@ async def describe(server: Server, facts: Facts) -> Facts:
         model=info.served_model_name or facts.model or info.model_path or "",
         version=info.version or "",
         pairing=_pairing(info),
-        bootstrap_port=info.disaggregation_bootstrap_port if role is Role.CONTEXT else None,
+        bootstrap_port=info.disaggregation_bootstrap_port if role is Role.PREFILL else None,
         dp_ranks=ranks,
         tokenizer=info.tokenizer_path or info.model_path,
         max_model_len=facts.max_model_len or info.context_length,

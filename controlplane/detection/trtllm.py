@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from controlplane.detection.facts import Facts
+from controlplane.detection.info import EngineInfo
 from controlplane.detection.server import Server
 
 
@@ -24,7 +24,7 @@ async def recognize(server: Server) -> bool:
     return card.owned_by == "tensorrt_llm" or await server_info(server) is not None
 
 
-async def describe(server: Server, facts: Facts) -> Facts:
+async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
     # Pairing stays empty, so that workers with agents pair with those that register themselves.
     info = await server_info(server)
     role = None if info and info.disaggregated_params else facts.role

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from controlplane.detection.facts import EventSource, Facts
+from controlplane.detection.info import EngineInfo, EventSource
 from controlplane.detection.server import Server
 
 _CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)  # One for each rank.
@@ -22,7 +22,7 @@ async def recognize(server: Server) -> bool:
     return (await server.model_card()).owned_by == "vllm"
 
 
-async def describe(server: Server, facts: Facts) -> Facts:
+async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
     version = await server.version()
     metrics = (await server.body("/metrics")).decode(errors="replace")
     caches = _CACHE_CONFIG.findall(metrics)

@@ -14,7 +14,7 @@ import httpx
 
 from controlplane.backoff import Backoff
 from controlplane.feeds import wire
-from controlplane.serving import tls_context
+from controlplane.net.serving import tls_context
 
 log = logging.getLogger(__name__)
 

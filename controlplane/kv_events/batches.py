@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from controlplane.blocks import pack_tokens, root_key
+from controlplane.capabilities import Engine
 from controlplane.kv_events.events import (
     Cleared,
     EngineHash,
@@ -14,7 +14,7 @@ from controlplane.kv_events.events import (
     Removed,
     Stored,
 )
-from controlplane.workers import Engine
+from controlplane.tokens.blocks import pack_tokens, root_key
 
 # Events are decoded one at a time, since their Python objects can take 70 times the bytes.
 MAX_EVENTS = 1 << 20  # In one batch: with pages of one token, a step that stores a million.

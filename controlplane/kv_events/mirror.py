@@ -5,9 +5,9 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from controlplane.blocks import TOKEN_BYTES, block_keys
 from controlplane.feeds.cache import MIN_BLOCK_TOKENS, RankChanges, pack_keys
 from controlplane.kv_events.events import Cleared, EngineHash, Event, Removed, Stored
+from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 
 MAX_PAGES = 2_000_000  # More tokens than one GPU caches, should every token be a page.
 MAX_MEDIA = 8  # Engines know four. Any beyond the limit share one bit.

@@ -18,13 +18,13 @@ from typing import NamedTuple
 import zmq
 import zmq.asyncio
 
+from controlplane.capabilities import Engine
 from controlplane.detection import EventSource
 from controlplane.kv_events.batches import UnchainedHashes, decode_batch
 from controlplane.kv_events.events import MalformedEvent
 from controlplane.kv_events.relay import CacheRelay
-from controlplane.serving import is_wildcard
-from controlplane.urls import authority
-from controlplane.workers import Engine
+from controlplane.net.serving import is_wildcard
+from controlplane.net.urls import authority
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ import httpx
 import msgspec
 
 from controlplane.backoff import Backoff
-from controlplane.blocks import pack_tokens
 from controlplane.detection import DetectionError
 from controlplane.detection.server import Server
 from controlplane.detection.trtllm import server_info
 from controlplane.feeds.cache import MAX_RANKS
 from controlplane.kv_events.events import Cleared, Event, Removed, Stored
 from controlplane.kv_events.relay import CacheRelay
-from controlplane.serving import CONTROL_TIMEOUT
+from controlplane.net.serving import CONTROL_TIMEOUT
+from controlplane.tokens.blocks import pack_tokens
 
 log = logging.getLogger(__name__)
 

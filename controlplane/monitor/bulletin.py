@@ -3,10 +3,10 @@
 from itertools import islice
 from typing import NoReturn
 
-from controlplane import keys, records
 from controlplane.monitor.reach import Reach
-from controlplane.records import Leader, MonitorTrouble
-from controlplane.roster import Roster
+from controlplane.registry import keys, records
+from controlplane.registry.records import Leader, MonitorTrouble
+from controlplane.registry.roster import Roster
 from controlplane.store import Put, Store
 from controlplane.store.persistence import Lease
 

@@ -10,9 +10,9 @@ import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from controlplane.activity import Activity, WorkerActivity
+from controlplane.feeds.activity import Activity, WorkerActivity
 from controlplane.kv_events import CacheRelay, read_trtllm_events
-from controlplane.serving import control_client
+from controlplane.net.serving import control_client
 from controlplane.tasks import race
 
 # A poll costs a millisecond or two. Unchecked, a thousand readers would starve the probes and the

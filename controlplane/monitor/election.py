@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from controlplane import keys, records
-from controlplane.records import Leader
-from controlplane.registration import FAREWELL_TIMEOUT
+from controlplane.registry import keys, records
+from controlplane.registry.records import Leader
+from controlplane.registry.registration import FAREWELL_TIMEOUT
 from controlplane.store import Put, Store
 from controlplane.store.persistence import Lease, Watch, persist
 from controlplane.tasks import Job, alongside, race

@@ -4,11 +4,11 @@ import logging
 import time
 from dataclasses import dataclass, field
 
-from controlplane import keys, records
 from controlplane.monitor.election import Election
-from controlplane.records import Eviction
-from controlplane.registration import NOTICE_TTL
-from controlplane.roster import Record, Roster
+from controlplane.registry import keys, records
+from controlplane.registry.records import Eviction
+from controlplane.registry.registration import NOTICE_TTL
+from controlplane.registry.roster import Record, Roster
 from controlplane.store import LeaseLost, Put, Store, StoreFull
 from controlplane.workers import Source
 

@@ -6,8 +6,8 @@ from collections import Counter, deque
 
 import msgspec
 
-from controlplane.roster import Roster
-from controlplane.view import Departure, Update
+from controlplane.registry.roster import Roster
+from controlplane.registry.view import Departure, Update
 from controlplane.workers import Role, Worker
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from controlplane.feeds.load import ClusterLoad
-from controlplane.membership import Membership
 from controlplane.monitor.caches import Caches
 from controlplane.monitor.election import Election
 from controlplane.monitor.history import History
 from controlplane.monitor.reach import Reach
+from controlplane.registry.membership import Membership
+from controlplane.registry.view import Departure
 from controlplane.store.write_check import writes_failing_metric
-from controlplane.view import Departure
 from controlplane.workers import Role, State
 
 

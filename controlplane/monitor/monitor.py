@@ -14,11 +14,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from controlplane import keys
-from controlplane.activity import Activity
+from controlplane.feeds.activity import Activity
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.feeds.load import ClusterLoad
-from controlplane.membership import Membership
+from controlplane.health.witness import Witnesses
 from controlplane.monitor import upkeep
 from controlplane.monitor.bulletin import Bulletin
 from controlplane.monitor.caches import Caches
@@ -29,13 +28,14 @@ from controlplane.monitor.metrics import MonitorMetrics
 from controlplane.monitor.reach import Reach
 from controlplane.monitor.rounds import Rounds
 from controlplane.monitor.settings import MonitorSettings
-from controlplane.records import Leader
-from controlplane.roster import is_read_by_leader
+from controlplane.registry import keys
+from controlplane.registry.membership import Membership
+from controlplane.registry.records import Leader
+from controlplane.registry.roster import is_read_by_leader
+from controlplane.registry.view import Replica, Update
 from controlplane.store import Store, StoreRefusal
 from controlplane.store.persistence import persist
 from controlplane.tasks import Job, Pulse, TaskPerKey, alongside
-from controlplane.view import Replica, Update
-from controlplane.witness import Witnesses
 from controlplane.workers import Worker
 
 # Each review walks the whole roster, so a burst of changes shares one.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sized
 
-from controlplane.health import Finding
+from controlplane.health.rules import Finding
 
 log = logging.getLogger(__name__)
 

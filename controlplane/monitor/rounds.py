@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from math import inf
 from typing import NoReturn
 
-from controlplane import health
-from controlplane.activity import Activity
-from controlplane.health import Answer, Finding, Health, Observation
+from controlplane.feeds.activity import Activity
+from controlplane.health import rules as health
+from controlplane.health.probes import Prober
+from controlplane.health.rules import Finding, Health, Observation, ProbeResult
+from controlplane.health.witness import Examination, NoFinding, Witnesses
 from controlplane.monitor.evictions import Evictor
 from controlplane.monitor.reach import Reach
 from controlplane.monitor.settings import MonitorSettings
-from controlplane.probes import Prober
 from controlplane.store import StoreError
 from controlplane.tasks import TaskPerKey
-from controlplane.witness import Examination, NoFinding, Witnesses
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Rounds:
                     answer = await prober.ask(timeout)
                 observation = Observation(answer, asked_at)
                 state = health.step(state, observation, time.monotonic(), self._timing)
-                if state.alive and answer is Answer.WELL and await self._restore(worker_id):
+                if state.alive and answer is ProbeResult.WELL and await self._restore(worker_id):
                     state = Health(alive=False)
                 await asyncio.sleep(min(_RECOVERY_INTERVAL, self._timing.interval))
 
@@ -146,19 +146,19 @@ class Rounds:
         return state
 
     async def _weigh(self, worker_id: str, seen: Examination, failing_since: float) -> _Verdict:
-        undecided = Finding(Answer.UNASKED)
+        undecided = Finding(ProbeResult.UNASKED)
         match seen.own.answer, seen.theirs:
-            case _, Finding(answer=Answer.WELL):
+            case _, Finding(answer=ProbeResult.WELL):
                 return _Verdict(seen.finding, our_fault=True)
             case _ if seen.own.is_reply:  # That is the worker's own word.
                 return _Verdict(seen.finding)
             case _, NoFinding.OUT_OF_REACH:
                 return _Verdict(undecided, our_fault=True)
-            case _, Finding(answer=Answer.UNASKED):
+            case _, Finding(answer=ProbeResult.UNASKED):
                 return _Verdict(undecided)
-            case Answer.REFUSED, NoFinding.NO_WITNESS if await self._stays_in_use(worker_id):
+            case ProbeResult.REFUSED, NoFinding.NO_WITNESS if await self._stays_in_use(worker_id):
                 return _Verdict(undecided, our_fault=True)
-            case Answer.UNREACHABLE, NoFinding.NO_WITNESS:
+            case ProbeResult.UNREACHABLE, NoFinding.NO_WITNESS:
                 progressed_at = self._activity.of(worker_id).progressed_at
                 return _Verdict(seen.own, our_fault=progressed_at > failing_since + _REPORT_LAG)
         return _Verdict(seen.finding)
@@ -182,15 +182,15 @@ class Rounds:
         Even that does not rule out overload, in which workers accept connections and go on with
         their requests, but health checks hang everywhere.
         """
-        overload = seen.finding.answer is Answer.SILENT and bool(self._silent_in_use)
+        overload = seen.finding.answer is ProbeResult.SILENT and bool(self._silent_in_use)
         return self._most_are_silent() and (overload or not isinstance(seen.theirs, Finding))
 
-    def _count_silence(self, worker_id: str, answer: Answer) -> None:
+    def _count_silence(self, worker_id: str, answer: ProbeResult) -> None:
         before = self._most_are_silent()
         self._forget_silence(worker_id)
         if answer.is_silence:
             self._silent.add(worker_id)
-        if answer is Answer.SILENT and self._is_in_use(worker_id):
+        if answer is ProbeResult.SILENT and self._is_in_use(worker_id):
             self._silent_in_use.add(worker_id)
         if self._most_are_silent() and not before:
             log.warning("Most workers are silent. The fault may be here, so evictions may wait")
@@ -203,7 +203,10 @@ class Rounds:
         return len(self._silent) > max(1, len(self._roster.workers) / 2)
 
     async def _evict(self, worker_id: str, finding: Finding) -> bool:
-        if finding.answer in (Answer.WELL, Answer.UNASKED) or worker_id not in self._roster.workers:
+        if (
+            finding.answer in (ProbeResult.WELL, ProbeResult.UNASKED)
+            or worker_id not in self._roster.workers
+        ):
             return False
         return await _attempt(f"evict {worker_id}", self._evictor.evict(worker_id, str(finding)))
 

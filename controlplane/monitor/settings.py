@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from controlplane.health import Timing
+from controlplane.health.rules import Timing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from controlplane import keys, parking, records
-from controlplane.membership import GRACE
 from controlplane.monitor.election import Election
-from controlplane.records import Epoch, Malformed
-from controlplane.roster import Roster, address_of
+from controlplane.registry import keys, parking, records
+from controlplane.registry.membership import GRACE
+from controlplane.registry.records import Epoch, Malformed
+from controlplane.registry.roster import Roster, address_of
 from controlplane.store import Entry, Put, Store, StoreFull
 from controlplane.workers import Source
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from controlplane.overview.readings import Reading, WorkerReading
-from controlplane.roster import Roster
+from controlplane.registry.roster import Roster
 from controlplane.store import StoreDenied, StoreError, StoreFull
 from controlplane.workers import State
 

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import httpx
 import msgspec
 
-from controlplane.causes import root_cause
-from controlplane.view import Replica
+from controlplane.net.causes import root_cause
+from controlplane.registry.view import Replica
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import grpc
 from aetcd import rpc
 
-from controlplane.causes import without_addresses
+from controlplane.net.causes import without_addresses
 from controlplane.store.contract import LeaseLost, StoreDenied, StoreError, StoreFull, StoreRefusal
 from controlplane.store.settings import EtcdSettings
 

@@ -7,8 +7,9 @@ from typing import Any
 import httpx
 import msgspec
 
-from controlplane.causes import root_cause, without_addresses
-from controlplane.serving import control_client
+from controlplane.net.causes import root_cause, without_addresses
+from controlplane.net.serving import control_client
+from controlplane.net.urls import host_and_port
 from controlplane.store import wire
 from controlplane.store.contract import (
     Changes,
@@ -20,7 +21,6 @@ from controlplane.store.contract import (
     StoreFull,
 )
 from controlplane.store.settings import BuiltinSettings
-from controlplane.urls import host_and_port
 
 _REFUSALS: dict[int, type[StoreError]] = {401: StoreDenied, wire.FULL_STATUS: StoreFull}
 

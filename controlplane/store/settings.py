@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from controlplane.urls import base_url
+from controlplane.net.urls import base_url
 
 _ETCD_PORT = 2379
 

@@ -6,15 +6,16 @@ from typing import Any
 import click
 import uvloop
 
+from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError
-from controlplane.drain import DRAIN_TIMEOUT
-from controlplane.records import MAX_DP_RANKS
-from controlplane.serving import ListenError
+from controlplane.net.serving import ListenError
+from controlplane.net.urls import base_url
+from controlplane.registry.drain import DRAIN_TIMEOUT
+from controlplane.registry.records import MAX_DP_RANKS
 from controlplane.store import StoreSettings
-from controlplane.urls import base_url
-from controlplane.workers import Engine, Role
-from muster.bridge_flags import bridge_flags, take_bridge_settings
-from muster.flags import (
+from controlplane.workers import Role
+from muster.flags.bridge import bridge_flags, take_bridge_settings
+from muster.flags.shared import (
     flag,
     flags,
     listen_flags,

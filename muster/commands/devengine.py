@@ -9,7 +9,7 @@ import uvloop
 from devengine import DEFAULT_MODEL, host
 from devengine.core.model import ModelUnavailable
 from devengine.settings import Settings
-from muster.flags import flag, log_flags
+from muster.flags.shared import flag, log_flags
 
 ROLES = {
     "context": "context",

@@ -6,12 +6,18 @@ from typing import NoReturn
 
 import click
 
-from controlplane.drain import DRAIN_TIMEOUT, DrainError, Operator, find_worker, last_of_their_role
-from controlplane.roster import read_roster
+from controlplane.registry.drain import (
+    DRAIN_TIMEOUT,
+    DrainError,
+    Operator,
+    find_worker,
+    last_of_their_role,
+)
+from controlplane.registry.roster import read_roster
 from controlplane.store import StoreError, StoreSettings, connect
 from controlplane.tasks import alongside
 from controlplane.workers import Worker
-from muster.flags import SECONDS, flag, flags, log_flags, secret_flag, store_flags
+from muster.flags.shared import SECONDS, flag, flags, log_flags, secret_flag, store_flags
 from muster.logs import escape
 
 REPORT_PERIOD = 0.5  # Counts change with every request.

@@ -10,15 +10,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane import serving
 from controlplane.dashboard import OPEN_PATHS, Dashboard
-from controlplane.exposition import metrics_route
-from controlplane.health import Timing
+from controlplane.health.rules import Timing
 from controlplane.monitor import Monitor, MonitorSettings
+from controlplane.net import serving
+from controlplane.net.exposition import metrics_route
 from controlplane.store import StoreSettings, connect
 from controlplane.tasks import race
 from muster.descriptors import raise_descriptor_limit
-from muster.flags import (
+from muster.flags.shared import (
     flag,
     listen_flags,
     log_flags,

@@ -11,8 +11,10 @@ from muster.config.command import LayeredCommand
 from muster.config.disagg import GENERATION_FIRST
 from muster.config.layer import Layer
 from muster.descriptors import raise_descriptor_limit
-from muster.discovery_flags import discovery_flags
-from muster.flags import (
+from muster.flags.discovery import discovery_flags
+from muster.flags.proxy import client_flags, retry_flags, upstream_flags
+from muster.flags.routing import routing_flags
+from muster.flags.shared import (
     FILE,
     SECONDS,
     flag,
@@ -21,11 +23,9 @@ from muster.flags import (
     optional_store_flags,
     secret_flag,
 )
-from muster.proxy_flags import client_flags, retry_flags, upstream_flags
-from muster.routing_flags import routing_flags
 from proxy.api.lightllm import Variant
-from proxy.processes import START_ERRORS, run_many, run_one
-from proxy.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT, ProxySettings
+from proxy.app.processes import START_ERRORS, run_many, run_one
+from proxy.app.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT, ProxySettings
 from proxy.telemetry.otlp import usable_endpoint
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ import click
 import httpx
 import msgspec
 
-from controlplane import keys
+from controlplane.net.serving import control_client, shutdown_requested
 from controlplane.overview import Overview, gather
-from controlplane.roster import read_roster
-from controlplane.serving import control_client, shutdown_requested
+from controlplane.registry import keys
+from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError, StoreSettings, connect
 from controlplane.store.write_check import write_error
 from controlplane.tasks import race
-from muster.flags import flag, log_flags, secret_flag, store_flags
+from muster.flags.shared import flag, log_flags, secret_flag, store_flags
 from muster.status import render
 
 WATCH_SECONDS = 1.0

@@ -6,13 +6,13 @@ import socket
 import click
 import uvloop
 
-from controlplane import serving
+from controlplane.net import serving
 from controlplane.store import stock_routes
 from controlplane.store.memory import MemoryStore
 from controlplane.store.server import OPEN_PATHS, store_app
 from controlplane.tasks import race
 from muster.descriptors import raise_descriptor_limit
-from muster.flags import bind_flags, log_flags, remote_workers_flag, secret_flag
+from muster.flags.shared import bind_flags, log_flags, remote_workers_flag, secret_flag
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import click
 
-from controlplane.drain import NoSuchWorker, Operator, find_worker
+from controlplane.registry.drain import NoSuchWorker, Operator, find_worker
 from controlplane.store import StoreSettings
 from controlplane.workers import Worker
 from muster.commands.drain import operate, worker_flags

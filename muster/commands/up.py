@@ -5,11 +5,12 @@ import signal
 
 import click
 
-from controlplane import serving
-from controlplane.workers import Engine, Role
+from controlplane.capabilities import Engine
+from controlplane.net import serving
+from controlplane.workers import Role
 from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
-from muster.flags import flag
+from muster.flags.shared import flag
 from muster.up import cluster
 from muster.up.plan import HOST, SIMULATED, Model
 
@@ -46,7 +47,7 @@ def command(
     proxies, as in `muster up -- --router round_robin`.
     """
     _require_free(port)
-    workers = {Role.CONTEXT: context, Role.GENERATION: generation}
+    workers = {Role.PREFILL: context, Role.DECODE: generation}
     if engine == Engine.OPENAI:
         workers = {Role.AGGREGATED: context + generation}
     served = SIMULATED if simulated else _fetch(model)

@@ -4,7 +4,7 @@ import re
 
 import click
 
-from controlplane.urls import authority, base_url, host_and_port
+from controlplane.net.urls import authority, base_url, host_and_port
 from muster.config.document import Document
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from controlplane.serving import is_loopback
+from controlplane.net.serving import is_loopback
 from controlplane.store import EtcdSettings
 from muster.config.files import read_files
 from muster.config.layer import Layer

@@ -2,16 +2,17 @@
 
 import click
 
+from controlplane.capabilities import Engine
+from controlplane.net.urls import base_url, host_and_port
 from controlplane.store import EtcdSettings
-from controlplane.urls import base_url, host_and_port
-from controlplane.workers import Engine, Role
+from controlplane.workers import Role
 from muster.config.addresses import take_host
 from muster.config.document import Document
 from muster.config.layer import Layer
 from muster.config.metadata import use_etcd
 from muster.config.roles import RoleSection
+from proxy.app.static import StaticWorker
 from proxy.routing.settings import MinimalInstances
-from proxy.static import Listed
 
 FLAGS = {
     "max_retries": "max_retries",
@@ -31,7 +32,7 @@ GENERATION_FIRST = (
 GENERATION_ONLY = "the generation-only benchmark mode is not supported"
 
 DEFAULT_PORT = 8000
-_ROLES = (Role.CONTEXT, Role.GENERATION)
+_ROLES = (Role.PREFILL, Role.DECODE)
 
 
 def read_disagg(document: Document, layer: Layer) -> None:
@@ -74,9 +75,9 @@ def read_urls(document: Document, layer: Layer) -> None:
     context, generation = (RoleSection(document, layer, role).urls() for role in _ROLES)
     if not layer.given.keys() & {"etcd", "store"}:
         _require_both(document, context, generation)
-    roles = dict.fromkeys(context, Role.CONTEXT) | dict.fromkeys(generation, Role.GENERATION)
+    roles = dict.fromkeys(context, Role.PREFILL) | dict.fromkeys(generation, Role.DECODE)
     roles |= dict.fromkeys(set(context) & set(generation), Role.AGGREGATED)
-    layer.workers = [Listed(url, role) for url, role in roles.items()]
+    layer.workers = [StaticWorker(url, role) for url, role in roles.items()]
     layer.defaults["engine"] = Engine.TRTLLM
 
 

@@ -8,8 +8,8 @@ import click
 
 from controlplane.workers import Role
 from muster.config.document import Convert, Document
+from proxy.app.static import StaticWorker
 from proxy.routing.settings import MinimalInstances, PolicySettings, RoutingSettings
-from proxy.static import Listed
 
 FILE_FLAGS = ("config", "metadata_server_config_file")
 LIST_FLAGS = ("prefill", "decode", "worker_urls")
@@ -25,7 +25,7 @@ class Layer:
     # The rest is what no flag can say.
     policies: dict[Role, dict[str, Any]] = field(default_factory=dict)
     minimal_instances: MinimalInstances = field(default_factory=MinimalInstances)
-    workers: list[Listed] = field(default_factory=list)
+    workers: list[StaticWorker] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # To log, once logging is set up.
 
     @property
@@ -56,8 +56,8 @@ class Layer:
     def routing(self, flagged: RoutingSettings) -> RoutingSettings:
         return replace(
             flagged,
-            context=self._policy(Role.CONTEXT, flagged.context),
-            generation=self._policy(Role.GENERATION, flagged.generation),
+            context=self._policy(Role.PREFILL, flagged.context),
+            generation=self._policy(Role.DECODE, flagged.generation),
             minimal_instances=self.minimal_instances,
         )
 

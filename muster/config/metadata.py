@@ -2,8 +2,8 @@
 
 import click
 
+from controlplane.net.urls import authority
 from controlplane.store import EtcdSettings
-from controlplane.urls import authority
 from muster.config.addresses import take_host
 from muster.config.document import Document
 from muster.config.layer import Layer

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from controlplane.urls import base_url
+from controlplane.net.urls import base_url
 from controlplane.workers import Role
 from muster.config.document import Convert, Document
 from muster.config.layer import Layer

@@ -13,8 +13,9 @@ from pathlib import Path
 import click
 import httpx
 
-from controlplane.serving import control_client, http_url
-from controlplane.workers import Engine, Role
+from controlplane.capabilities import Engine
+from controlplane.net.serving import control_client, http_url
+from controlplane.workers import Role
 from muster.up.children import Child, Children
 from muster.up.plan import HOST, Member, Model, Plan
 

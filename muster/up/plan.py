@@ -6,8 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from controlplane.serving import http_url
-from controlplane.workers import Engine, Role
+from controlplane.capabilities import Engine
+from controlplane.net.serving import http_url
+from controlplane.workers import Role
 from devengine import SIMULATED_TOKENIZER
 
 HOST = "127.0.0.1"

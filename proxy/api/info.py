@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.urls import host_and_port
+from controlplane.net.urls import host_and_port
 from controlplane.workers import Role, State, Worker
-from proxy.errors import ApiError
 from proxy.placement import Placer
+from proxy.protocol.errors import ApiError
 from proxy.routing.settings import MinimalInstances
 
 # TensorRT-LLM's numbers for its two roles.
-_ROLE_NUMBERS = {Role.CONTEXT: 0, Role.GENERATION: 1}
+_ROLE_NUMBERS = {Role.PREFILL: 0, Role.DECODE: 1}
 
 
 class Info:

@@ -1,9 +1,9 @@
 """Merges the answers to a batch, or to `n` samples, into one OpenAI answer."""
 
-from proxy.api.orders import Presenter
-from proxy.fields import encode, parse_answer
-from proxy.relay.chunks import Json, envelope_of
-from proxy.upstream.sse import frame
+from proxy.api.inference import Presenter
+from proxy.protocol.chunks import Json, envelope_of
+from proxy.protocol.fields import encode, parse_answer
+from proxy.protocol.sse import frame
 
 
 class Merger(Presenter):

@@ -5,14 +5,14 @@ import re
 import msgspec
 from msgspec import Raw
 
-from proxy import outline
+from proxy.api.inference import MAX_SEQUENCES, Order, Presenter, check_fan_out
 from proxy.api.merging import Merger
-from proxy.api.orders import MAX_SEQUENCES, Order, Presenter, check_fan_out
-from proxy.errors import ApiError, bad_field
-from proxy.fields import SMALL_BYTES, Fields, given, raw, read, without
-from proxy.job import CHAT, COMPLETIONS
+from proxy.engines.transcript import BeamTranscript, Transcript
+from proxy.protocol import outline
+from proxy.protocol.errors import ApiError, bad_field
+from proxy.protocol.fields import SMALL_BYTES, Fields, given, raw, read, without
 from proxy.relay.responses import ResponsesTranscript, failure_events
-from proxy.relay.transcript import BeamTranscript, Transcript
+from proxy.request import CHAT, COMPLETIONS
 
 # A list of strings or of lists, told from a list of token ids without reading it all.
 BATCH = re.compile(rb'\[\s*["\[\]]')

@@ -17,11 +17,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from proxy.budget import SEQUENCE_BYTES, Account
-from proxy.errors import ApiError, detach
 from proxy.http import limits, sockets
 from proxy.http.parser import RequestParser
 from proxy.http.reply import Reply
 from proxy.http.request import Request
+from proxy.protocol.errors import ApiError, detach
 
 if TYPE_CHECKING:
     from proxy.http.server import Server

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from proxy.budget import DEFAULT_LIMIT, MIB
-from proxy.errors import ApiError
+from proxy.protocol.errors import ApiError
 
 # nginx allows 32 KiB and h11 64 KiB.
 MAX_HEAD_BYTES = 64 * 1024

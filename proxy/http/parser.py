@@ -10,9 +10,9 @@ from urllib.parse import unquote
 
 import httptools
 
-from proxy.errors import ApiError
 from proxy.http.limits import MAX_HEAD_BYTES, MAX_HEADERS
 from proxy.http.request import Request
+from proxy.protocol.errors import ApiError
 
 # Lists that we read or pass on, whose lines are joined. Of any other header the last line counts.
 _LISTS = frozenset({b"connection", b"content-encoding", b"tracestate", b"transfer-encoding"})

@@ -7,9 +7,9 @@ from http import HTTPStatus
 from msgspec import Struct
 
 from proxy.budget import Account
-from proxy.errors import ApiError, NoRoom, detach
-from proxy.http.backlog import SLICE_BYTES, Backlog
 from proxy.http.limits import WRITE_BUFFER_BYTES
+from proxy.http.send_queue import SLICE_BYTES, SendQueue
+from proxy.protocol.errors import ApiError, NoRoom, detach
 
 JSON = b"content-type: application/json\r\n"
 EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
@@ -70,7 +70,7 @@ class Reply:
         self._early_pings = early_pings
         self._unsent_head = b""
         self._sent_ahead = 0  # Bytes of the status line. See `probe`.
-        self._backlog: Backlog | None = None
+        self._backlog: SendQueue | None = None
         self._charged = 0  # For what a congested client has yet to read.
         self._drain_callbacks: list[Callable[[], None]] = []
         self.account = account
@@ -183,7 +183,7 @@ class Reply:
         if not self._backlog and len(data) <= SLICE_BYTES:
             self._transport.write(b"".join((before, data, after)))
         else:
-            self._backlog = self._backlog or Backlog()
+            self._backlog = self._backlog or SendQueue()
             self._backlog.add((before, data, after))
             self._backlog.send(self._transport)
         if self.congested:

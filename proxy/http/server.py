@@ -11,7 +11,6 @@ from typing import NoReturn, Protocol
 
 from proxy import allocator
 from proxy.budget import Budget
-from proxy.errors import ApiError, NoRoom
 from proxy.http.client import ClientConnection
 from proxy.http.limits import (
     MAX_FREE_BODY_BYTES,
@@ -24,6 +23,7 @@ from proxy.http.limits import (
 from proxy.http.reply import Reply
 from proxy.http.request import Request
 from proxy.http.waiting_room import WaitingRoom
+from proxy.protocol.errors import ApiError, NoRoom
 
 log = logging.getLogger(__name__)
 

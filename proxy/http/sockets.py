@@ -9,7 +9,7 @@ import sys
 import termios
 from pathlib import Path
 
-from controlplane.serving import ListenError, http_url
+from controlplane.net.serving import ListenError, http_url
 
 BACKLOG = 4096  # Linux caps this at `net.core.somaxconn`.
 

@@ -9,9 +9,9 @@ from math import inf
 from time import monotonic
 
 from proxy.budget import WAITING_ROOM_SHARE, Budget
-from proxy.errors import NoRoom
 from proxy.http.client import CLOSING, ClientConnection
 from proxy.http.limits import PLAIN, TransportCosts
+from proxy.protocol.errors import NoRoom
 
 HEADS_SHARE = 1 / 4  # Of the room's memory. The rest is for the connections themselves.
 BORROWED_SHARE = 1 / 5  # Of the budget, as far as requests leave that unused.

@@ -3,10 +3,12 @@
 from proxy.placement.models import Model
 from proxy.placement.placer import Placer
 from proxy.placement.status import RoutingStatus
-from proxy.routing.asks import Ask
 from proxy.routing.bookings import Booking, Placement
 from proxy.routing.errors import NotReady, QueueFull, Refusal, UnknownModel, Unservable
+from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import RoutingSettings
+
+Ask = RoutingRequest  # Its name in release 0.1.0.
 
 __all__ = [
     "Ask",
@@ -17,6 +19,7 @@ __all__ = [
     "Placer",
     "QueueFull",
     "Refusal",
+    "RoutingRequest",
     "RoutingSettings",
     "RoutingStatus",
     "UnknownModel",

@@ -7,10 +7,10 @@ from functools import partial
 from math import inf
 from typing import NoReturn
 
-from controlplane.activity import Activity
 from controlplane.feeds import Feed
+from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import ClusterLoad, LoadReport
-from controlplane.view import Update
+from controlplane.registry.view import Update
 from controlplane.workers import Role, Worker
 from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
@@ -20,9 +20,9 @@ from proxy.placement.publishing import ReportTimer
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import read_for_routing
 from proxy.routing import sharing
-from proxy.routing.asks import UNREAD, Ask
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady
+from proxy.routing.requests import UNREAD, RoutingRequest
 from proxy.routing.router import Router
 from proxy.routing.sets import any_policy
 from proxy.routing.settings import RoutingSettings
@@ -113,7 +113,9 @@ class Placer:
         reasons = [service.sets.unready_reason for service in self._router.services.values()]
         return None if None in reasons else "; ".join(map(str, reasons)) or "no worker has joined"
 
-    async def place(self, model: Model, ask: Ask, account: Account | None = None) -> Placement:
+    async def place(
+        self, model: Model, ask: RoutingRequest, account: Account | None = None
+    ) -> Placement:
         """Suspends only to read a large prompt or to wait for room. Raises a `Refusal`."""
         if ask.prompt is UNREAD:
             if self._router.serving(model.name).reads_prompts:
@@ -123,7 +125,7 @@ class Placer:
         placed = self._router.place(model.name, ask)
         return placed if isinstance(placed, Placement) else await _outcome_of(placed)
 
-    async def read_prompt(self, model: Model, ask: Ask, account: Account) -> None:
+    async def read_prompt(self, model: Model, ask: RoutingRequest, account: Account) -> None:
         """Read it ahead of `place`, if the model's policies have any use for it."""
         if self._router.serving(model.name).reads_prompts:
             ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
@@ -134,7 +136,7 @@ class Placer:
             member.last_fault = finding or member.last_fault
             self._router.ledger.breakers.suspect(worker_id, finding is not None)
 
-    def can_place_without(self, model: Model, ask: Ask, worker_ids: set[str]) -> bool:
+    def can_place_without(self, model: Model, ask: RoutingRequest, worker_ids: set[str]) -> bool:
         """Whether workers other than these, and than those with open breakers, could serve it."""
         barred, _ = self._router.ledger.breakers.barred(self.now())
         try:
@@ -148,11 +150,11 @@ class Placer:
         A load also counts the output to expect. That is left out for the placements `known`.
         """
         member = self._router.members.get(worker_id)
-        if member is None or member.worker.role is Role.GENERATION:
+        if member is None or member.worker.role is Role.DECODE:
             return 0.0
         tokens = {target: target.tokens for target in member.targets}
         for placement in known:
-            if (booking := placement.generation).target in tokens:
+            if (booking := placement.decode).target in tokens:
                 tokens[booking.target] -= booking.tokens - placement.prompt_tokens
         return max(count * target.prefill.slowest_per_token for target, count in tokens.items())
 

@@ -5,9 +5,9 @@ import re
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from controlplane.blocks import TOKEN_BYTES, pack_tokens, root_key
-from controlplane.chat_template import Fields, Untokenizable, option, parse
-from proxy.routing.asks import Prompt
+from controlplane.tokens.blocks import TOKEN_BYTES, pack_tokens, root_key
+from controlplane.tokens.chat_template import Fields, Untokenizable, option, parse
+from proxy.routing.requests import Prompt
 
 BYTES_PER_TOKEN = TOKEN_BYTES  # About right for English, and it lets text be hashed as tokens are.
 MAX_HASHED_BYTES = 512 << 10  # Some 128,000 tokens. A longer prompt is matched by its start.

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
-from controlplane.chat_template import TEMPLATE_FIELDS, Fields, Untokenizable
+from controlplane.tokens.chat_template import TEMPLATE_FIELDS, Fields, Untokenizable
 from proxy.prompts.turns import SEED, ChatPrompt, TurnCache, digest
 
 MIN_BYTES = 8 << 10  # A shorter chat renders faster than two abridged ones.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tokenizers
 
-from controlplane.chat_template import Finder, in_folder, read_templates
+from controlplane.tokens.chat_template import Finder, in_folder, read_templates
 from proxy.prompts.tokenizer import ChatTokenizer
 
 

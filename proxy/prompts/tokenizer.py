@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from tokenizers import CompiledTokenizer
 
-from controlplane.chat_template import (
+from controlplane.tokens.chat_template import (
     TEMPLATE_FIELDS,
     ChatTemplate,
     Fields,
@@ -16,11 +16,11 @@ from controlplane.chat_template import (
     render_chat,
 )
 from proxy.budget import SMALL_BUFFER_BYTES, Account
-from proxy.errors import NoRoom, detach
 from proxy.prompts import bodies
 from proxy.prompts.chats import Chats
 from proxy.prompts.turns import TurnCache
-from proxy.routing.asks import Prompt
+from proxy.protocol.errors import NoRoom, detach
+from proxy.routing.requests import Prompt
 
 MAX_INLINE_BYTES = 128 << 10  # A few milliseconds at worst, and far less for a known chat.
 MAX_TOKENIZED_BYTES = 8 << 20  # Two million tokens: past any context, so the engine will refuse it.

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from xxhash import xxh3_64_intdigest
 
-from controlplane.blocks import TOKEN_BYTES, block_keys
-from proxy.routing.asks import Prompt
+from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
+from proxy.routing.requests import Prompt
 
 # In each of two generations: with block keys, about 60 MB for 700 chats of 12,000 tokens in all.
 GENERATION_TOKENS = 4 << 20

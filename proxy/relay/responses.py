@@ -6,11 +6,11 @@ from contextlib import suppress
 import msgspec
 
 from controlplane.workers import Worker
-from proxy.errors import ApiError
-from proxy.fields import NULL, Fields, decode_fields, encode, is_object, raw
-from proxy.relay.transcript import Transcript, decode_event
-from proxy.upstream.complaints import Complaint
-from proxy.upstream.sse import frame
+from proxy.engines.transcript import Transcript, decode_event
+from proxy.protocol.errors import ApiError
+from proxy.protocol.fields import NULL, Fields, decode_fields, encode, is_object, raw
+from proxy.protocol.sse import frame
+from proxy.upstream.errors import WorkerError
 
 _OPENING = ("response.created", "response.queued", "response.in_progress")
 _FINAL = ("response.completed", "response.incomplete")
@@ -51,9 +51,9 @@ class ResponsesTranscript(Transcript):
         if event is None:
             return True
         if event.type == "error":
-            raise Complaint.from_body(None, data).blame(self.worker)
+            raise WorkerError.from_body(None, data).blame(self.worker)
         if event.type == "response.failed":
-            raise Complaint.from_body(None, bytes(event.response)).blame(self.worker)
+            raise WorkerError.from_body(None, bytes(event.response)).blame(self.worker)
         number = self.next_number if event.sequence_number is None else event.sequence_number
         self.next_number = number + 1
         self.finished = self.finished or event.type in _FINAL

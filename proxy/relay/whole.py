@@ -1,12 +1,12 @@
 """Delivers an answer that is not streamed."""
 
-from proxy import outline
 from proxy.budget import SMALL_BUFFER_BYTES
-from proxy.fields import SMALL_BYTES
-from proxy.handoff.attempt import Attempt
-from proxy.handoff.contract import Answer
-from proxy.job import Job
-from proxy.relay.transcript import MALFORMED, Transcript
+from proxy.engines.adapter import Answer
+from proxy.engines.transcript import MALFORMED, Transcript
+from proxy.lifecycle.attempt import Attempt
+from proxy.protocol import outline
+from proxy.protocol.fields import SMALL_BYTES
+from proxy.request import Job
 from proxy.upstream.faults import Cause, WorkerFault
 
 

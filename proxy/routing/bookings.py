@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Protocol
 
 from proxy.routing.breakers import Breakers, Fault, Leg
@@ -164,6 +164,10 @@ class Booking:
         if self._ledger.breakers.troubled:
             self._ledger.breakers.succeeded(self.leg)
 
+    def note_fault(self, detail: str) -> None:
+        """For status pages. `detail` completes "The worker ..."."""
+        self.target.member.last_fault = detail
+
     def failed(self, *, certain: bool, stalled: bool = False) -> None:
         """`certain`: the transport failed, or a deadline passed (`stalled`). Else it answered."""
         if self.target.member.present:
@@ -186,26 +190,43 @@ class Booking:
         return uncached
 
 
-@dataclass(slots=True, eq=False)
 class Placement:
-    context: Booking | None  # None when `generation` serves the request alone.
-    generation: Booking
-    prompt_tokens: int  # Exact with a tokenizer and a policy that reads prompts; else estimated.
-    queued: float  # Seconds waited in the proxy.
-    _book_partner: Callable[[Booking], Booking | None] | None = None
+    """The bookings of one try at a request."""
 
-    def move_generation(self) -> bool:
-        """Book another partner for the context leg, outside `Ask.avoid`. False if there is none."""
-        if self.context is None or self._book_partner is None:
+    __slots__ = ("_book_partner", "decode", "prefill", "prompt_tokens", "queued")
+
+    def __init__(
+        self,
+        context: Booking | None,
+        generation: Booking,
+        prompt_tokens: int,
+        queued: float,
+        _book_partner: Callable[[Booking], Booking | None] | None = None,
+    ) -> None:
+        self.prefill = context  # None when `decode` serves the request alone.
+        self.decode = generation
+        # Exact with a tokenizer and a policy that reads prompts. Otherwise it is an estimate.
+        self.prompt_tokens = prompt_tokens
+        self.queued = queued  # Seconds waited in the proxy.
+        self._book_partner = _book_partner
+
+    def move_decode(self) -> bool:
+        """Book another decode worker, which the request does not avoid. False if there is none."""
+        if self.prefill is None or self._book_partner is None:
             return False
-        partner = self._book_partner(self.context)
+        partner = self._book_partner(self.prefill)
         if partner is None:
             return False
-        self.generation.release()
-        self.generation = partner
+        self.decode.release()
+        self.decode = partner
         return True
 
     def release(self) -> None:
-        if self.context is not None:
-            self.context.release()
-        self.generation.release()
+        if self.prefill is not None:
+            self.prefill.release()
+        self.decode.release()
+
+    # The names of release 0.1.0.
+    context = property(attrgetter("prefill"))
+    generation = property(attrgetter("decode"))
+    move_generation = move_decode

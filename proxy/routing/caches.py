@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from controlplane.feeds.cache import RankChanges, unpack_keys
-from proxy.routing.asks import Prompt
 from proxy.routing.keyset import KeySet
+from proxy.routing.requests import Prompt
 
 Owner = TypeVar("Owner")
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from operator import attrgetter
 from random import Random
 
-from proxy.routing.asks import Prompt
+from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
 from proxy.routing.targets import BY_NAME, Pool, Target
 

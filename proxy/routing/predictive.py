@@ -7,10 +7,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from proxy.routing.asks import Prompt
 from proxy.routing.hotspots import Hotspots
 from proxy.routing.policies import MAX_TURNS_OWED, Policy
 from proxy.routing.prefill import PrefillClock
+from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
 from proxy.routing.targets import Pool, Target
 

@@ -3,13 +3,13 @@
 from random import Random
 
 from controlplane.feeds.cache import CacheChanges
-from controlplane.view import Update
+from controlplane.registry.view import Update
 from controlplane.workers import Worker
-from proxy.routing.asks import Ask
 from proxy.routing.bookings import Host, Ledger, Placement
 from proxy.routing.caches import Directory
 from proxy.routing.errors import NotReady
-from proxy.routing.services import Service
+from proxy.routing.requests import RoutingRequest
+from proxy.routing.services import ModelRouter
 from proxy.routing.settings import RoutingSettings
 from proxy.routing.targets import Member, Target
 from proxy.routing.waiting import Waiter
@@ -23,18 +23,18 @@ class Router:
         self.revision = 0
         self.members: dict[str, Member] = {}  # Also those that have left but are still booked.
         self.targets: dict[str, Target] = {}  # By name.
-        self.services: dict[str, Service] = {}
+        self.services: dict[str, ModelRouter] = {}
         self.ledger = Ledger(host, self.wake)
         self._host = host
         self._random = random or Random()
         self._directory: Directory[Target] = Directory()
         self._departed: set[Member] = set()
 
-    def place(self, model: str, ask: Ask) -> Placement | Waiter:
+    def place(self, model: str, ask: RoutingRequest) -> Placement | Waiter:
         """Book workers now, or queue the request. A waiter may already have its outcome."""
         return self.serving(model).place(ask, self._host.now())
 
-    def serving(self, model: str) -> Service:
+    def serving(self, model: str) -> ModelRouter:
         service = self.services.get(model) or self.services.get(ANY_MODEL)
         if service is None:
             raise NotReady(f"model {model} has no worker" if model else "no worker has joined")
@@ -110,9 +110,9 @@ class Router:
         member.targets.append(target)
         self.targets[target.name] = target
 
-    def _service(self, model: str) -> Service:
+    def _service(self, model: str) -> ModelRouter:
         if model not in self.services:
-            service = Service(model, self.settings, self.ledger, self._directory, self._random)
+            service = ModelRouter(model, self.settings, self.ledger, self._directory, self._random)
             if anyone := self.services.get(ANY_MODEL):
                 service.members.update(anyone.members)
             self.services[model] = service

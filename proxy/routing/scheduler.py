@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import count
 from math import inf
 
-from proxy.routing.asks import Ask
 from proxy.routing.bookings import Ledger, Placement
 from proxy.routing.errors import Refusal
 from proxy.routing.predictive import Predictive, Quote
+from proxy.routing.requests import RoutingRequest
 from proxy.routing.targets import BY_NAME, Pool, Target
 from proxy.routing.waiting import Waiter, WaitingLine
 
@@ -28,8 +28,8 @@ class Scheduler:
         self,
         policy: Predictive,
         ledger: Ledger,
-        starters: Callable[[Ask, float], Pool],
-        bind: Callable[[Ask, Pool, Target, float], Placement],
+        starters: Callable[[RoutingRequest, float], Pool],
+        bind: Callable[[RoutingRequest, Pool, Target, float], Placement],
     ) -> None:
         self.line = WaitingLine(ledger)
         self._policy = policy
@@ -38,7 +38,9 @@ class Scheduler:
         self._bind = bind
         self._serials = count()
 
-    def submit(self, ask: Ask, since: float, pool: Pool, now: float) -> Placement | Waiter:
+    def submit(
+        self, ask: RoutingRequest, since: float, pool: Pool, now: float
+    ) -> Placement | Waiter:
         quote = self._policy.quote(ask.prompt, pool.contenders(ask.prompt))
         home = self._policy.choose(ask.prompt, quote, now)
         prefill = quote.on(home) * self._policy.typical
@@ -135,7 +137,7 @@ class Scheduler:
         self.line.add(waiter)
         return waiter.home if waiter.home in with_room else None
 
-    def _send(self, waiter: Waiter, ask: Ask, target: Target, now: float) -> None:
+    def _send(self, waiter: Waiter, ask: RoutingRequest, target: Target, now: float) -> None:
         placement = self._bind(ask, self._starters(ask, now), target, now)
         placement.queued = now - waiter.since
         self._settle(waiter, placement)

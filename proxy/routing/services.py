@@ -5,12 +5,12 @@ from math import ceil
 from random import Random
 
 from controlplane.workers import Role
-from proxy.routing.asks import Ask
 from proxy.routing.bookings import Booking, Ledger, Placement
 from proxy.routing.caches import Directory
 from proxy.routing.errors import NotReady, QueueFull
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive
+from proxy.routing.requests import RoutingRequest
 from proxy.routing.scheduler import Scheduler
 from proxy.routing.sets import LOCAL_PREFILL_ENGINES, Pairing, RouterSets, make_policy, pairing_of
 from proxy.routing.settings import RoutingSettings
@@ -21,7 +21,7 @@ EXPECTED_OUTPUT_TOKENS = 128  # Half way through a typical answer. `max_tokens` 
 MAX_RETRY_AFTER = 60  # OpenAI's clients ignore a longer one.
 
 
-class Service:
+class ModelRouter:
     def __init__(
         self,
         model: str,
@@ -39,7 +39,7 @@ class Service:
         self._random = random
         self._sets: RouterSets | None = None
         self._reads_prompts = False
-        self._context = make_policy(settings.context, Role.CONTEXT, random)
+        self._context = make_policy(settings.context, Role.PREFILL, random)
         aggregated = make_policy(settings.aggregated, Role.AGGREGATED, random)
         # One queue serves both, so they must share one predictive policy.
         shared = aggregated.binds_late and self._context.binds_late
@@ -57,7 +57,7 @@ class Service:
             self._sets = RouterSets(self.model, members, self._settings, self._directory)
             self._generation = {
                 pairing: self._generation.get(pairing)
-                or make_policy(self._settings.generation, Role.GENERATION, self._random)
+                or make_policy(self._settings.generation, Role.DECODE, self._random)
                 for pairing in self._sets.generation
             }
             in_use = (self._first_policy(), *self._generation.values())
@@ -73,7 +73,7 @@ class Service:
     def members_changed(self) -> None:
         self._sets = None
 
-    def place(self, ask: Ask, now: float) -> Placement | Waiter:
+    def place(self, ask: RoutingRequest, now: float) -> Placement | Waiter:
         pool = self._starters(ask, now)
         is_new = ask.first_asked is None
         since = ask.first_asked = now if ask.first_asked is None else ask.first_asked
@@ -100,7 +100,7 @@ class Service:
     def _first_policy(self) -> Policy:
         return self._context if self.sets.disaggregated else self._aggregated
 
-    def _starters(self, ask: Ask, now: float) -> Pool:
+    def _starters(self, ask: RoutingRequest, now: float) -> Pool:
         return self.sets.starters(ask, self._ledger.breakers, now)
 
     def _admit(self, scheduler: Scheduler, pool: Pool, now: float) -> None:
@@ -113,7 +113,7 @@ class Service:
             )
             raise QueueFull(max(1, min(ceil(wait), MAX_RETRY_AFTER)))
 
-    def _prefill_locally(self, ask: Ask, now: float) -> Placement | None:
+    def _prefill_locally(self, ask: RoutingRequest, now: float) -> Placement | None:
         """Skip the context leg if the generation worker holds nearly all of the prompt."""
         if ask.aggregated_only or not self.sets.disaggregated:
             return None
@@ -131,7 +131,7 @@ class Service:
                 return Placement(None, booking, ask.prompt.tokens, 0.0)
         return None
 
-    def _bind(self, ask: Ask, pool: Pool, target: Target, now: float) -> Placement:
+    def _bind(self, ask: RoutingRequest, pool: Pool, target: Target, now: float) -> Placement:
         """Book both legs in one step."""
         policy, tokens = self._first_policy(), ask.prompt.tokens
         first = self._book(policy, pool, target, ask, now)
@@ -150,21 +150,25 @@ class Service:
         self._note_attempt(first)
         return Placement(first, second, tokens, 0.0, partial(self._change_partner, ask))
 
-    def _change_partner(self, ask: Ask, context: Booking) -> Booking | None:
+    def _change_partner(self, ask: RoutingRequest, context: Booking) -> Booking | None:
         now = self._ledger.host.now()
         partners = self.sets.partners(context.target, ask, self._ledger.breakers, now)
         if partners is None or partners.targets[0].member.worker.id in ask.avoid:
             return None
         return self._book_partner(context, partners, ask, now)
 
-    def _book_partner(self, context: Booking, partners: Pool, ask: Ask, now: float) -> Booking:
+    def _book_partner(
+        self, context: Booking, partners: Pool, ask: RoutingRequest, now: float
+    ) -> Booking:
         policy = self._generation[pairing_of(partners.targets[0])]
         partner = self._book(policy, partners, policy.pick(partners, ask.prompt, now), ask, now)
         context.pair = partner.pair = (context.worker.id, partner.worker.id)
         self._note_attempt(partner)
         return partner
 
-    def _book(self, policy: Policy, pool: Pool, target: Target, ask: Ask, now: float) -> Booking:
+    def _book(
+        self, policy: Policy, pool: Pool, target: Target, ask: RoutingRequest, now: float
+    ) -> Booking:
         prompt, tokens = ask.prompt, ask.prompt.tokens
         if target.decodes:
             tokens += max(0, min(ask.max_tokens or EXPECTED_OUTPUT_TOKENS, EXPECTED_OUTPUT_TOKENS))

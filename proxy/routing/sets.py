@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from random import Random
 
-from controlplane.workers import Engine, Role, State
+from controlplane.capabilities import Engine
+from controlplane.workers import Role, State
 from proxy.routing import policies
-from proxy.routing.asks import Ask
 from proxy.routing.breakers import Breakers
 from proxy.routing.caches import Directory
 from proxy.routing.errors import NotReady, Unservable
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveGeneration
+from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
 from proxy.routing.targets import Member, Pool, Target
 
@@ -36,7 +37,7 @@ def any_policy(settings: RoutingSettings, trait: Callable[[Policy], bool]) -> bo
 
 
 def make_policy(settings: PolicySettings, role: Role, random: Random) -> Policy:
-    if settings.name is PolicyName.PREDICTIVE and role is Role.GENERATION:
+    if settings.name is PolicyName.PREDICTIVE and role is Role.DECODE:
         return PredictiveGeneration(settings, random)
     return _POLICIES[settings.name](settings, random)
 
@@ -62,11 +63,11 @@ class RouterSets:
             if member.worker.state is State.SERVING:
                 by_role[member.worker.role] += member.targets[: member.ranks]
         groups: dict[Pairing, list[Target]] = defaultdict(list)
-        for target in by_role[Role.GENERATION]:
+        for target in by_role[Role.DECODE]:
             groups[pairing_of(target)].append(target)
         self.generation = {pairing: Pool(group, directory) for pairing, group in groups.items()}
         self._partner_counts = [_workers(group) for group in groups.values()]
-        context = [target for target in by_role[Role.CONTEXT] if pairing_of(target) in groups]
+        context = [target for target in by_role[Role.PREFILL] if pairing_of(target) in groups]
         self.shortage = _shortage(by_role, context, settings)
         self.disaggregated = self.shortage is None
         aggregated = by_role[Role.AGGREGATED]
@@ -79,7 +80,7 @@ class RouterSets:
             return None
         return f"{f'model {self._model}' if self._model else 'the cluster'} has {self.shortage}"
 
-    def starters(self, ask: Ask, breakers: Breakers, now: float) -> Pool:
+    def starters(self, ask: RoutingRequest, breakers: Breakers, now: float) -> Pool:
         """The context and aggregated targets that may take `ask`. Never empty."""
         pool = self.first
         if not pool.targets:
@@ -92,7 +93,9 @@ class RouterSets:
         pool = pool.without(ask.avoid).without(barred)
         return pool.without(self._stranded(pool, barred | ask.avoid, barred_partners))
 
-    def partners(self, context: Target, ask: Ask, breakers: Breakers, now: float) -> Pool | None:
+    def partners(
+        self, context: Target, ask: RoutingRequest, breakers: Breakers, now: float
+    ) -> Pool | None:
         pool = self.generation.get(pairing_of(context))
         if pool is None or (not ask.avoid and not breakers.troubled):
             return pool
@@ -100,7 +103,7 @@ class RouterSets:
         unreachable = barred_partners.get(context.member.worker.id, set())
         return pool.without(ask.avoid).without(barred).without(unreachable)
 
-    def can_serve_without(self, ask: Ask, worker_ids: set[str]) -> bool:
+    def can_serve_without(self, ask: RoutingRequest, worker_ids: set[str]) -> bool:
         """Whether every leg of `ask` could go to some other worker."""
 
         def others(pool: Pool) -> Iterator[Target]:
@@ -156,7 +159,7 @@ def _shortage(
     if not any(by_role.values()):
         return "no worker in service"
     minimal = settings.minimal_instances
-    for role, needed in ((Role.CONTEXT, minimal.context), (Role.GENERATION, minimal.generation)):
+    for role, needed in ((Role.PREFILL, minimal.context), (Role.DECODE, minimal.generation)):
         workers = _workers(by_role[role])
         if not workers:
             return f"no {role} worker"

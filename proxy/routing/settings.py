@@ -58,4 +58,4 @@ class RoutingSettings:
     def of_role(self, role: Role) -> PolicySettings:
         if role is Role.AGGREGATED:
             return self.aggregated
-        return self.context if role is Role.CONTEXT else self.generation
+        return self.context if role is Role.PREFILL else self.generation

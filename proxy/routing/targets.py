@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
-from proxy.routing.asks import Prompt
 from proxy.routing.caches import Cache, Directory
 from proxy.routing.prefill import PrefillClock
+from proxy.routing.requests import Prompt
 
 MAX_RANKS = 1024  # Beyond any real deployment, so that a bad record cannot exhaust memory.
 SMALL_POOL = 16  # Up to here a decision weighs every target.
@@ -68,7 +68,7 @@ class Target:
 
     @property
     def decodes(self) -> bool:
-        return self.member.worker.role is not Role.CONTEXT
+        return self.member.worker.role is not Role.PREFILL
 
     def own_load(self) -> RankLoad:
         clock = self.prefill

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 
-from proxy.routing.asks import Ask
 from proxy.routing.bookings import Ledger, Placement
 from proxy.routing.errors import Refusal
 from proxy.routing.predictive import Quote
+from proxy.routing.requests import RoutingRequest
 from proxy.routing.targets import Target
 
 HEAD = 12  # A step looks no deeper, so its cost does not depend on the length of the queue.
@@ -30,7 +30,7 @@ class Waiter:
     since: float
     home: Target  # The one it waits for, and counts against.
     quote: Quote
-    ask: Ask | None = None
+    ask: RoutingRequest | None = None
     ready_at: float = 0.0
     yielded_at: float | None = None  # When room was first left for a peer's request.
     outcome: Placement | Refusal | None = None

@@ -15,20 +15,20 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from controlplane.membership import Membership
-from controlplane.view import Departure
+from controlplane.registry.membership import Membership
+from controlplane.registry.view import Departure
 from controlplane.workers import Role
 from proxy.http.server import Server
 from proxy.placement import Placer, RoutingStatus
 from proxy.placement.cache_feeds import FeedState
 from proxy.placement.status import WorkerStatus
 from proxy.routing.breakers import BreakerState
-from proxy.telemetry.tally import Tally
+from proxy.telemetry.stats import ProxyStats
 from proxy.upstream.faults import Cause
 
 PREFIX = "muster_proxy_"
 
-# The metric's name, the field of `ModelTally`, and what it means.
+# The metric's name, the field of `ModelStats`, and what it means.
 _MODEL_COUNTERS = (
     ("retries", "retries", "Further attempts before the first token."),
     ("resumes", "resumes", "Streams that were moved to another worker."),
@@ -84,7 +84,7 @@ Rows = Iterable[tuple[Sequence[str], float | None]]  # Label values, and a readi
 
 @dataclass(eq=False)
 class ProxyMetrics(Collector):
-    tally: Tally
+    tally: ProxyStats
     placer: Placer
     membership: Membership
     server: Server
@@ -118,7 +118,7 @@ class ProxyMetrics(Collector):
         yield _gauge("tokenizer_loaded", "Whether its tokenizer has loaded.", ["model"], rows)
 
 
-def _traffic(tally: Tally) -> Iterator[Metric]:
+def _traffic(tally: ProxyStats) -> Iterator[Metric]:
     models = tally.models.items()
     yield _counter(
         "requests",
@@ -136,7 +136,7 @@ def _traffic(tally: Tally) -> Iterator[Metric]:
         yield family
 
 
-def _troubles(tally: Tally) -> Iterator[Metric]:
+def _troubles(tally: ProxyStats) -> Iterator[Metric]:
     """Every series starts at 0, or `increase` would miss the first of these rare events."""
     faults = ((labels, tally.faults[labels]) for labels in product(Role, Cause))
     yield _counter(

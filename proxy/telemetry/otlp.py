@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Self
 from urllib.parse import urlsplit
 
-from controlplane.urls import authority
-from proxy.api.orders import Dispatch
+from controlplane.net.urls import authority
+from proxy.api.inference import Dispatch
 
 GRPC_PORT = 4317
 HTTP_PORT = 4318

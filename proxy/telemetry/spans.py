@@ -9,9 +9,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.types import AttributeValue
 
 from controlplane.workers import Worker
-from proxy.api.orders import Dispatch
-from proxy.dispatcher import Relay
-from proxy.job import Job
+from proxy.api.inference import Dispatch
+from proxy.lifecycle.dispatcher import Relay
+from proxy.request import Job
 from proxy.timeline import Timeline
 
 _W3C = TraceContextTextMapPropagator()

@@ -1,7 +1,7 @@
 """`allow_request_chat_template: false`: a template is code, and no client's may reach a worker."""
 
-from proxy.errors import bad_field
-from proxy.fields import NULL, Fields, read
+from proxy.protocol.errors import bad_field
+from proxy.protocol.fields import NULL, Fields, read
 
 
 def refuse_templates(body: Fields) -> None:

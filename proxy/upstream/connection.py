@@ -9,7 +9,7 @@ import httptools
 
 from controlplane.workers import Worker
 from proxy.budget import Account
-from proxy.http.backlog import Backlog, Piece
+from proxy.http.send_queue import Piece, SendQueue
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import Cause, WorkerFault, in_words
 from proxy.upstream.progress import Progress
@@ -47,7 +47,7 @@ class Connection(asyncio.Protocol):
         self._complete = False
         self._reusable = False
         self._pieces: list[bytes] = []
-        self._backlog: Backlog | None = None  # What has yet to be sent of a large request.
+        self._backlog: SendQueue | None = None  # What has yet to be sent of a large request.
         self.exchange: Exchange | None = None
         self.expires = math.inf  # While there is no exchange.
 
@@ -73,7 +73,7 @@ class Connection(asyncio.Protocol):
             self._transport.writelines((head, body))
         else:
             head = _REQUEST_HEAD % (path, pool.headers, headers, sum(map(len, body)))
-            self._backlog = Backlog()
+            self._backlog = SendQueue()
             self._backlog.add((head, *body))
             self._backlog.send(self._transport)
         return exchange

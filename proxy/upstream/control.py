@@ -6,7 +6,7 @@ from io import BytesIO
 import httpx
 
 from proxy.budget import MIB, Account
-from proxy.http.backlog import SLICE_BYTES, Piece
+from proxy.http.send_queue import SLICE_BYTES, Piece
 
 MAX_REPLY_BYTES = MIB  # The longest is SGLang's list of its settings, at tens of kilobytes.
 

@@ -9,8 +9,8 @@ from typing import Protocol, Self
 
 from controlplane.workers import Worker
 from proxy.budget import SMALL_BUFFER_BYTES, Account
-from proxy.errors import ApiError, NoRoom, detach
-from proxy.upstream.complaints import Complaint
+from proxy.protocol.errors import ApiError, NoRoom, detach
+from proxy.upstream.errors import WorkerError
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.progress import Progress
 
@@ -48,7 +48,9 @@ class Exchange:
         self.status = 0
         self.is_event_stream = False
         self.done = False
-        self.blame: Callable[[Complaint, Worker], Exception] = Complaint.blame  # For a bad status.
+        self.blame: Callable[[WorkerError, Worker], Exception] = (
+            WorkerError.blame
+        )  # For a bad status.
         self._on_done: Callable[[], None] | None = None
         self._wire = wire
         self._reader: Callable[[bytes], None] | None = None
@@ -84,7 +86,9 @@ class Exchange:
             raise self._failure
         body = self._body if self._more is None else self._more.getvalue()
         if self.status != 200:
-            raise self.blame(Complaint.from_body(self.status, body, self.retry_after), self.worker)
+            raise self.blame(
+                WorkerError.from_body(self.status, body, self.retry_after), self.worker
+            )
         return body
 
     def stream_to(self, reader: Callable[[bytes], None]) -> None:

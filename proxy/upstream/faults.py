@@ -6,7 +6,7 @@ import ssl
 from enum import StrEnum
 
 from controlplane.workers import Worker
-from proxy.errors import ApiError
+from proxy.protocol.errors import ApiError
 
 
 class Cause(StrEnum):

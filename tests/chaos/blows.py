@@ -13,8 +13,8 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 
-from controlplane.membership import GRACE
-from controlplane.registration import LEASE_TTL
+from controlplane.registry.membership import GRACE
+from controlplane.registry.registration import LEASE_TTL
 from devengine.simulated import expected_text
 from tests.chaos import floods
 from tests.harness import Cluster, Service, Worker, muster, wait_until

@@ -2,9 +2,9 @@
 
 import pytest
 
-from controlplane.drain import DRAIN_TIMEOUT
+from controlplane.registry.drain import DRAIN_TIMEOUT
 from muster.commands.agent import command as agent_command
-from proxy.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT
+from proxy.app.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT
 from tests.compose.stack import Stack
 
 WORKER_HOST = {

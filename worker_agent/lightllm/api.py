@@ -51,7 +51,7 @@ class Api:
     ) -> object:
         leg = (
             legs.prefill(completion, call)
-            if legs.session.greeting.role is Role.CONTEXT
+            if legs.session.greeting.role is Role.PREFILL
             else legs.decode(completion, call, exchange.stream)
         )
         self._by_request_id[completion.body.rid] = call

@@ -12,13 +12,14 @@ import httpx
 from starlette.applications import Starlette
 from starlette.routing import BaseRoute
 
-from controlplane import serving
-from controlplane.detection import DetectionError, Facts, NoAnswer
+from controlplane.capabilities import Engine
+from controlplane.detection import DetectionError, EngineInfo, NoAnswer
 from controlplane.detection.server import Server
+from controlplane.net import serving
+from controlplane.net.urls import host_and_port
 from controlplane.store import Store
 from controlplane.tasks import alongside, race
-from controlplane.urls import host_and_port
-from controlplane.workers import Engine, Role
+from controlplane.workers import Role
 from worker_agent.engine import EngineLink, Found
 from worker_agent.lightllm.api import Api
 from worker_agent.lightllm.calls import Calls
@@ -97,7 +98,7 @@ class Bridge:
                 log.warning("The LightLLM worker is not ready: %s", reason)
                 await asyncio.sleep(RETRY_PAUSE)
                 continue
-            if session.greeting.role is Role.GENERATION:
+            if session.greeting.role is Role.DECODE:
                 self._partners.needed.set()
             url = self._agent.url
             self._api.legs = Legs(session, model, self._partners, self._client, url, self._timeout)
@@ -130,7 +131,7 @@ class Bridge:
         """
         self._master.status_lost.clear()
         with self._calls.hold((1 + secrets.randbits(59)) * GROUP_SIZE) as call:
-            prefills = session.greeting.role is Role.CONTEXT
+            prefills = session.greeting.role is Role.PREFILL
             reaction = call.prompt_ids if prefills else call.decode_node
             try:
                 await session.start(call, [0], _TRIAL)
@@ -144,17 +145,17 @@ class Bridge:
             if reaction.value is None:
                 raise NoAnswer("it has not reacted to a trial request")
 
-    def _facts(self, session: Session, model: Model) -> Facts:
+    def _facts(self, session: Session, model: Model) -> EngineInfo:
         arguments, role = session.greeting.start_args, session.greeting.role
         # LightLLM's own master insists on equal context lengths too.
         pairing = (session.protocol.name, arguments.pd_trans_mode, arguments.max_req_total_len)
-        return Facts(
+        return EngineInfo(
             Engine.LIGHTLLM,
             role,
             model=model.name,
             version=session.protocol.name,
             pairing="/".join(str(part) for part in pairing if part),
-            bootstrap_port=self._agent_port if role is Role.CONTEXT else None,
+            bootstrap_port=self._agent_port if role is Role.PREFILL else None,
             tokenizer=arguments.model_dir,
             max_model_len=model.max_len,
             cache_tokens=arguments.max_total_token_num,

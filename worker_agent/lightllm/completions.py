@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from controlplane.chat_template import Fields, Untokenizable, render_chat
+from controlplane.tokens.chat_template import Fields, Untokenizable, render_chat
 from worker_agent.lightllm.failures import Failure, bad_field, too_long
 from worker_agent.lightllm.messages import GROUP_SIZE
 from worker_agent.lightllm.model import Model

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from jinja2 import TemplateError
 
-from controlplane.chat_template import ChatTemplate, in_folder, read_templates
+from controlplane.tokens.chat_template import ChatTemplate, in_folder, read_templates
 from worker_agent.lightllm.greeting import StartArguments
 
 log = logging.getLogger(__name__)

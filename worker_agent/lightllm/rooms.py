@@ -13,10 +13,11 @@ import httpx
 import msgspec
 from starlette.routing import Route
 
-from controlplane.membership import Membership
+from controlplane.capabilities import Engine
+from controlplane.registry.membership import Membership
+from controlplane.registry.view import Update
 from controlplane.store import Store
-from controlplane.view import Update
-from controlplane.workers import Engine, Role
+from controlplane.workers import Role
 from worker_agent.lightllm.calls import Call, Calls, unless_interrupted
 from worker_agent.lightllm.exchange import Endpoint, Exchange
 from worker_agent.lightllm.failures import Failure, within
@@ -159,7 +160,7 @@ class Partners:
             self._agents = {
                 (worker.host, worker.bootstrap_port): worker.agent_url
                 for worker in self._membership.workers.values()
-                if worker.engine is Engine.LIGHTLLM and worker.role is Role.CONTEXT
+                if worker.engine is Engine.LIGHTLLM and worker.role is Role.PREFILL
             }
         return self._agents
 

@@ -15,13 +15,23 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.workers import Engine, State, Worker
+from controlplane.capabilities import Engine
+from controlplane.workers import State, Worker
 from proxy.api.lightllm.parameters import Parameters
-from proxy.api.lightllm.pool import Pool
+from proxy.api.lightllm.workers import Pool
 from proxy.budget import Account
-from proxy.errors import ApiError, bad_field
-from proxy.fields import NULL, SMALL_BYTES, Fields, is_text, parse_body, raw, read, serialize
 from proxy.placement import Placer
+from proxy.protocol.errors import ApiError, bad_field
+from proxy.protocol.fields import (
+    NULL,
+    SMALL_BYTES,
+    Fields,
+    is_text,
+    parse_body,
+    raw,
+    read,
+    serialize,
+)
 from proxy.upstream.control import fetch
 
 # A worker that fails to answer costs seconds, and a client should not wait for a thousand.

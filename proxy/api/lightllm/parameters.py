@@ -3,9 +3,9 @@
 from collections.abc import Set
 from typing import Any
 
-from controlplane.workers import Engine
-from proxy.errors import ApiError, bad_field
-from proxy.fields import Fields, check_copied, given, is_long, parse_body, raw, read
+from controlplane.capabilities import Engine
+from proxy.protocol.errors import ApiError, bad_field
+from proxy.protocol.fields import Fields, check_copied, given, is_long, parse_body, raw, read
 
 MAX_SAMPLES = 8  # LightLLM's limit on `best_of`.
 ANY_SEED = -1

@@ -6,12 +6,12 @@ from itertools import zip_longest
 
 import msgspec
 
-from proxy.api.orders import Presenter
-from proxy.errors import ApiError
-from proxy.fields import encode
+from proxy.api.inference import Presenter
+from proxy.engines.transcript import Transcript
 from proxy.prompts import ChatTokenizer
-from proxy.relay.chunks import Json
-from proxy.relay.transcript import Transcript
+from proxy.protocol.chunks import Json
+from proxy.protocol.errors import ApiError
+from proxy.protocol.fields import encode
 
 MAX_TOKEN_CHARACTERS = 1024  # A longer text is no single token, and is costly to tokenize.
 

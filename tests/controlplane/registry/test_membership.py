@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from controlplane import agentless
-from controlplane.registration import Registration, announce
-from controlplane.roster import read_roster
+from controlplane.registry import agentless
+from controlplane.registry.registration import Registration, announce
+from controlplane.registry.roster import read_roster
+from controlplane.registry.view import Departure, Replica
 from controlplane.store import Put, StoreError
-from controlplane.view import Departure, Replica
 from controlplane.workers import State
-from tests.controlplane.registry.props import Engine, cluster_record, stock_record
+from tests.controlplane.props import Engine, cluster_record, stock_record
 from tests.harness import Etcd, eventually
 
 

@@ -5,15 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controlplane.records import Malformed, decode_worker, encode_worker
-from controlplane.workers import Engine, Role, Source, State, Worker
-from tests.controlplane.registry.props import cluster_record, stock_record
+from controlplane.capabilities import Engine
+from controlplane.registry.records import Malformed, decode_worker, encode_worker
+from controlplane.workers import Role, Source, State, Worker
+from tests.controlplane.props import cluster_record, stock_record
 
 URL = "http://10.0.0.5:8001"
 OURS = Worker(
     id="w",
     url=URL,
-    role=Role.GENERATION,
+    role=Role.DECODE,
     model="Llama",
     engine=Engine.SGLANG,
     state=State.DRAINING,
@@ -33,13 +34,13 @@ def test_our_record_reads_back_and_has_what_a_stock_proxy_reads():
 
 def test_a_stock_record_is_read():
     assert decode_worker("trtllm/gpu-1-2", stock_record(URL, signature="sha256=0")) == Worker(
-        id="gpu-1-2", url=URL, role=Role.CONTEXT, model="Llama", version="1.2.0", source="stock"
+        id="gpu-1-2", url=URL, role=Role.PREFILL, model="Llama", version="1.2.0", source="stock"
     )
 
 
 def test_server_type_is_preferred_to_server_role_as_upstream_does():
     record = stock_record(URL, server_type="generation")
-    assert decode_worker("trtllm/w", record).role is Role.GENERATION
+    assert decode_worker("trtllm/w", record).role is Role.DECODE
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_a_stock_url_is_made_one_that_can_be_reached(key, url, expected):
 def test_a_disagg_cluster_record_is_read():
     worker = decode_worker("/trtllm-disagg//workers/GEN-::1:80-1", cluster_record("::1", 80, 1))
     assert worker == Worker(
-        id="GEN-::1:80-1", url="http://[::1]:80", role=Role.GENERATION, source=Source.CLUSTER
+        id="GEN-::1:80-1", url="http://[::1]:80", role=Role.DECODE, source=Source.CLUSTER
     )
 
 

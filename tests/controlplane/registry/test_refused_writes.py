@@ -5,8 +5,10 @@ import json
 
 import pytest
 
-from controlplane import agentless, keys, serving
-from controlplane.registration import Registration
+from controlplane.net import serving
+from controlplane.registry import agentless, keys
+from controlplane.registry.registration import Registration
+from controlplane.registry.view import Departure
 from controlplane.store import (
     BuiltinSettings,
     Put,
@@ -17,12 +19,11 @@ from controlplane.store import (
     write_check,
 )
 from controlplane.store.server import store_app
-from controlplane.view import Departure
 from controlplane.workers import State
-from tests.controlplane.registry.props import Engine, stock_record
+from tests.controlplane.props import Engine, stock_record
 from tests.harness import Cluster, Etcd, eventually, muster, wait_until
 from tests.harness.etcd import SMALL_QUOTA
-from tests.telemetry.scrapes import Scrape
+from tests.harness.scrapes import Scrape
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controlplane import records
-from controlplane.records import Eviction, Leader, Marking
-from controlplane.roster import Roster
+from controlplane.registry import records
+from controlplane.registry.records import Eviction, Leader, Marking
+from controlplane.registry.roster import Roster
+from controlplane.registry.view import Departure, Replica
 from controlplane.store import Changes, Entry
-from controlplane.view import Departure, Replica
 from controlplane.workers import Role, State, Worker
-from tests.controlplane.registry.props import Follower, stock_record
+from tests.controlplane.props import Follower, stock_record
 
 
 class Scene:
@@ -47,7 +47,7 @@ class Scene:
 
 
 def agent(worker_id, port=1):
-    worker = Worker(id=worker_id, url=f"http://127.0.0.1:{port}", role=Role.CONTEXT)
+    worker = Worker(id=worker_id, url=f"http://127.0.0.1:{port}", role=Role.PREFILL)
     return {f"trtllm/{worker_id}": (records.encode_worker(worker), 7)}
 
 

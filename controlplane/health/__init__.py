@@ -1,0 +1,1 @@
+"""Whether a server is alive: the rules, the probes that feed them, and second opinions."""

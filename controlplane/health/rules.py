@@ -1,0 +1,96 @@
+"""When a server counts as dead, and when as alive again: a pure function of what probes saw."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from math import inf
+
+import msgspec
+
+# One bad probe can be our own pause, and one good probe a dying process's last.
+FAILURES_TO_DIE = 2
+SUCCESSES_TO_RECOVER = 2
+
+# When most workers fall silent at once, the prober's own network is the likelier fault.
+SELF_DOUBT = 60.0
+
+
+class ProbeResult(StrEnum):
+    """What came of a probe, in the words that an eviction's reason uses."""
+
+    WELL = "it is well"
+    UNWELL = "its health check fails"
+    SILENT = "its health check gets no answer"
+    REFUSED = "it refuses connections"
+    UNREACHABLE = "it cannot be reached"  # No connection was made, and none was refused.
+    UNASKED = "it could not be asked"  # For want of descriptors or ports on our side.
+
+    @property
+    def is_silence(self) -> bool:
+        return self in (ProbeResult.SILENT, ProbeResult.UNREACHABLE)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """An answer, and what the kernel said if the answer does not already say that."""
+
+    answer: ProbeResult
+    cause: str = ""
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether the server itself spoke. Anything else may be the work of a firewall."""
+        return self.answer in (ProbeResult.WELL, ProbeResult.UNWELL) and self != NO_REPLY
+
+    def __str__(self) -> str:
+        return f"{self.answer}: {self.cause}" if self.cause else str(self.answer)
+
+
+NO_REPLY = Finding(ProbeResult.UNWELL, "the connection ended without an HTTP reply")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A frozen server is found within interval + 2 x timeout: 11 s."""
+
+    interval: float = 3.0  # Under the 5 s after which engines close an idle connection.
+    timeout: float = 4.0  # SGLang's check generates a token, and takes a second or more.
+
+    @property
+    def patience(self) -> float:
+        """How long a server may fail its checks while none of its requests progress."""
+        return 1.5 * self.timeout
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    answer: ProbeResult
+    asked_at: float
+    progressed_at: float = -inf  # When a request on this server last moved.
+    doubtful: bool = False  # Whether silence may well be the prober's own fault.
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    alive: bool = True
+    streak: int = 0  # Probes in a row that said otherwise.
+    since: float = 0.0  # When the first of them was sent.
+
+
+def step(health: Health, seen: Observation, now: float, timing: Timing) -> Health:
+    if seen.answer is ProbeResult.UNASKED:
+        return health
+    if (seen.answer is ProbeResult.WELL) == health.alive:
+        return Health(health.alive)
+    since = health.since if health.streak else seen.asked_at
+    health = replace(health, streak=health.streak + 1, since=since)
+    if health.alive:
+        return Health(alive=False) if _is_dead(health, seen, now, timing) else health
+    return Health(alive=True) if health.streak >= SUCCESSES_TO_RECOVER else health
+
+
+def _is_dead(health: Health, seen: Observation, now: float, timing: Timing) -> bool:
+    if seen.answer is ProbeResult.REFUSED:
+        return True
+    if seen.answer.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
+        return False
+    last_sign_of_life = max(health.since, seen.progressed_at)  # Busy is not dead.
+    return health.streak >= FAILURES_TO_DIE and now - last_sign_of_life >= timing.patience

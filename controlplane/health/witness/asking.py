@@ -1,0 +1,195 @@
+"""The side of a monitor or an agent: asking proxies, and weighing what they find."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NoReturn
+
+import httpx
+import msgspec
+
+from controlplane.health.probes import Prober
+from controlplane.health.rules import Finding, ProbeResult
+from controlplane.health.witness.wire import PROBES_PATH, Question, Reply
+from controlplane.net.causes import root_cause
+from controlplane.net.serving import control_client
+from controlplane.net.urls import host_and_port
+from controlplane.registry.view import Replica
+
+log = logging.getLogger(__name__)
+
+MAX_WITNESSES = 3  # One may share our firewall and one may be down, and a third still knows.
+
+# A refusal is disproved by any connection, so that probe need not wait for a slow `/health`.
+_REFUSAL_TIMEOUT = 0.5
+_REPLY_MARGIN = 1.0  # For a busy proxy. A frozen one delays a verdict by this much.
+
+# Questions that arise within this time share a request. httpx's pool is quadratic in its
+# connections, and a thousand workers can fail at once.
+_REQUEST_SPACING = 0.1
+
+# From the most favourable. An error does not disprove a refusal: a port forwarder in front of a
+# dead engine gives one. Whoever could not connect at all knows least.
+_FAVOUR = (
+    ProbeResult.WELL,
+    ProbeResult.SILENT,
+    ProbeResult.REFUSED,
+    ProbeResult.UNWELL,
+    ProbeResult.UNREACHABLE,
+    ProbeResult.UNASKED,
+)
+
+
+class NoFinding(Enum):
+    NOT_ASKED = auto()  # There was no need, or there is no proxy to ask.
+    NO_WITNESS = auto()  # Those that were asked are too old, or do not know the worker.
+    OUT_OF_REACH = auto()  # There are proxies, and none of those asked was reached.
+
+
+@dataclass(frozen=True)
+class Examination:
+    own: Finding
+    theirs: Finding | NoFinding = NoFinding.NOT_ASKED
+
+    @property
+    def finding(self) -> Finding:
+        """The more favourable of the two."""
+        return _best([self.own, self.theirs]) if isinstance(self.theirs, Finding) else self.own
+
+
+class Witnesses:
+    """Calls on those that `candidates` gives at the time. It works for as long as `run` does."""
+
+    def __init__(self, secret: str | None, candidates: Callable[[], Collection[Replica]]) -> None:
+        self._secret = secret
+        self._candidates = candidates
+        self._unsent: dict[str, _Case] = {}  # At most one for each worker.
+        self._wanted = asyncio.Event()
+
+    async def examine(
+        self, prober: Prober, worker_id: str, timeout: float, *, suspect: bool
+    ) -> Examination:
+        """Probe a worker, and have proxies do so too wherever the result could condemn it.
+
+        A `suspect` has failed before, so theirs run beside our own probe and add no time.
+        """
+        if not suspect:
+            if await prober.ask(timeout) is not ProbeResult.REFUSED:
+                return Examination(prober.finding)
+            theirs = await self._open(Question(worker_id, min(timeout, _REFUSAL_TIMEOUT))).outcome()
+            # A lost packet is sent again after a second, so failing to connect sooner shows little.
+            if not (isinstance(theirs, Finding) and theirs.answer is ProbeResult.UNREACHABLE):
+                return Examination(prober.finding, theirs)
+        case = self._open(Question(worker_id, timeout))
+        if await prober.ask(timeout) is ProbeResult.WELL:
+            return Examination(prober.finding)
+        return Examination(prober.finding, await case.outcome())
+
+    async def run(self) -> NoReturn:
+        async with control_client(self._secret) as client, asyncio.TaskGroup() as hearings:
+            while True:
+                await self._wanted.wait()
+                self._wanted.clear()
+                self._send(client, hearings)
+                await asyncio.sleep(_REQUEST_SPACING)
+
+    def _send(self, client: httpx.AsyncClient, hearings: asyncio.TaskGroup) -> None:
+        cases, self._unsent = self._unsent, {}
+        witnesses = _choose(self._candidates())
+        for case in cases.values():
+            case.await_replies(witnesses)
+        for witness in witnesses:
+            hearings.create_task(_hear(client, witness, cases))
+
+    def _open(self, question: Question) -> "_Case":
+        case = _Case(question)
+        if not self._candidates():
+            case.await_replies([])
+            return case
+        self._wanted.set()
+        return self._unsent.setdefault(question.worker, case)
+
+
+class _Case:
+    """One question, and what has come of it so far."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self._deadline = asyncio.get_running_loop().time() + question.timeout + _REPLY_MARGIN
+        self._awaited: set[str] = set()
+        self._findings: dict[str, Finding | None] = {}  # Of the witnesses that were reached.
+        self._unheard = NoFinding.OUT_OF_REACH  # The outcome if no witness is reached.
+        self._closed = asyncio.Event()
+
+    def await_replies(self, witnesses: list[Replica]) -> None:
+        self._awaited = {witness.id for witness in witnesses}
+        if not witnesses:
+            self._unheard = NoFinding.NOT_ASKED
+            self._closed.set()
+
+    def reached(self, witness_id: str) -> None:
+        self._findings[witness_id] = Finding(ProbeResult.UNASKED, "the proxy did not reply in time")
+
+    def note(self, witness_id: str, finding: Finding | None) -> None:
+        self._findings[witness_id] = finding
+        self.excuse(witness_id)
+        if finding and finding.answer is ProbeResult.WELL:
+            self._closed.set()
+
+    def excuse(self, witness_id: str) -> None:
+        self._awaited.discard(witness_id)
+        if not self._awaited:
+            self._closed.set()
+
+    async def outcome(self) -> Finding | NoFinding:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(self._deadline):
+                await self._closed.wait()
+        if findings := list(filter(None, self._findings.values())):
+            return _best(findings)
+        return NoFinding.NO_WITNESS if self._findings else self._unheard
+
+
+async def _hear(client: httpx.AsyncClient, witness: Replica, cases: dict[str, _Case]) -> None:
+    questions = [case.question for case in cases.values()]
+    url, body = witness.admin_url + PROBES_PATH, msgspec.json.encode(questions)
+    try:
+        async with (
+            asyncio.timeout(max(question.timeout for question in questions) + _REPLY_MARGIN),
+            client.stream("POST", url, content=body, timeout=None) as response,
+        ):
+            if not response.is_success:  # It is of release 0.1.0, or has another secret.
+                for case in cases.values():
+                    case.note(witness.id, None)
+                return
+            for case in cases.values():
+                case.reached(witness.id)
+            async for line in response.aiter_lines():
+                reply = msgspec.json.decode(line, type=Reply)
+                if reply.worker in cases:
+                    cases[reply.worker].note(witness.id, reply.finding)
+    except (TimeoutError, httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        log.debug("No second opinion from %s: %s", witness.id, root_cause(error))
+    for case in cases.values():
+        case.excuse(witness.id)
+
+
+def _choose(candidates: Collection[Replica]) -> list[Replica]:
+    """Those that can probe, and from as many hosts as possible, since a host shares a firewall."""
+    seen: Counter[str] = Counter()
+
+    def rank(replica: Replica) -> tuple[bool, int]:
+        host, _ = host_and_port(replica.admin_url)
+        seen[host] += replica.probes
+        return not replica.probes, seen[host]
+
+    return sorted(random.sample(list(candidates), len(candidates)), key=rank)[:MAX_WITNESSES]
+
+
+def _best(findings: Iterable[Finding]) -> Finding:
+    return min(findings, key=lambda finding: _FAVOUR.index(finding.answer))

@@ -1,0 +1,1 @@
+"""URLs, listeners and HTTP connections."""

@@ -1,0 +1,1 @@
+"""Who is in the cluster: the records in the store, and how members join, drain and leave."""

@@ -1,0 +1,200 @@
+"""Draining: a worker gets no new work, and is parked once no replica holds anything on it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import msgspec
+
+from controlplane.net.causes import root_cause
+from controlplane.net.serving import CONTROL_TIMEOUT, control_client
+from controlplane.net.urls import base_url
+from controlplane.registry import agentless, parking
+from controlplane.registry.outlook import Outlook, open_outlook
+from controlplane.registry.roster import Address, address_of
+from controlplane.store import Store
+from controlplane.workers import Role, State, Worker
+
+DRAIN_TIMEOUT = 300.0  # Outlasts all but the longest answers.
+STATUS_WAIT = 1.0  # How long an agent holds a request for its status, unless the worker is parked.
+ORDER_WAIT = 0.25  # Time for the agent's first write, so that a refusal is in its first answer.
+MAX_NAMED = 5  # Candidates listed for an ambiguous name.
+
+AWAITING_STORE = ["the store to answer"]
+
+Report = Callable[[list[str]], None]  # Is told, in words, what a drain is waiting for.
+
+
+class DrainError(Exception):
+    """The message says what went wrong, for an operator."""
+
+
+class NoSuchWorker(DrainError):
+    """No registered worker has the name that was given."""
+
+
+class DrainStatus(msgspec.Struct, frozen=True):
+    """What an agent's `/drain` and `/undrain` answer."""
+
+    state: State
+    waiting_for: list[str] = []
+
+
+class _AgentAnswer(DrainStatus, frozen=True):
+    refusal: str | None = None  # What the store said, while it will not take the new state.
+
+
+def find_worker(workers: Iterable[Worker], name: str) -> Worker:
+    """The worker with this id, this address or this start of an id, in that order."""
+    workers = list(workers)
+    address = _address(name)
+    found = (
+        [worker for worker in workers if worker.id == name]
+        or [worker for worker in workers if address_of(worker.url) == address]
+        or [worker for worker in workers if name and worker.id.startswith(name)]
+    )
+    if not found:
+        raise NoSuchWorker(f"no worker has the id or address {name!r}; `muster status` lists them")
+    if len(found) > 1:
+        named = ", ".join(sorted(worker.id for worker in found)[:MAX_NAMED])
+        raise DrainError(f"{name!r} fits {len(found)} workers, such as {named}")
+    return found[0]
+
+
+def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
+    """A warning for each worker whose drain would leave its model none of that role, by id."""
+    serving: defaultdict[tuple[str, Role], list[Worker]] = defaultdict(list)
+    for worker in workers:
+        if worker.state is State.SERVING:
+            serving[worker.model, worker.role].append(worker)
+    warnings = {}
+    for (model, role), (worker, *others) in serving.items():
+        # A worker that names no model serves every one.
+        remaining = {r for m, r in serving if m in (model, "") and (m, r) != (model, role)}
+        if others or role in remaining:
+            continue
+        served = Role.AGGREGATED in remaining or {Role.PREFILL, Role.DECODE} <= remaining
+        warnings[worker.id] = (
+            f"{worker.id} is the last serving {role} worker{f' of model {model}' if model else ''}."
+            + ("" if served else " New requests will get 503 until another one serves.")
+        )
+    return warnings
+
+
+async def until_idle(outlook: Outlook, worker_id: str, revision: int, report: Report) -> None:
+    """Wait until every replica has applied `revision` and holds nothing on the worker."""
+    report(AWAITING_STORE)
+    await outlook.membership.synced.wait()
+    await _until_clear(outlook, worker_id, revision, report)
+
+
+async def until_unused(outlook: Outlook, worker_id: str) -> None:
+    """Wait until no replica holds anything on the worker, though any may still send it more."""
+    await _until_clear(outlook, worker_id, 0, lambda _waiting_for: None)
+
+
+async def _until_clear(outlook: Outlook, worker_id: str, revision: int, report: Report) -> None:
+    while obstacles := _obstacles(outlook, worker_id, revision):
+        report(obstacles)
+        outlook.load.changed.clear()
+        await outlook.load.changed.wait()
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Drains and undrains workers from outside: by their agent, or in the store if they have none.
+
+    Raises `DrainError` or `StoreError`.
+    """
+
+    store: Store
+    secret: str | None
+    cluster_name: str | None = None
+
+    async def drain(self, worker: Worker, report: Report = lambda _waiting_for: None) -> None:
+        """Returns once the worker is parked. If this is cancelled, the worker goes on draining."""
+        if worker.agent_url is None:
+            await self._drain_agentless(worker, report)
+            return
+        async with control_client(self.secret) as client:
+            status = await _call(client, "POST", worker, "/drain", wait=ORDER_WAIT)
+            while status.state is State.DRAINING:
+                report(status.waiting_for)
+                status = await _call(client, "GET", worker, "/drain", wait=STATUS_WAIT)
+        _check_still_wanted(worker, status.state)
+
+    async def undrain(self, worker: Worker) -> None:
+        if worker.agent_url is None:
+            await agentless.set_state(self.store, worker.id, State.SERVING)
+            return
+        async with control_client(self.secret) as client:
+            status = await _call(client, "POST", worker, "/undrain", wait=CONTROL_TIMEOUT)
+        if status.waiting_for:
+            raise DrainError(f"{worker.id} is still waiting for {'; '.join(status.waiting_for)}")
+
+    async def undrain_address(self, name: str) -> bool:
+        """For a parked worker whose agent or engine is down. False if none was parked there."""
+        return _address(name) is not None and await parking.lift(self.store, base_url(name))
+
+    async def _drain_agentless(self, worker: Worker, report: Report) -> None:
+        revision = await agentless.set_state(self.store, worker.id, State.DRAINING)
+        async with open_outlook(self.store, self.secret, self.cluster_name) as outlook:
+            states = outlook.membership.roster.states
+
+            def check_and_report(waiting_for: list[str]) -> None:
+                _check_still_wanted(worker, states.get(worker.id))
+                report(waiting_for)
+
+            await until_idle(outlook, worker.id, revision, check_and_report)
+        _check_still_wanted(worker, states.get(worker.id))
+        await agentless.set_state(self.store, worker.id, State.PARKED)
+
+
+def _check_still_wanted(worker: Worker, state: State | None) -> None:
+    if state is State.SERVING:
+        raise DrainError(f"{worker.id} was undrained meanwhile")
+
+
+def _obstacles(outlook: Outlook, worker_id: str, revision: int) -> list[str]:
+    revision = min(revision, outlook.membership.revision)  # A wiped store counts from 1 again.
+    obstacles = []
+    for replica in sorted(outlook.load.holding(worker_id, revision)):
+        report = outlook.load.reports.get(replica)
+        if report is None:
+            obstacles.append(f"proxy {replica} to report its load")
+        elif report.revision < revision:
+            obstacles.append(f"proxy {replica} to learn of the drain")
+        else:
+            held = report.workers[worker_id].requests
+            obstacles.append(f"{held} request{'s' if held > 1 else ''} on proxy {replica}")
+    return obstacles
+
+
+async def _call(
+    client: httpx.AsyncClient, method: str, worker: Worker, path: str, **query: Any
+) -> DrainStatus:
+    agent = f"the agent of {worker.id} at {worker.agent_url}"
+    try:
+        reply = await client.request(
+            method, f"{worker.agent_url}{path}", params=query, timeout=2 * CONTROL_TIMEOUT
+        )
+        if reply.is_error:
+            raise DrainError(f"{agent} answers {reply.status_code}: {reply.text!r:.200}")
+        answer = msgspec.json.decode(reply.content, type=_AgentAnswer)
+    except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
+        raise DrainError(f"cannot reach {agent}: {root_cause(error)}") from error
+    if answer.refusal:
+        raise DrainError(
+            f"the store refuses to record that {worker.id} is {answer.state} ({answer.refusal}). "
+            "Its agent keeps trying, so the order takes effect once the store is repaired"
+        )
+    return answer
+
+
+def _address(text: str) -> Address | None:
+    try:
+        return address_of(base_url(text))
+    except ValueError:
+        return None

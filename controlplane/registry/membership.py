@@ -1,0 +1,141 @@
+"""The live view of the cluster: the roster, fed by a watch, with its suspects kept under probe."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NoReturn
+
+from controlplane.health import rules as health
+from controlplane.health.probes import Prober
+from controlplane.registry import keys
+from controlplane.registry.roster import Roster
+from controlplane.registry.view import Replica, Update
+from controlplane.store import Changes, Store, StoreError
+from controlplane.store.persistence import Watch
+from controlplane.store.write_check import WriteCheck
+from controlplane.tasks import TaskPerKey
+from controlplane.workers import Worker
+
+log = logging.getLogger(__name__)
+
+# How long a member that still answers is kept once its key has vanished. Owners write their keys
+# again within seconds, so this runs out only for an engine whose agent is dead.
+GRACE = 60.0
+
+# Most suspects are back before their first probe, so a wipe sets off no storm of connections.
+_SUSPECT_TIMING = health.Timing(interval=0.5)
+
+
+class Membership:
+    """Calls `on_update` for each change. While the store is away, the last view stands.
+
+    With `writes_under`, it also keeps checking that keys can be written under those prefixes.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        on_update: Callable[[Update], None],
+        *,
+        cluster_name: str | None = None,
+        replicas_only: bool = False,
+        worker_api_key: str | None = None,
+        grace: float = GRACE,
+        writes_under: Sequence[str] = (),
+        on_writability: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.roster = Roster()
+        self.synced = asyncio.Event()
+        self._on_update = on_update
+        self._worker_api_key = worker_api_key
+        self._grace = grace
+        prefixes = keys.REPLICAS_ONLY if replicas_only else keys.registry(cluster_name)
+        self._watch = Watch(store, prefixes, self._apply)
+        self._writes = WriteCheck(store, writes_under, on_writability) if writes_under else None
+        self._unsettled = asyncio.Event()
+
+    @property
+    def workers(self) -> Mapping[str, Worker]:
+        return self.roster.workers
+
+    @property
+    def replicas(self) -> Mapping[str, Replica]:
+        return self.roster.replicas
+
+    @property
+    def revision(self) -> int:
+        """The store's, which starts again when the store is wiped."""
+        return self.roster.revision
+
+    @property
+    def stale_seconds(self) -> float:
+        """How long the watch has been known to be broken."""
+        return self._watch.stale_seconds
+
+    @property
+    def watch_error(self) -> StoreError | None:
+        return self._watch.error
+
+    @property
+    def write_error(self) -> StoreError | None:
+        return self._writes.error if self._writes else None
+
+    @property
+    def store_error(self) -> str | None:
+        """What the store said, while the watch on it is broken or it takes no writes."""
+        error = self.watch_error or self.write_error
+        return str(error) if error else None
+
+    def presume(self, replicas: Iterable[Replica]) -> None:
+        self._publish(self.roster.presume(replicas))
+
+    async def run(self) -> NoReturn:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch.run())
+            if self._writes:
+                group.create_task(self._writes.run())
+            inquiries = TaskPerKey(group, self._inquire)
+            while True:
+                await self._unsettled.wait()
+                self._unsettled.clear()
+                await asyncio.sleep(_SUSPECT_TIMING.interval)
+                inquiries.match(self.roster.suspects.keys())
+
+    def _apply(self, changes: Changes) -> None:
+        self._publish(self.roster.apply(changes))
+        self.synced.set()
+
+    def _publish(self, update: Update) -> None:
+        self._unsettled.set()
+        self._on_update(update)
+
+    async def _inquire(self, key: str) -> None:
+        while True:  # The same key may come back and vanish again before we are cancelled.
+            member = self.roster.suspects.get(key)
+            reason = member and await self._reason_to_drop(member)
+            if reason and self.roster.suspects.get(key) is member:
+                log.warning("Dropping %s: its key is gone, and %s", key, reason)
+                self._publish(self.roster.give_up(key))
+            await asyncio.sleep(_SUSPECT_TIMING.interval)
+
+    async def _reason_to_drop(self, member: Worker | Replica) -> str:
+        state = health.Health()
+        deadline = time.monotonic() + self._grace
+        with self._prober(member) as prober:
+            while (asked_at := time.monotonic()) < deadline:
+                answer = await prober.ask(_SUSPECT_TIMING.timeout)
+                seen = health.Observation(answer, asked_at)
+                state = health.step(state, seen, time.monotonic(), _SUSPECT_TIMING)
+                if not state.alive:
+                    return str(prober.finding)
+                await prober.rest(_SUSPECT_TIMING.interval)
+                # It may have returned, or be unable to.
+                if not self._watch.healthy or self.write_error:
+                    deadline = time.monotonic() + self._grace
+        return f"it has not returned in {self._grace:g} s"
+
+    def _prober(self, member: Worker | Replica) -> Prober:
+        if isinstance(member, Replica):
+            return Prober(member.admin_url)
+        return Prober(member.url, self._worker_api_key)

@@ -1,0 +1,60 @@
+"""The cluster's members and their load, for a process that needs to know only now and then."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+from controlplane.feeds.activity import Activity
+from controlplane.feeds.load import ClusterLoad
+from controlplane.health.witness import Witnesses
+from controlplane.registry.membership import Membership
+from controlplane.registry.view import Replica, Update
+from controlplane.store import Store
+from controlplane.tasks import alongside
+
+
+@dataclass(frozen=True)
+class Outlook:
+    membership: Membership
+    load: ClusterLoad
+    activity: Activity
+
+
+@asynccontextmanager
+async def open_outlook(
+    store: Store, secret: str | None, cluster_name: str | None = None, known: Iterable[Replica] = ()
+) -> AsyncIterator[Outlook]:
+    """Follow the store and every replica's load feed for as long as the block runs."""
+    activity = Activity()
+    async with ClusterLoad(secret, activity.note) as load:
+
+        def note(update: Update) -> None:
+            if update.replicas is not None:
+                load.follow(update.replicas)
+            load.changed.set()
+
+        membership = Membership(store, note, cluster_name=cluster_name)
+        membership.presume(known)
+        async with alongside(membership.run()):
+            yield Outlook(membership, load, activity)
+
+
+class Lookout:
+    """Keeps track of the replicas between outlooks, which is cheap.
+
+    Its outlooks then find the load feeds even while the store is away, or has just lost its keys.
+    """
+
+    def __init__(self, store: Store, secret: str | None) -> None:
+        self._store = store
+        self._secret = secret
+        self._membership = Membership(store, lambda _update: None, replicas_only=True)
+        self.witnesses = Witnesses(secret, self._membership.replicas.values)
+
+    async def run(self) -> NoReturn:
+        async with alongside(self.witnesses.run()):
+            await self._membership.run()
+
+    def open(self) -> AbstractAsyncContextManager[Outlook]:
+        return open_outlook(self._store, self._secret, known=self._membership.replicas.values())

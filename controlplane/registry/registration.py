@@ -1,0 +1,186 @@
+"""Being a member: an agent's record of its worker, and a proxy's of itself."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from controlplane.registry import keys, parking, records
+from controlplane.registry.records import Eviction, Malformed
+from controlplane.registry.view import Replica
+from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull
+from controlplane.store.persistence import Lease, Watch, persist
+from controlplane.tasks import alongside
+from controlplane.workers import State, Worker
+
+log = logging.getLogger(__name__)
+
+LEASE_TTL = 10  # Outlasts an etcd election and a switch of members, with a failed renewal to spare.
+
+# How long a notice of leaving or eviction stays, for readers whose watch was broken at the time.
+NOTICE_TTL = 300
+
+# A process that is leaving does not wait longer for the store. Its lease runs out by itself.
+FAREWELL_TIMEOUT = 3.0
+
+
+class _Presence:
+    """Keeps one key in the store under a lease, through every failure of the store."""
+
+    def __init__(self, store: Store, key: str, value: bytes, ttl: int, barred_by: str) -> None:
+        self.key = key
+        self.value = value
+        self.companions: dict[str, Put | None] = {}  # Written in the same step as the key.
+        self.write_error: StoreError | None = None  # Of the latest attempt.
+        self.watch = Watch(store, [key], self._note)
+        self._store = store
+        self._barred_by = barred_by
+        self._lease = Lease(store, ttl)
+        self._stored: Entry | None = None
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()  # Writes reach the store in the order in which they were meant.
+        self._wanted = False
+
+    @property
+    def present(self) -> bool:
+        return self._wanted and self._stored is not None
+
+    async def keep(self) -> Entry:
+        """Write the key, and again whenever it is lost. Returns the notice that bars it."""
+        self._wanted = True
+        self._stored = None
+        await persist(f"write {self.key}", self._enter)
+        async with alongside(self.watch.run(), self._lease.keep_alive()):
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                if notice := await persist(f"write {self.key} again", self._repair):
+                    self._wanted = False
+                    return notice
+
+    async def write(self) -> int | None:
+        """Returns the revision, or None if the key is barred or no longer wanted."""
+        return await self._put({}, expect={self._barred_by: None})
+
+    async def end(self, notice_key: str, notice: bytes) -> None:
+        """Swap the key for a notice that says why it went."""
+        self._wanted = False
+        try:
+            async with asyncio.timeout(FAREWELL_TIMEOUT), self._turn:
+                await self._swap(notice_key, notice)
+        except (StoreError, TimeoutError) as error:
+            log.warning("Leaving %s to expire: %s", self.key, str(error) or "the store is silent")
+
+    async def _swap(self, notice_key: str, notice: bytes) -> None:
+        try:
+            lease = await self._store.grant(NOTICE_TTL)
+            await self._store.commit({self.key: None, notice_key: Put(notice, lease)})
+        except StoreFull as error:
+            log.warning("Deleting %s without a notice: %s", self.key, error)
+            await self._store.commit({self.key: None})
+
+    async def _enter(self) -> None:
+        await self._put({self._barred_by: None, keys.LEFT + self.key: None}, expect={})
+
+    async def _repair(self) -> Entry | None:
+        while self._wanted and not self._intact() and await self.write() is None:
+            if notice := await self._store.get(self._barred_by):
+                return notice
+        return None
+
+    async def _put(self, also: Mapping[str, None], expect: Mapping[str, None]) -> int | None:
+        async with self._turn:
+            if not self._wanted:
+                return None
+            try:
+                lease = await self._lease.acquire()
+                writes = {self.key: Put(self.value, lease), **self.companions, **also}
+                revision = await self._store.commit(writes, expect)
+            except StoreError as error:
+                self.write_error = error.with_traceback(None)
+                raise
+            self.write_error = None
+            return revision
+
+    def _intact(self) -> bool:
+        stored = self._stored
+        return stored is not None and (stored.value, stored.lease) == (self.value, self._lease.id)
+
+    def _note(self, changes: Changes) -> None:
+        if changes.complete or self.key in changes.entries:
+            self._stored = changes.entries.get(self.key)
+            self._changed.set()
+
+
+class Registration:
+    """One worker's record."""
+
+    def __init__(self, store: Store, worker: Worker, ttl: int = LEASE_TTL) -> None:
+        self.worker = worker
+        self._eviction_key = keys.EVICTED + worker.id
+        self._presence = _Presence(
+            store, keys.WORKERS + worker.id, records.encode_worker(worker), ttl, self._eviction_key
+        )
+
+    @property
+    def registered(self) -> bool:
+        """Whether the record was in the store when we last heard from it."""
+        return self._presence.present
+
+    @property
+    def stale_seconds(self) -> float:
+        """How long it is since then, or 0 while the store answers."""
+        return self._presence.watch.stale_seconds
+
+    @property
+    def write_error(self) -> StoreError | None:
+        """Why the record cannot be written, while that is being tried."""
+        return self._presence.write_error
+
+    def keep_parked(self, lasting: bool) -> None:
+        """From the next write on, tell later agents at this address whether to start parked."""
+        mark = parking.mark(State.PARKED) if lasting else None
+        self._presence.companions = {parking.key_for(self.worker.url): mark}
+
+    async def run(self) -> Eviction:
+        """Stay registered until evicted. Running it again lifts the eviction."""
+        notice = await self._presence.keep()
+        try:
+            return records.decode(notice.value, Eviction)
+        except Malformed:
+            return self._eviction("no reason was given")
+
+    async def set_state(self, state: State) -> int:
+        """Wait until the store has the new state, and return the revision from which it does.
+
+        Returns 0 at once for a worker that is not registered, since no proxy routes to it.
+        """
+        self.worker = replace(self.worker, state=state)
+        self._presence.value = records.encode_worker(self.worker)
+        return await persist(f"mark {self.worker.id} {state}", self._presence.write) or 0
+
+    async def deregister(self) -> None:
+        """Leave on purpose. Proxies let the worker finish what it has."""
+        await self._presence.end(keys.LEFT + self._presence.key, records.FAREWELL)
+
+    async def withdraw(self, reason: str) -> None:
+        """Report the engine dead. Proxies move its requests elsewhere."""
+        await self._presence.end(self._eviction_key, records.encode(self._eviction(reason)))
+
+    def _eviction(self, reason: str) -> Eviction:
+        record = self._presence.value.decode()
+        return Eviction(key=self._presence.key, record=record, reason=reason, time=time.time())
+
+
+async def announce(store: Store, replica: Replica, ttl: int = LEASE_TTL) -> NoReturn:
+    """Keep a proxy in the registry until cancelled, and then take it out."""
+    key = keys.REPLICAS + replica.id
+    presence = _Presence(store, key, records.encode(replica), ttl, barred_by=keys.LEFT + key)
+    try:
+        while True:  # Only the proxy itself can say that it has left.
+            await presence.keep()
+    finally:
+        await presence.end(keys.LEFT + key, records.FAREWELL)

@@ -1,0 +1,1 @@
+"""What proxies and agents must compute alike from a prompt: its text, and its blocks' keys."""

@@ -1,0 +1,1 @@
+"""The commands' flags, each with its `MUSTER_` environment variable."""

@@ -1,0 +1,59 @@
+"""The workers of one model, as far as they decide how a request is put to them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from controlplane.capabilities import Engine
+from controlplane.workers import Role, State, Worker
+from proxy.budget import Account
+from proxy.lifecycle.refusals import api_error
+from proxy.placement import Model, Placer
+from proxy.prompts import Untokenizable
+from proxy.protocol.errors import NoRoom, detach
+from proxy.protocol.fields import Fields
+from proxy.routing.errors import Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    model: Model
+    workers: list[Worker]  # In service.
+
+    @classmethod
+    def of(cls, placer: Placer, name: str | None) -> Self:
+        try:
+            model = placer.resolve(name)
+        except Refusal as refusal:
+            raise api_error(refusal) from None
+        serving = (worker for worker in placer.workers.values() if worker.state is State.SERVING)
+        return cls(model, [worker for worker in serving if worker.model in ("", model.name)])
+
+    @property
+    def engines(self) -> frozenset[Engine]:
+        """Any at all if there is no worker, so that it is placement that refuses the request."""
+        return frozenset(worker.engine for worker in self.workers) or frozenset(Engine)
+
+    @property
+    def lightllm(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.engine is Engine.LIGHTLLM]
+
+    @property
+    def servers(self) -> list[Worker]:
+        """Whole LightLLM servers, which have its own routes. The others are bridges."""
+        return [worker for worker in self.lightllm if worker.role is Role.AGGREGATED]
+
+    @property
+    def max_model_len(self) -> int | None:
+        return min(filter(None, (worker.max_model_len for worker in self.workers)), default=None)
+
+    async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:
+        """None if that cannot be done here, for want of a tokenizer or of memory."""
+        tokenizer = self.model.tokenizer
+        if tokenizer is not None and len(fields["prompt"]) <= tokenizer.max_optional_text:
+            try:
+                return await tokenizer.encode_prompt(fields, account)
+            except (Untokenizable, NoRoom) as error:
+                if isinstance(error, NoRoom) and not error.final:
+                    raise
+                detach(error)
+        return None

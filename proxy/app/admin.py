@@ -1,0 +1,47 @@
+"""The private port of a replica: its load feed, its state and the operator's routes."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from controlplane.feeds.load import LOAD_FEED_PATH
+from controlplane.registry.membership import Membership
+from proxy.http.server import Server
+from proxy.placement import Placer
+from proxy.upstream.pools import WorkerPools
+
+
+def admin_routes(
+    replica_id: str,
+    membership: Membership,
+    placer: Placer,
+    server: Server,
+    links: WorkerPools,
+    unready_reason: Callable[[], str | None],
+) -> list[Route]:
+    async def load_feed(request: Request) -> Response:
+        return placer.load_feed.response()
+
+    async def state(request: Request) -> Response:
+        body = {
+            "id": replica_id,
+            "revision": membership.revision,
+            "stale_seconds": membership.stale_seconds,
+            "store_error": membership.store_error,
+            "unready_reason": unready_reason(),
+            "leaving": server.leaving,
+            "requests": server.requests,
+            "buffered_bytes": server.budget.used,
+            "troubles": server.troubles,
+            "client_connections": len(server.connections),
+            "worker_connections": links.open_connections,
+            "tasks": len(asyncio.all_tasks()),
+            "routing": placer.describe(),
+        }
+        return Response(msgspec.json.encode(body), media_type="application/json")
+
+    return [Route(LOAD_FEED_PATH, load_feed), Route("/state", state)]

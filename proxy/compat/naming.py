@@ -1,0 +1,92 @@
+"""Names the model of TensorRT-LLM workers whose records do not.
+
+Its proxy pairs any two workers of a `disagg_cluster` or of a file's lists, whatever each calls
+its model. So they all take the name that the first of them gives.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import httpx
+from msgspec.structs import replace
+
+from controlplane.backoff import Backoff
+from controlplane.capabilities import Engine
+from controlplane.detection import DetectionError
+from controlplane.detection.server import Server
+from controlplane.registry.view import Update
+from controlplane.workers import Source, Worker
+
+# Workers are held back for one question, so that no request is routed under a name that is about
+# to change. If that fails they serve unnamed, which costs only the tokenizer and `/v1/models`.
+ASKING_SECONDS = 1.0
+_PAUSES = (0.5, 30.0)
+
+
+class Naming:
+    """Passes each update on, with the name filled in."""
+
+    def __init__(self, client: httpx.AsyncClient, on_update: Callable[[Update], None]) -> None:
+        self._client = client
+        self._on_update = on_update
+        self._nameless: dict[str, Worker] = {}
+        self._name: str | None = None  # None until someone has been asked.
+        self._revision = 0
+        self._wanted = asyncio.Event()
+
+    @property
+    def holding(self) -> bool:
+        return self._name is None and bool(self._nameless)
+
+    def apply(self, update: Update) -> None:
+        self._revision = update.revision
+        for worker_id in update.departures:
+            self._nameless.pop(worker_id, None)
+        if not self._nameless:
+            self._name = None  # The next ones may serve another model.
+        workers = []
+        for worker in update.workers:
+            if _is_nameless(worker):
+                self._nameless[worker.id] = worker
+                self._wanted.set()
+                if self._name is not None:
+                    workers.append(replace(worker, model=self._name))
+            else:
+                self._nameless.pop(worker.id, None)
+                workers.append(worker)
+        self._on_update(replace(update, workers=tuple(workers)))
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            backoff, turn = Backoff(*_PAUSES), 0
+            while self._nameless and not self._name:
+                workers = list(self._nameless.values())
+                self._adopt(await self._ask(workers[turn % len(workers)]))
+                turn += 1
+                if not self._name:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(backoff.next_delay()):
+                            await self._wanted.wait()
+                    self._wanted.clear()
+
+    async def _ask(self, worker: Worker) -> str:
+        try:
+            async with asyncio.timeout(ASKING_SECONDS):
+                return (await Server(self._client, worker.url).model_card()).id
+        except (DetectionError, TimeoutError):
+            return ""
+
+    def _adopt(self, name: str) -> None:
+        if name != self._name:
+            self._name = name
+            named = tuple(replace(worker, model=name) for worker in self._nameless.values())
+            self._on_update(Update(revision=self._revision, workers=named))
+
+
+def _is_nameless(worker: Worker) -> bool:
+    unregistered = worker.source in (Source.CLUSTER, Source.STATIC)
+    return unregistered and worker.engine is Engine.TRTLLM and not worker.model

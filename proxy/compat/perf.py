@@ -1,0 +1,169 @@
+"""`/perf_metrics`: for each request, the timings of the proxy and of both workers, on one clock.
+
+A worker gives each record to one reader. So the replica that is asked first takes over what its
+peers hold, then reads the workers, and keeps what it cannot join yet for whoever is asked next.
+
+A worker also holds just one clock offset, which cannot suit replicas on several machines. So all
+set it to zero, and each corrects the times that it reads by the offset that it measured itself.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from time import monotonic
+from typing import NoReturn
+
+import httpx
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from controlplane.capabilities import Engine
+from controlplane.registry.view import Update
+from controlplane.tasks import Pulse
+from controlplane.workers import Role, Worker
+from proxy.compat import clocks
+from proxy.compat.clocks import CLOCK_PATH, Lead, Reading
+from proxy.compat.timings import Entries, Json, Ledger, Leg, Passage
+from proxy.request import Job
+
+log = logging.getLogger(__name__)
+
+PERF_PATH = "/perf_metrics"
+HANDOVER_PATH = "/perf_metrics/handover"
+
+# A clock that is known less well than this is measured again, which takes a worker 0.2 s.
+CLOCK_PRECISION = 0.002
+MAX_CALLS = 16  # More at once would delay each other, and that blurs the clocks.
+GREETING_SPACING = 0.1  # Workers that join together are greeted together.
+GREETING_PERIOD = 5.0  # A stock worker registers before it listens.
+
+
+class PerfMetrics:
+    """With `max_requests` 0 it follows no one, and so calls no one and reports nothing."""
+
+    def __init__(
+        self,
+        max_requests: int,
+        replica_id: str,
+        to_workers: httpx.AsyncClient,
+        to_peers: httpx.AsyncClient,
+    ) -> None:
+        self._enabled = max_requests > 0
+        self._ledger = Ledger(max_requests)
+        self._replica_id = replica_id
+        self._to_workers = to_workers
+        self._to_peers = to_peers
+        self._workers: dict[str, Worker] = {}
+        self._peers: list[str] = []  # Their admin URLs.
+        self._leads: dict[str, Lead] = {}  # By URL.
+        self._ungreeted: set[str] = set()
+        self._joins = Pulse()
+        self._reading = asyncio.Lock()
+        self._calls = asyncio.Semaphore(MAX_CALLS)
+        self.public_routes = [Route(PERF_PATH, self._report)]
+        self.admin_routes = [
+            Route(HANDOVER_PATH, self._hand_over, methods=["POST"]),
+            Route(CLOCK_PATH, _tell_time),
+        ]
+
+    async def run(self) -> NoReturn:
+        await self._joins.drive(self._greet_all, spacing=GREETING_SPACING, period=GREETING_PERIOD)
+
+    def apply(self, update: Update) -> None:
+        if not self._enabled:
+            return
+        for worker_id in update.departures:
+            self._ungreeted.discard(worker_id)
+            if worker := self._workers.pop(worker_id, None):
+                self._leads.pop(worker.url, None)
+        for worker in update.workers:
+            if worker.engine is Engine.TRTLLM and worker.role is not Role.AGGREGATED:
+                self._workers[worker.id] = worker
+                self._ungreeted.add(worker.id)
+                self._joins.beat()
+        if update.replicas is not None:
+            peers = [peer.admin_url for peer in update.replicas if peer.id != self._replica_id]
+            for url in set(self._peers).difference(peers):
+                self._leads.pop(url, None)
+            self._peers = peers
+
+    def after(self, on_end: Callable[[Job], None]) -> Callable[[Job], None]:
+        """A hook for ended jobs that also records their timings, if any are kept."""
+
+        def both(job: Job) -> None:
+            on_end(job)
+            self._note(job)
+
+        return both if self._enabled else on_end
+
+    def _note(self, job: Job) -> None:
+        """A job that was resumed has no single pair of workers."""
+        line = job.timeline
+        if line.context and line.generation and line.handoff_id is not None and not line.resumes:
+            addresses = line.context.address, line.generation.address
+            moments = line.arrived, line.prefilled, line.first_token or line.ended
+            self._ledger.own.append(Passage(*addresses, line.handoff_id, *moments))
+
+    async def _report(self, request: Request) -> Response:
+        async with self._reading:
+            await self._each(self._take_over, self._peers, logging.WARNING)
+            self._ledger.close_books()
+            await self._each(self._read, self._workers, logging.WARNING)
+            return _json(self._ledger.join(monotonic()))
+
+    async def _hand_over(self, request: Request) -> Response:
+        return _json(self._ledger.surrender())
+
+    async def _take_over(self, url: str) -> None:
+        lead = await self._lead(self._to_peers, url)
+        reply = await self._to_peers.post(url + HANDOVER_PATH)
+        self._ledger.add(msgspec.json.decode(reply.raise_for_status().content, type=Entries), lead)
+
+    async def _read(self, worker_id: str) -> None:
+        if worker := self._workers.get(worker_id):
+            lead = await self._lead(self._to_workers, worker.url)  # Before the records are gone.
+            reply = await self._to_workers.get(worker.url + PERF_PATH)
+            items = msgspec.json.decode(reply.raise_for_status().content, type=list[Json])
+            legs = [leg for item in items if (leg := Leg.parse(worker.address, item))]
+            self._ledger.add(Entries(legs=legs), lead)
+
+    async def _greet_all(self) -> None:
+        await self._each(self._greet, self._ungreeted, logging.DEBUG)
+
+    async def _greet(self, worker_id: str) -> None:
+        """Undo the offset that another proxy may have left."""
+        if worker := self._workers.get(worker_id):
+            await self._to_workers.post(worker.url + CLOCK_PATH, json={"offset": 0.0})
+            self._ungreeted.discard(worker_id)
+            await self._lead(self._to_workers, worker.url)
+
+    async def _lead(self, client: httpx.AsyncClient, url: str) -> float:
+        lead = self._leads.get(url, Lead())
+        if lead.doubt(monotonic()) > CLOCK_PRECISION:
+            lead = self._leads[url] = await clocks.measure(client, url, lead)
+        return lead.seconds
+
+    async def _each(
+        self, call: Callable[[str], Awaitable[None]], names: Iterable[str], log_level: int
+    ) -> None:
+        """One that fails does not keep the others' timings from being reported."""
+
+        async def attempt(name: str) -> None:
+            try:
+                async with self._calls:
+                    await call(name)
+            except (httpx.HTTPError, msgspec.DecodeError) as error:
+                log.log(log_level, "No timings from %s: %r", name, error)
+
+        await asyncio.gather(*map(attempt, names))
+
+
+async def _tell_time(request: Request) -> Response:
+    now = monotonic()
+    return _json(Reading(now, now))
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

@@ -1,0 +1,155 @@
+"""TensorRT-LLM's context-first hand-off, for old and new workers."""
+
+import hashlib
+import hmac
+import json
+import random
+
+import msgspec
+from msgspec import Raw
+
+from controlplane.workers import Worker
+from proxy.engines.adapter import Answer, unstreamed
+from proxy.engines.prefill_first import ContextFirst, Ticket
+from proxy.lifecycle.attempt import Attempt
+from proxy.placement import Booking
+from proxy.protocol import outline
+from proxy.protocol.chunks import as_event_stream
+from proxy.protocol.errors import ApiError, detach
+from proxy.protocol.fields import (
+    NULL,
+    SMALL_BYTES,
+    Fields,
+    decode_fields,
+    encode,
+    is_object,
+    raw,
+    read,
+    without,
+)
+from proxy.request import CHAT
+from proxy.upstream.errors import WorkerError
+from proxy.upstream.exchange import Exchange
+from proxy.upstream.faults import Cause, WorkerFault
+
+PARAMS = "disaggregated_params"
+REQUEST_ID = "disagg_request_id"
+PROMPT_IDS = ("prompt_token_ids", "prompt_token_ids_b64")
+
+_SIGNED = ("ctx_info_endpoint", "encoded_opaque_state")
+_GOES_ON = ("length", "not_finished")
+_CONTEXT_FIRST = 0  # A `schedule_style`.
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+    disaggregated_params: Fields | None = None
+
+
+class _ContextReply(msgspec.Struct):
+    choices: list[_Choice]
+    usage: Raw = NULL
+    prompt_token_ids: Raw = NULL
+    prompt_token_ids_b64: Raw = NULL
+
+
+_decode_context_reply = msgspec.json.Decoder(_ContextReply).decode
+
+
+class TensorRtLlm(ContextFirst):
+    reserved = (PARAMS,)
+
+    async def paired(self, attempt: Attempt, context: Booking) -> Answer:
+        """Old workers refuse a request id, new ones need it, and only trying tells them apart."""
+        refused_fields = attempt.links.to(context.worker).refused_fields
+        sends_id = REQUEST_ID not in refused_fields
+        try:
+            return await super().paired(attempt, context)
+        except ApiError as refusal:
+            if not (sends_id and REQUEST_ID in refusal.message):
+                raise
+            detach(refusal)
+        refused_fields.add(REQUEST_ID)
+        try:
+            return await super().paired(attempt, context)
+        except ApiError:
+            refused_fields.discard(REQUEST_ID)  # So the id may not have been the trouble.
+            raise
+
+    def rank_header(self, booking: Booking) -> bytes:
+        return b""
+
+    def prefill_fields(self, attempt: Attempt, context: Booking) -> Fields:
+        params: dict[str, object] = {"request_type": "context_only"}
+        if REQUEST_ID not in attempt.links.to(context.worker).refused_fields:
+            # Random, so that replicas need no node ids. Lower ids are the workers' own.
+            params[REQUEST_ID] = random.randrange(2**62, 2**63 - 1)
+        return unstreamed(attempt.job.fields) | {PARAMS: raw(params)}
+
+    def read_prefill(self, attempt: Attempt, prefill: Exchange, body: bytes) -> Ticket | Answer:
+        job, reply = attempt.job, _decode_context_reply(body)
+        (choice,) = reply.choices
+        params = choice.disaggregated_params or {}
+        if choice.finish_reason not in _GOES_ON and params.get("remote_tail_start", NULL) == NULL:
+            return _ended_at_first_token(attempt, prefill, body)
+        job.timeline.handoff_id = msgspec.json.decode(params["ctx_request_id"], type=int)
+
+        # The object is opaque, but a key that is present shows that this release knows it.
+        params["request_type"] = raw("generation_only")
+        if "schedule_style" in params:
+            params["schedule_style"] = raw(_CONTEXT_FIRST)
+        if "ctx_usage" in params:
+            params["ctx_usage"] = reply.usage
+        fields = job.fields | _prompt_fields(attempt, reply) | {PARAMS: raw(params)}
+        key = attempt.links.settings.handoff_key
+        prompt_ids = None if reply.prompt_token_ids == NULL else reply.prompt_token_ids
+        return Ticket(fields, signature_header(params, key) if key else b"", prompt_ids)
+
+    def answer(self, attempt: Attempt, generation: Exchange, ticket: Ticket) -> Answer:
+        generation.blame = _doubt
+        return Answer(generation, None if attempt.job.stream else _hide_handoff, ticket.prompt_ids)
+
+
+def signature_header(params: Fields, key: str) -> bytes:
+    signed = {name: read(params, name, object) for name in _SIGNED}
+    if (salt := read(params, "multimodal_cache_salt", object)) is not None:
+        signed["multimodal_cache_salt"] = salt
+    message = json.dumps(signed, sort_keys=True, separators=(",", ":"))
+    digest = hmac.new(key.encode(), message.encode(), hashlib.sha256).hexdigest()
+    return b"x-trtllm-disagg-auth: sha256=%b\r\n" % digest.encode()
+
+
+def _doubt(complaint: WorkerError, worker: Worker) -> Exception:
+    """Its own failures are 400s too, and the context worker has just accepted this request."""
+    failure = complaint.blame(worker)
+    if isinstance(failure, ApiError) and failure.code != "context_length_exceeded":
+        return WorkerFault(worker, Cause.DISPUTED, "refused a prefilled request", failure)
+    return failure
+
+
+def _prompt_fields(attempt: Attempt, reply: _ContextReply) -> Fields:
+    """The context worker's token ids spare the generation worker from tokenizing again."""
+    if attempt.job.path != CHAT:
+        return {} if reply.prompt_token_ids == NULL else {"prompt": reply.prompt_token_ids}
+    if is_object(attempt.job.fields.get("tool_choice", NULL)):
+        return {}  # Some workers refuse a named tool together with ids.
+    return {name: ids for name in PROMPT_IDS if (ids := getattr(reply, name)) != NULL}
+
+
+def _ended_at_first_token(attempt: Attempt, prefill: Exchange, body: bytes) -> Answer:
+    job = attempt.job
+    if len(body) > SMALL_BYTES:
+        job.account.afford(2 * len(body) + outline.decoded_size(body))
+    body = _hide_handoff(encode(without(decode_fields(body), *PROMPT_IDS)))
+    if job.stream:
+        body = as_event_stream(job, body)
+    return Answer(Exchange.answered(prefill.worker, body, is_event_stream=job.stream))
+
+
+def _hide_handoff(body: bytes) -> bytes:
+    """The hand-off object holds workers' addresses."""
+    if PARAMS.encode() not in body:
+        return body
+    reply = decode_fields(body)
+    choices = msgspec.json.decode(reply["choices"], type=list[Fields])
+    return encode(reply | {"choices": raw([without(choice, PARAMS) for choice in choices])})

@@ -1,0 +1,1 @@
+"""The life of a request. `dispatcher.py` is the place to start reading."""

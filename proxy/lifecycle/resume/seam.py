@@ -1,0 +1,55 @@
+"""Makes a continuation's choices and counts look like those of the original stream."""
+
+from proxy.protocol.chunks import Json
+
+_CHAT_CHOICE_FIELDS = ("finish_reason", "stop_reason", "matched_stop", "token_ids")
+
+
+def chat_choice(choice: Json) -> Json:
+    """A completion's choice, as a chat's."""
+    logprobs = choice.get("logprobs")
+    return {
+        "index": 0,
+        "delta": {"content": choice["text"]},
+        "logprobs": _chat_logprobs(logprobs) if logprobs else None,
+        **{name: choice[name] for name in _CHAT_CHOICE_FIELDS if name in choice},
+    }
+
+
+def completion_choice(choice: Json, characters_before: int) -> Json:
+    choice.pop("prompt_token_ids", None)
+    if (logprobs := choice.get("logprobs")) and logprobs.get("text_offset"):
+        logprobs["text_offset"] = [start + characters_before for start in logprobs["text_offset"]]
+    return choice
+
+
+def corrected_usage(usage: Json, carried_tokens: int) -> Json:
+    """The new worker took the tokens that were carried over for a part of the prompt."""
+    prompt = usage.get("prompt_tokens", carried_tokens) - carried_tokens
+    completion = (usage.get("completion_tokens") or 0) + carried_tokens
+    if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
+        details["cached_tokens"] = min(details["cached_tokens"], prompt)
+    return usage | usage_of(prompt, completion)
+
+
+def usage_of(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def _chat_logprobs(logprobs: Json) -> Json:
+    def entry(token: str, logprob: float) -> Json:
+        return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+
+    tokens = logprobs.get("tokens") or []
+    rivals = logprobs.get("top_logprobs") or [None] * len(tokens)
+    rows = zip(tokens, logprobs.get("token_logprobs") or [], rivals, strict=False)
+    return {
+        "content": [
+            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in (top or {}).items()]}
+            for token, logprob, top in rows
+        ]
+    }

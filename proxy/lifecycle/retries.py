@@ -1,0 +1,188 @@
+"""Whether to try again after a failure, when, and whom to hold it against.
+
+A request whose client has heard nothing can still be given a status, and its client can ask again.
+So it is retried a few times and briefly. A stream that has begun has no such way out: it waits for
+as long as workers take to restart, and no limit that is meant for new requests applies to it.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from proxy.lifecycle.attempt import Attempt
+from proxy.placement import Booking, Placement
+from proxy.protocol.errors import ApiError
+from proxy.upstream.faults import Cause, WorkerFault
+
+FIRST_BACKOFF_SECONDS = 0.02  # Short, because the next try goes to another worker.
+MAX_BACKOFF_SECONDS = 1.0
+MAX_COSTLY_BACKOFF_SECONDS = 5.0  # For a try that may spend a prefill.
+
+WAIT_FOR_WORKER = 5.0  # Outlasts a change of membership, and leaves the client time to ask again.
+WAIT_FOR_RESTART = 300.0  # Loading a large model takes minutes.
+
+# A stream that gets further each time starts its count of retries again, but only so often:
+# it may be what kills the workers.
+MAX_RESUMES = 8
+
+# Retrying these adds load to workers that are alive, and perhaps overloaded. A broken stream, or
+# a dead worker's request, only moves, and so never waits for the budget.
+_BUDGETED = frozenset({Cause.BUSY, Cause.ERROR, Cause.LATE, Cause.DISPUTED})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RetrySettings:
+    max_retries: int = 3
+    wait_for_worker: float | None = None
+    wait_for_restart: float | None = None
+    resume_streams: bool = True
+
+    def patience(self, *, has_begun: bool) -> float:
+        """How long a request that has lost its worker awaits another."""
+        if has_begun and self.wait_for_restart is not None:
+            return self.wait_for_restart
+        if self.wait_for_worker is not None:
+            return self.wait_for_worker
+        return WAIT_FOR_RESTART if has_begun else WAIT_FOR_WORKER
+
+
+class RetryBudget:
+    """Keeps a model's retries to a fifth of its requests, beyond a reserve for bursts."""
+
+    RESERVE = 500.0
+    PER_REQUEST = 0.2
+    PER_SECOND = 10.0
+
+    def __init__(self, now: float) -> None:
+        self._balance = self.RESERVE
+        self._settled = now
+        self.requests = 0  # Since the last retry.
+
+    def spend(self, now: float) -> bool:
+        earned = self.requests * self.PER_REQUEST + (now - self._settled) * self.PER_SECOND
+        self._balance = min(self.RESERVE, self._balance + earned)
+        self._settled, self.requests = now, 0
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
+
+
+class RetryState:
+    """The failures of one job. Each `after_` method gives the seconds to pause, or raises."""
+
+    def __init__(
+        self,
+        settings: RetrySettings,
+        budget: RetryBudget,
+        has_begun: Callable[[], bool],
+        now: float,
+    ) -> None:
+        self._has_begun = has_begun  # Whether the client has its 200.
+        self._settings = settings
+        self._budget = budget
+        self._causes: list[Cause] = []  # Since the job last made progress.
+        self._since = now  # When it last had a worker.
+        self._pauses = 0
+        self._suspects: list[Booking] = []
+        self._refusals: dict[str, ApiError] = {}  # Of the workers that said that they are busy.
+        self._last_words = ""
+
+    @property
+    def deadline(self) -> float:
+        """When the job stops waiting for a worker, or for anything else that it needs."""
+        return self._since + self._settings.patience(has_begun=self._has_begun())
+
+    @property
+    def tries(self) -> int:
+        """The failed ones that count towards `max_retries`."""
+        causes = self._causes
+        return len(causes) - causes.count(Cause.UNREACHABLE) - (Cause.STALE in causes)
+
+    @property
+    def cost_nothing(self) -> bool:
+        """Whether every worker so far was busy or away, so that none has worked on the job."""
+        return {*self._causes} <= {Cause.BUSY, Cause.UNREACHABLE, Cause.STALE}
+
+    def after_fault(self, fault: WorkerFault, attempt: Attempt, now: float) -> float:
+        self._blame(fault, attempt)
+        verdict, cause = fault.verdict, fault.cause
+        self._last_words = verdict.message
+        if attempt.started:
+            self._causes, self._refusals, self._pauses, self._since = [], {}, 0, now
+            allowed = attempt.job.resumes_left > 0
+        elif self._has_begun() and (fault.worker_is_away or cause is Cause.BUSY):
+            allowed = now < self.deadline or self._may_retry(cause, now)
+        else:
+            if cause is not Cause.UNREACHABLE:
+                self._since = now
+            allowed = self._may_retry(cause, now)
+        if cause is Cause.BUSY:
+            self._refusals[fault.worker.id] = verdict
+            verdict = self._soonest_refusal()
+        if not allowed:
+            raise verdict
+        free = cause is Cause.UNREACHABLE
+        return self._pause(MAX_BACKOFF_SECONDS if free else MAX_COSTLY_BACKOFF_SECONDS)
+
+    def after_refusal(self, refusal: ApiError, now: float) -> float:
+        """When no worker is there to take the next try."""
+        if now > self.deadline:
+            raise refusal.saying(f"{self._last_words} {refusal.message}".lstrip())
+        return self._pause(MAX_BACKOFF_SECONDS)
+
+    def has_been_refused_by(self, placement: Placement) -> bool:
+        """Routing turns to a worker that has said that it is busy only when all of them have."""
+        legs = (placement.prefill, placement.decode)
+        return any(leg is not None and leg.worker.id in self._refusals for leg in legs)
+
+    def after_all_refused(self, now: float) -> float:
+        refusal = self._soonest_refusal()
+        if not self._has_begun() or now > self.deadline:
+            raise refusal
+        self._refusals.clear()
+        return min(refusal.retry_after or 0.0, self.deadline - now)
+
+    def overcome(self) -> None:
+        """The job has succeeded elsewhere, so the errors that it met were not its own doing."""
+        for booking in self._suspects:
+            booking.failed(certain=False)
+
+    def _may_retry(self, cause: Cause, now: float) -> bool:
+        causes = self._causes
+        causes.append(cause)
+        if cause is Cause.UNREACHABLE:  # It cost no worker anything.
+            return now < self.deadline or len(causes) <= self._settings.max_retries
+        if causes.count(Cause.DISPUTED) > 1:  # Two refusals are the client's after all.
+            return False
+        if self.tries > self._settings.max_retries:
+            return False
+        return self._has_begun() or cause not in _BUDGETED or self._budget.spend(now)
+
+    def _soonest_refusal(self) -> ApiError:
+        return min(self._refusals.values(), key=lambda refusal: refusal.retry_after or 0.0)
+
+    def _blame(self, fault: WorkerFault, attempt: Attempt) -> None:
+        if fault.cause is Cause.STALE:
+            return
+        context, generation = attempt.placement.prefill, attempt.placement.decode
+        booking = context if context and context.worker.id == fault.worker.id else generation
+        booking.note_fault(fault.detail)
+        avoid = attempt.job.ask.avoid
+        # A request that breaks one worker after another is more likely at fault than they are.
+        first = not avoid
+        avoid.add(booking.worker.id)
+        if fault.others_progress:
+            if fault.cause is Cause.SILENT:
+                booking.paused()
+        elif fault.cause not in _BUDGETED and (first or fault.cause is Cause.UNREACHABLE):
+            booking.failed(certain=True, stalled=fault.cause is Cause.SILENT)
+        elif fault.cause is not Cause.BUSY:
+            self._suspects.append(booking)
+            if context and not attempt.started:  # A hand-off fails at either end.
+                avoid.update((context.worker.id, generation.worker.id))
+
+    def _pause(self, longest: float) -> float:
+        self._pauses += 1
+        ceiling = min(longest, FIRST_BACKOFF_SECONDS * 2.0 ** min(self._pauses - 1, 10))
+        return random.uniform(ceiling / 2, ceiling)

@@ -1,0 +1,130 @@
+"""Everything that a replica counts. `note_job` is on the request path, so it only adds."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from controlplane.feeds.figures import Figures
+from controlplane.registry.view import Departure, Update
+from controlplane.workers import Role
+from proxy.protocol.errors import ApiError
+from proxy.request import Job
+from proxy.telemetry.histogram import BOUNDS, Histogram
+from proxy.timeline import Timeline
+from proxy.upstream.faults import Cause
+
+# Names come from workers' records, never from clients, but a long-lived replica may see many.
+MAX_MODELS = 64
+OTHER_MODELS = "(other)"
+NO_MODEL = ""  # Also what a model is called when its workers give no name.
+
+# fmt: off
+LEG_BOUNDS = (  # TensorRT-LLM's, for the whole of a leg.
+    0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0,
+    240.0, 480.0, 960.0, 1920.0,
+)
+# fmt: on
+
+
+@dataclass(slots=True)
+class ModelStats:
+    statuses: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    retries: int = 0
+    resumes: int = 0
+    output_events: int = 0
+    prompt_tokens: int = 0
+    predicted_tokens: int = 0
+    # Many answers do not say what was cached. These three count only the requests whose did.
+    compared_prompt_tokens: int = 0
+    compared_predicted_tokens: int = 0
+    reported_tokens: int = 0
+    queue_wait: Histogram = field(default_factory=Histogram)
+    ttft: Histogram = field(default_factory=Histogram)
+    inter_token: Histogram = field(default_factory=Histogram)
+    duration: Histogram = field(default_factory=Histogram)
+
+
+class ProxyStats:
+    def __init__(self) -> None:
+        self.models = {NO_MODEL: ModelStats()}
+        self.faults: Counter[tuple[Role, Cause]] = Counter()
+        self.retried_faults: Counter[Role] = Counter()
+        self.departures: Counter[Departure] = Counter()
+        self.streams = 0
+        self.context_legs = Histogram(LEG_BOUNDS)  # Those that were completed.
+        self.generation_legs = Histogram(LEG_BOUNDS)
+        self.generation_first_tokens = Histogram()
+
+    def note_job(self, job: Job) -> None:
+        timeline = job.timeline
+        model = self.models.get(job.model.name) or self._new_model(job.model.name)
+        model.statuses[timeline.status] += 1
+        self.streams += job.stream
+        if timeline.faults:
+            self._note_faults(model, timeline)
+        if timeline.placed:
+            _note_tokens(model, timeline)
+            self._note_times(model, timeline, job.stream)
+
+    def note_refusal(self, error: ApiError) -> None:
+        """For a request that never became a job."""
+        self.models[NO_MODEL].statuses[error.status] += 1
+
+    def note_update(self, update: Update) -> None:
+        self.departures.update(update.departures.values())
+
+    def statuses(self) -> Counter[int]:
+        """Over all models."""
+        return sum((Counter(model.statuses) for model in self.models.values()), Counter())
+
+    def figures(self) -> Figures:
+        models, statuses = self.models.values(), self.statuses()
+        *within, beyond = Histogram.merged(model.ttft for model in models).counts
+        within[-1] += beyond  # JSON has no infinity.
+        return Figures(
+            requests=statuses.total(),
+            errors=sum(n for status, n in statuses.items() if status >= 500 or status == 429),
+            prompt_tokens=sum(model.prompt_tokens for model in models),
+            predicted_tokens=sum(model.predicted_tokens for model in models),
+            compared_prompt_tokens=sum(model.compared_prompt_tokens for model in models),
+            reported_tokens=sum(model.reported_tokens for model in models),
+            ttft=list(zip(BOUNDS, within, strict=True)),
+        )
+
+    def _new_model(self, name: str) -> ModelStats:
+        name = name if len(self.models) < MAX_MODELS else OTHER_MODELS
+        return self.models.setdefault(name, ModelStats())
+
+    def _note_faults(self, model: ModelStats, timeline: Timeline) -> None:
+        model.retries += timeline.retries
+        model.resumes += timeline.resumes
+        self.faults.update((fault.worker.role, fault.cause) for fault in timeline.faults)
+        retried = timeline.faults if timeline.status < 500 else timeline.faults[:-1]
+        self.retried_faults.update(fault.worker.role for fault in retried)
+
+    def _note_times(self, model: ModelStats, timeline: Timeline, stream: bool) -> None:
+        model.queue_wait.observe(timeline.queued_seconds)
+        handed_over = timeline.placed
+        if timeline.context is not None and timeline.prefilled >= timeline.placed:
+            handed_over = timeline.prefilled
+            self.context_legs.observe(handed_over - timeline.placed)
+            if not stream:  # The context worker made the first token, though nobody saw it yet.
+                model.ttft.observe(handed_over - timeline.arrived)
+        if first_token := timeline.first_token:
+            model.ttft.observe(first_token - timeline.arrived)
+            self.generation_first_tokens.observe(first_token - handed_over)
+        if timeline.status == 200:
+            model.duration.observe(timeline.ended - timeline.arrived)
+            self.generation_legs.observe(timeline.ended - handed_over)
+            if (gaps := timeline.output_events - 1) > 0:
+                model.inter_token.observe_spread(timeline.ended - first_token, gaps)
+
+
+def _note_tokens(model: ModelStats, timeline: Timeline) -> None:
+    model.output_events += timeline.output_events
+    model.prompt_tokens += timeline.prompt_tokens
+    model.predicted_tokens += timeline.predicted_hit
+    # After a fault, the report may be about another worker than the prediction is.
+    if timeline.cached_tokens is not None and not timeline.faults:
+        model.compared_prompt_tokens += timeline.prompt_tokens
+        model.compared_predicted_tokens += timeline.predicted_hit
+        model.reported_tokens += timeline.cached_tokens

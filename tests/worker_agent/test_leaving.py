@@ -1,0 +1,60 @@
+"""Workers leave a whole cluster, with real proxies and requests in flight."""
+
+import asyncio
+import signal
+
+from devengine.simulated import expected_text
+from tests.harness import Route, eventually, muster
+from tests.worker_agent.observing import records_at, waiting_for
+
+PROMPT = [{"role": "user", "content": "Once upon a time"}]
+
+
+async def streamed_text(proxy):
+    async with proxy.openai(asynchronous=True) as client:
+        stream = await client.chat.completions.create(
+            model="simulated", messages=PROMPT, max_tokens=8, stream=True
+        )
+        return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
+
+
+async def test_both_ends_of_a_pending_transfer_finish_before_their_agents_leave(cluster):
+    context, generation = cluster.add_pair(agent=True)
+    proxies = cluster.add_proxy(), cluster.add_proxy()
+    generation.inject(hold_until_open=99)
+    answers = asyncio.gather(*map(streamed_text, proxies))
+    await eventually(lambda: context.stats()["pinned"] == generation.stats()["open"] == 2)
+
+    for worker in (context, generation):
+        worker.agent.process.signal(signal.SIGTERM)
+    for worker in (context, generation):
+        await eventually(lambda w=worker: [why[:9] for why in waiting_for(w)] == ["1 request"] * 2)
+    assert proxies[0].complete().status_code == 503
+
+    generation.inject()
+    assert await answers == [expected_text(PROMPT, 8)] * 2
+    for worker in (context, generation):
+        assert worker.agent.process.wait() == 0
+        assert not records_at(cluster.etcd, worker.url)
+    assert generation.stats()["received"] == 2
+
+
+def test_a_parked_worker_gets_no_work_until_it_is_undrained(cluster, spawn):
+    parked, other = cluster.add_workers("aggregated", 2, agent=True)
+    proxy = cluster.add_proxy("--router", "round_robin")
+
+    def workers_used():
+        return {Route.of(proxy.complete()).aggregated for _ in range(4)}
+
+    assert spawn(muster("drain", parked.id, "--etcd", cluster.etcd.url)).wait() == 0
+    assert workers_used() == {other.id}
+    assert spawn(muster("undrain", parked.id, "--etcd", cluster.etcd.url)).wait() == 0
+    proxy.process.wait_until(lambda: workers_used() == {parked.id, other.id})
+
+
+def test_agents_that_are_stopped_together_warn_that_they_take_a_roles_last_worker(cluster):
+    agents = [worker.agent.process for worker in cluster.add_workers("generation", 2, agent=True)]
+    for agent in agents:
+        agent.signal(signal.SIGTERM)
+    assert [agent.wait() for agent in agents] == [0, 0]
+    assert any("is the last serving generation worker" in agent.log for agent in agents)
