@@ -29,7 +29,7 @@ MIN_SCALE = 64 * MIB
 # How full the budget may be, as a multiple of the limit, for each kind of charge to succeed.
 OPTIONAL_WORK_LEVEL = 0.5  # Tokenizing for a better route must never cost a request its place.
 NEW_REQUEST_LEVEL = 1.0625
-COPY_LEVEL = 1.125  # Of a request that is stuck. Such requests may be what has filled the budget.
+HEDGE_LEVEL = 1.125  # Of a request that is stuck. Such requests may be what has filled the budget.
 LARGE_REQUEST_LEVEL = 1.1875
 SMALL_REQUEST_LEVEL = 1.25
 SMALL_REQUEST_BYTES = MIB
@@ -69,9 +69,9 @@ class Account:
     __slots__ = (
         "_body_bytes",
         "_budget",
-        "_context_legs",
         "_descriptors",
         "_open",
+        "_prefill_legs",
         "held",
         "sequences",
     )
@@ -79,7 +79,7 @@ class Account:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._open = True
-        self.held = self._body_bytes = self._descriptors = self._context_legs = 0
+        self.held = self._body_bytes = self._descriptors = self._prefill_legs = 0
         self.sequences = 0
 
     @classmethod
@@ -115,7 +115,7 @@ class Account:
             raise descriptors.refusal(final=total > descriptors.for_requests >= ORDINARY_REQUEST)
         descriptors.promised += count
         self._descriptors += count
-        self._context_legs += sequences
+        self._prefill_legs += sequences
         self.sequences += sequences
         budget.used += size
         self.held += size
@@ -138,27 +138,27 @@ class Account:
     def free(self, size: int) -> None:
         self.hold(-size)
 
-    def free_context_descriptor(self) -> None:
-        """A sequence has been prefilled, or needs no context leg."""
-        if self._context_legs:
-            self._context_legs -= 1
+    def free_prefill_descriptor(self) -> None:
+        """A sequence has been prefilled, or needs no prefill leg."""
+        if self._prefill_legs:
+            self._prefill_legs -= 1
             self._descriptors -= 1
             self._budget.descriptors.promised -= 1
 
-    async def regain_context_descriptor(self, deadline: float) -> None:
+    async def regain_prefill_descriptor(self, deadline: float) -> None:
         """For a sequence that has to be prefilled again. It waits its turn until `deadline`."""
         descriptors = self._budget.descriptors
         while descriptors.promised >= descriptors.for_retries and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         if self._open:
-            self._context_legs += 1
+            self._prefill_legs += 1
             self._descriptors += 1
             descriptors.promised += 1
 
-    def room_for_copy(self) -> "Account | None":
+    def room_for_hedge(self) -> "Account | None":
         """What a second try needs beside the first, for the caller to close. None if it lacks."""
         budget, descriptors = self._budget, self._budget.descriptors
-        fits = budget.used + SEQUENCE_BYTES <= budget.scale * COPY_LEVEL
+        fits = budget.used + SEQUENCE_BYTES <= budget.scale * HEDGE_LEVEL
         # It keeps its descriptors for a whole answer, so it leaves two for resumes to prefill on.
         if not fits or descriptors.promised + 2 > descriptors.for_retries - 2:
             return None
@@ -195,4 +195,4 @@ class Account:
             budget.used -= self.held
             budget.bodies -= self._body_bytes
             budget.descriptors.promised -= self._descriptors
-            self._context_legs = 0
+            self._prefill_legs = 0

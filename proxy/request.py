@@ -1,24 +1,93 @@
-"""One sequence to generate: one prompt, one answer."""
+"""A client's request, from its admission to its end, and the sequences that it asks for."""
 
-from msgspec import Struct, field
+from dataclasses import replace
+from math import inf
+from typing import Self
 
+from msgspec import Struct, field, structs
+
+from controlplane.capabilities import Engine
+from controlplane.workers import Worker
 from proxy.budget import Account
 from proxy.placement import Model, RoutingRequest
 from proxy.protocol.fields import Fields
-from proxy.timeline import Timeline
+from proxy.routing.requests import UNREAD
+from proxy.upstream.faults import WorkerFault
 
-COMPLETIONS = b"/v1/completions"
-CHAT = b"/v1/chat/completions"
-GENERATE = b"/generate"
+MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
 
 
-class Job(Struct):
-    path: bytes  # The route to call on the workers.
-    fields: Fields
-    headers: bytes  # Those of the client's that workers may see.
-    stream: bool
+class InferenceRequest(Struct, frozen=True):
+    """What holds for the whole of a request. Its sequences, retries and resumes all share this."""
+
+    id: bytes
     model: Model
-    ask: RoutingRequest
-    timeline: Timeline
-    account: Account = field(default_factory=Account.uncounted)  # The whole request's.
+    stream: bool
+    account: Account  # Whatever the request makes the replica hold is charged here.
+    arrived: float  # On the monotonic clock, like the deadline.
+    deadline: float = inf  # For the whole answer.
+    engines: frozenset[Engine] | None = None  # The ones that can serve it, if not all can.
+    aggregated_only: bool = False  # Its route has no hand-off.
+    # Keys name no teams and requests have no priorities, so all requests are equal in these.
+    tenant: str = ""
+    priority: int = 0
+
+    def sequence(
+        self, path: bytes, fields: Fields, headers: bytes = b"", max_tokens: int | None = None
+    ) -> "Sequence":
+        routing = RoutingRequest(fields, max_tokens, self.engines, self.aggregated_only)
+        return Sequence(self, path, fields, headers, routing, Timeline(self.arrived))
+
+
+class Sequence(Struct):
+    """One prompt and one answer. A batch, or `n` above 1, has several, each placed by itself."""
+
+    request: InferenceRequest
+    path: bytes  # The route to call on the workers.
+    fields: Fields  # The body to send them, before the engine's adapter has added to it.
+    headers: bytes  # Those of the client's that workers may see.
+    routing: RoutingRequest
+    timeline: "Timeline"
     resumes_left: int = 0
+
+    def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
+        """The rest of a broken stream. It keeps its place in the queue, and whom it avoids."""
+        routing = replace(self.routing, fields=fields, max_tokens=max_tokens, prompt=UNREAD)
+        return structs.replace(self, path=path, fields=fields, routing=routing)
+
+    def hedged(self, stuck_on: set[str]) -> Self:
+        """The same sequence, to run beside this one on workers other than these."""
+        return structs.replace(
+            self,
+            routing=replace(self.routing, avoid=self.routing.avoid | stuck_on),
+            timeline=structs.replace(self.timeline, prefilled=0.0, cached_tokens=None),
+        )
+
+
+class Timeline(Struct):
+    """What happened to one sequence, and when. Metrics and traces are made from it.
+
+    Times are on the monotonic clock, and 0.0 for what has not happened. Up to the first token they
+    are those of the latest attempt, like the workers and the counts.
+    """
+
+    arrived: float
+    placed: float = 0.0
+    prefilled: float = 0.0  # The prefill worker answered.
+    first_token: float = 0.0  # Streams only.
+    ended: float = 0.0
+    queued_seconds: float = 0.0
+    prefill_worker: Worker | None = None  # None if one worker did both prefill and decode.
+    decode_worker: Worker | None = None
+    handoff_id: int | None = None  # What the engine's own records of the two legs have in common.
+    prompt_tokens: int = 0  # The router's count, which may be an estimate.
+    predicted_hit: int = 0
+    cached_tokens: int | None = None  # The engine's report, where it makes one.
+    output_events: int = 0  # Streams only. An event is usually one token.
+    retries: int = 0
+    resumes: int = 0
+    faults: list[WorkerFault] = field(default_factory=list)
+    status: int = 499  # 200, or the error's. It stays at 499 if the client leaves first.
+
+    def note_fault(self, fault: WorkerFault) -> None:
+        self.faults[MAX_FAULTS - 1 :] = [fault]

@@ -1,6 +1,5 @@
-"""The public port: who may call it, and which code answers which route."""
+"""The public port: who may call it, and which front end answers which route."""
 
-import asyncio
 import hmac
 import random
 from collections.abc import Callable, Collection, Sequence
@@ -9,36 +8,18 @@ from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request as StarletteRequest
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from proxy.api import openai
-from proxy.api.inference import InferenceRoutes, LaterOrder, Order, Orders
-from proxy.api.sglang import generate as sglang
+from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, Parser
+from proxy.api.inference import InferenceHandler
 from proxy.engines import drop_handoff_fields
 from proxy.http.asgi import call_asgi
+from proxy.http.parser import HttpRequest
 from proxy.http.reply import Reply
-from proxy.http.request import Request
-from proxy.protocol.errors import ApiError, detach
-from proxy.protocol.fields import Fields, parse_body, raw
-from proxy.request import Job
-from proxy.trtllm.templates import refuse_templates
-
-# Each turns a body into an order. Starlette answers every other route.
-INFERENCE_ROUTES: InferenceRoutes = {
-    ("POST", "/v1/completions"): openai.completions,
-    ("POST", "/v1/chat/completions"): openai.chat,
-    ("POST", "/v1/embeddings"): openai.embeddings,
-    ("POST", "/v1/responses"): openai.responses,
-    ("POST", "/v1/rerank"): sglang.rerank,
-    ("PUT", "/generate"): sglang.generate,
-}
-
-OPEN_PATHS = frozenset({"/health", "/healthz", "/liveness", "/readiness"})  # Balancers have no key.
-# Like those, these are answered from memory. They count against no limit, since a replica that is
-# full must not look dead. Every other route does.
-LISTINGS = ("/v1/models", "/cluster_info", "/version", "/get_model_name", "/prometheus/metrics")
+from proxy.protocol.errors import ApiError, bad_field, detach
+from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
 
@@ -46,124 +27,128 @@ _REPLY_HEADERS = b"x-muster-replica: %b\r\nx-request-id: %b\r\n"
 
 
 class PublicApi:
+    """The application behind the public HTTP server."""
+
     def __init__(
         self,
-        orders: Orders,
-        routes: Sequence[BaseRoute],
+        front_ends: Sequence[FrontEnd],
+        inference: InferenceHandler,
         *,
-        inference_routes: InferenceRoutes,
         replica_id: str,
         api_keys: Collection[str],
-        open_paths: Collection[str],
         allows_templates: bool,
-        total_timeout: float | None,
         on_refusal: Callable[[ApiError], None],
     ) -> None:
-        self._orders = orders
-        self._inference_routes = INFERENCE_ROUTES | inference_routes
-        self._starlette = starlette_app(routes)
+        self._front_ends = front_ends
+        self._inference = inference
+        self._parsers = {
+            route: parse for each in front_ends for route, parse in each.inference_routes.items()
+        }
+        self._owners = {path: each for each in front_ends for _, path in each.inference_routes}
+        routes = [route for each in front_ends for route in each.routes]
+        self._starlette = starlette_app(routes, self.error_body)
+        self._open_paths = frozenset(path for each in front_ends for path in each.open_paths)
+        self._uncounted = tuple(path for each in front_ends for path in each.uncounted_paths)
         self._replica_id = replica_id.encode()
         self._api_keys = [key.encode() for key in api_keys]
-        self._open_paths = OPEN_PATHS.union(open_paths)
         self._allows_templates = allows_templates
-        self._total_timeout = total_timeout
         self._on_refusal = on_refusal
 
-    def admit(self, request: Request) -> bool:
+    def admit(self, request: HttpRequest) -> bool:
         if request.path in self._open_paths:
             return False
         if self._api_keys:
-            scheme, _, key = request.headers.get(b"authorization", b"").partition(b" ")
-            known = any(hmac.compare_digest(key.strip(), ours) for ours in self._api_keys)
-            if scheme.lower() != b"bearer" or not known:
+            key = self._owner(request.path).api_key(request)
+            if not (key and any(hmac.compare_digest(key, ours) for ours in self._api_keys)):
                 message = "The API key is missing or wrong."
                 challenge = {"www-authenticate": "Bearer"}
                 raise ApiError(401, message, code="invalid_api_key", headers=challenge)
         if request.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
             message = "Compressed bodies, such as gzip, are not read: send no Content-Encoding."
             raise ApiError(415, message, headers={"accept-encoding": "identity"})
-        return not request.path.startswith(LISTINGS)
+        return not request.path.startswith(self._uncounted)
 
     def refused(self, error: ApiError) -> None:
         self._on_refusal(error)
 
-    async def handle(self, request: Request, reply: Reply) -> None:
-        request_id = request.headers.get(b"x-request-id") or b"%032x" % random.getrandbits(128)
-        request.headers[b"x-request-id"] = request_id
+    def error_body(self, path: str, error: ApiError) -> bytes:
+        return self._owner(path).error_body(error)
+
+    async def handle(self, http: HttpRequest, reply: Reply) -> None:
+        request_id = http.headers.get(b"x-request-id") or b"%032x" % random.getrandbits(128)
+        http.headers[b"x-request-id"] = request_id
         reply.headers += _REPLY_HEADERS % (self._replica_id, request_id)
-        take_order = self._inference_routes.get((request.method, request.path))
-        if take_order is None:
-            await self._answer_otherwise(request, reply)
+        parse = self._parsers.get((http.method, http.path))
+        if parse is None:
+            await self._answer_otherwise(http, reply)
             return
         try:
-            if len(request.body) > MAX_INLINE_BYTES:
-                order = await reply.account.in_thread(partial(self._read, request, take_order))
+            if len(http.body) > MAX_INLINE_BYTES:
+                parsed = await reply.account.in_thread(partial(self._parse, http, parse))
             else:
-                order = self._read(request, take_order)
-            if not isinstance(order, Order):
-                order = await order(reply.account)
-            jobs = self._orders.jobs(order, request, reply.account)
+                parsed = self._parse(http, parse)
+            if not isinstance(parsed, ParsedRequest):
+                parsed = await parsed(reply.account)
+            sequences = self._inference.admit(parsed, http, reply.account)
         except ApiError as error:
             self.refused(error)
             reply.refuse(error)
             return
         try:
-            if self._total_timeout is None:
-                await self._orders.serve(order, jobs, reply)
-            else:
-                await self._serve_within(self._total_timeout, order, jobs, reply)
+            await self._inference.serve(parsed, sequences, reply)
         except ApiError as error:
             reply.refuse(error)
 
-    def _read(
-        self, request: Request, take_order: Callable[[Fields], Order | LaterOrder]
-    ) -> Order | LaterOrder:
-        if request.method == "GET":
-            query = parse_qsl(request.query.decode("latin-1"))
-            return take_order({name: raw(value) for name, value in query})
-        fields = parse_body(request.body)
+    def _parse(self, http: HttpRequest, parse: Parser) -> ParsedRequest | DeferredParse:
+        if http.method == "GET":
+            query = parse_qsl(http.query.decode("latin-1"))
+            return parse({name: raw(value) for name, value in query})
+        fields = parse_body(http.body)
         if not self._allows_templates:
-            refuse_templates(fields)
-        return take_order(drop_handoff_fields(fields))
+            _refuse_templates(fields)
+        return parse(drop_handoff_fields(fields))
 
-    async def _serve_within(
-        self, seconds: float, order: Order, jobs: list[Job], reply: Reply
-    ) -> None:
-        def expire() -> None:
-            for job in jobs:
-                if not job.timeline.ended:
-                    job.timeline.status = 504  # Or it would count as a client that left.
-
-        timer = asyncio.get_running_loop().call_later(seconds, expire)
-        try:
-            async with asyncio.timeout(seconds):
-                await self._orders.serve(order, jobs, reply)
-        except TimeoutError:
-            message = f"The answer took longer than this proxy's --total-timeout of {seconds:g} s."
-            raise ApiError(504, message, code="total_timeout") from None
-        finally:
-            timer.cancel()
-
-    async def _answer_otherwise(self, request: Request, reply: Reply) -> None:
-        if allowed := [method for method, path in self._inference_routes if path == request.path]:
-            message = f"Method Not Allowed: {request.method} {request.path}"
+    async def _answer_otherwise(self, http: HttpRequest, reply: Reply) -> None:
+        if allowed := [method for method, path in self._parsers if path == http.path]:
+            message = f"Method Not Allowed: {http.method} {http.path}"
             reply.refuse(ApiError(405, message, headers={"allow": ", ".join(sorted(allowed))}))
         else:
-            await call_asgi(self._starlette, request, reply)
+            await call_asgi(self._starlette, http, reply)
+
+    def _owner(self, path: str) -> FrontEnd:
+        if owner := self._owners.get(path):
+            return owner
+        for each in self._front_ends:
+            if any(route.path_regex.match(path) for route in each.routes):
+                return each
+        return self._front_ends[0]
 
 
-def starlette_app(routes: Sequence[BaseRoute]) -> Starlette:
-    """An application whose errors have OpenAI's shape."""
-    app = Starlette(routes=routes, exception_handlers={ApiError: _render, HTTPException: _render})
+def starlette_app(
+    routes: Sequence[BaseRoute],
+    error_body: Callable[[str, ApiError], bytes] = lambda _path, error: error.body,
+) -> Starlette:
+    """An application whose errors, its own 404s included, have the shape of a client API's."""
+
+    def render(request: Request, error: Exception) -> Response:
+        detach(error)
+        path = request.scope["path"]
+        if isinstance(error, HTTPException):
+            message = f"{error.detail}: {request.method} {path}"
+            error = ApiError(error.status_code, message, headers=dict(error.headers or {}))
+        assert isinstance(error, ApiError)
+        return Response(error_body(path, error), error.status, error.headers, "application/json")
+
+    app = Starlette(routes=routes, exception_handlers={ApiError: render, HTTPException: render})
     app.router.redirect_slashes = False
     return app
 
 
-def _render(request: StarletteRequest, error: Exception) -> Response:
-    detach(error)
-    if isinstance(error, HTTPException):
-        route = f"{request.method} {request.scope['path']}"
-        headers = dict(error.headers or {})
-        error = ApiError(error.status_code, f"{error.detail}: {route}", headers=headers)
-    assert isinstance(error, ApiError)
-    return Response(error.body, error.status, error.headers, media_type="application/json")
+def _refuse_templates(body: Fields) -> None:
+    """A chat template is code, so an operator can keep clients' own from the workers.
+
+    This goes for every route, since engines also render chats for embeddings and reranking.
+    """
+    arguments = read(body, "chat_template_kwargs", Fields) or {}  # Some engines obey one there.
+    if any(fields.get("chat_template", NULL) != NULL for fields in (body, arguments)):
+        raise bad_field("chat_template", "is not allowed: `allow_request_chat_template` is off")

@@ -8,10 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from controlplane.feeds.figures import FIGURES_PATH
 from controlplane.feeds.load import LOAD_FEED_PATH
 from controlplane.registry.membership import Membership
 from proxy.http.server import Server
 from proxy.placement import Placer
+from proxy.telemetry.stats import ProxyStats
 from proxy.upstream.pools import WorkerPools
 
 
@@ -20,7 +22,8 @@ def admin_routes(
     membership: Membership,
     placer: Placer,
     server: Server,
-    links: WorkerPools,
+    pools: WorkerPools,
+    stats: ProxyStats,
     unready_reason: Callable[[], str | None],
 ) -> list[Route]:
     async def load_feed(request: Request) -> Response:
@@ -38,10 +41,13 @@ def admin_routes(
             "buffered_bytes": server.budget.used,
             "troubles": server.troubles,
             "client_connections": len(server.connections),
-            "worker_connections": links.open_connections,
+            "worker_connections": pools.open_connections,
             "tasks": len(asyncio.all_tasks()),
             "routing": placer.describe(),
         }
         return Response(msgspec.json.encode(body), media_type="application/json")
 
-    return [Route(LOAD_FEED_PATH, load_feed), Route("/state", state)]
+    async def figures(request: Request) -> Response:
+        return Response(msgspec.json.encode(stats.figures()), media_type="application/json")
+
+    return [Route(LOAD_FEED_PATH, load_feed), Route("/state", state), Route(FIGURES_PATH, figures)]

@@ -25,7 +25,7 @@ from controlplane.store.write_check import writes_failing_metric
 from controlplane.tasks import alongside
 from proxy.app.settings import ProxySettings
 from proxy.app.static import StaticWorkers
-from proxy.compat.naming import Naming
+from proxy.compat.naming import ModelNamer
 from proxy.compat.signatures import only_signed
 from proxy.compat.storage import relayed_routes
 
@@ -55,7 +55,7 @@ class Discovery:
             writes_under=[keys.REPLICAS],
         )
         self._witness = Witness(self.membership.roster, settings.upstream.worker_api_key)
-        self._naming = Naming(to_workers, self._publish)
+        self._namer = ModelNamer(to_workers, self._publish)
         listing = settings.static
         self._static = StaticWorkers(listing, store, to_workers) if listing else None
         self._monitor = _embedded_monitor(settings, store, replica.admin_url)
@@ -91,7 +91,7 @@ class Discovery:
         return self._static.unready_reason() if self._static else None
 
     async def run(self) -> NoReturn:
-        parts = (self.membership, self._naming, self._static, self._monitor, self._dashboard)
+        parts = (self.membership, self._namer, self._static, self._monitor, self._dashboard)
         async with alongside(*(part.run() for part in parts if part)):
             await announce(self._store, replace(self._replica, probes=True))
 
@@ -106,12 +106,12 @@ class Discovery:
         # A store that is full or read-only will not take our record, however long we wait.
         shut_out = membership.synced.is_set() and isinstance(membership.write_error, StoreRefusal)
         known = shut_out or self._replica.id in membership.replicas
-        return tried and known and not self._naming.holding
+        return tried and known and not self._namer.holding
 
     def _check(self, update: Update) -> None:
         if key := self._settings.record_auth_key:
             update = only_signed(update, self.membership.roster, key)
-        self._naming.apply(update)
+        self._namer.apply(update)
 
     def _publish(self, update: Update) -> None:
         self._on_update(update)

@@ -4,10 +4,9 @@ import asyncio
 import gc
 import logging
 from contextlib import suppress
-from functools import partial
+from pkgutil import resolve_name
 
 import httpx
-from starlette.routing import Route
 
 from controlplane.dashboard import OPEN_PATHS
 from controlplane.net import serving
@@ -17,17 +16,16 @@ from controlplane.store import Store, connect
 from controlplane.store.memory import MemoryStore
 from controlplane.tasks import alongside, race
 from proxy import allocator
-from proxy.api.inference import Orders
-from proxy.api.info import Info
-from proxy.api.lightllm import Generation, LightLlmInfo
+from proxy.api import FRONT_ENDS
+from proxy.api.front_end import FrontEnd, ReplicaView
+from proxy.api.inference import InferenceHandler
 from proxy.api.public import PublicApi, starlette_app
-from proxy.api.sglang.generate import health_generate
-from proxy.api.sglang.info import SglangInfo
 from proxy.app.admin import admin_routes
 from proxy.app.discovery import Discovery
 from proxy.app.listeners import Listeners
 from proxy.app.settings import ProxySettings
 from proxy.budget import Budget
+from proxy.compat import TrtllmServeApi
 from proxy.compat.perf import PerfMetrics
 from proxy.http.server import Server
 from proxy.lifecycle.dispatcher import Dispatcher
@@ -35,7 +33,6 @@ from proxy.lifecycle.watchdog import Watchdog
 from proxy.placement import Placer
 from proxy.telemetry.metrics import ProxyMetrics
 from proxy.telemetry.otlp import Traced, tracing
-from proxy.telemetry.routes import figures_route, trtllm_metrics_route
 from proxy.telemetry.stats import ProxyStats
 from proxy.upstream.pools import WorkerPools
 
@@ -79,52 +76,44 @@ class _Process:
         self._placer = placer = Placer(
             settings.routing, replica.id, settings.cluster_secret, budget.scale
         )
-        self._links = links = WorkerPools(
+        self._pools = pools = WorkerPools(
             settings.upstream, placer.note_progress, placer.peers_saw_progress, budget.descriptors
         )
-        self._watchdog = Watchdog(links, placer, budget)
-        self._tally = tally = ProxyStats()
+        self._watchdog = Watchdog(pools, placer, budget)
+        self._stats = stats = ProxyStats()
         self._perf = PerfMetrics(
             settings.perf_metrics_max_requests, replica.id, to_workers, to_peers
         )
-        self._info = Info(placer, settings.routing.minimal_instances, discovery.unready_reason)
-        sglang = SglangInfo(placer, to_workers)
 
-        dispatcher = Dispatcher(placer, links, settings.retries, self._perf.after(tally.note_job))
-        storage = discovery.storage_routes(to_peers)
-        lightllm = LightLlmInfo(placer, to_workers, self._info.unready_reason)
-        inference_routes = Generation(placer, settings.lightllm_api).routes
-        inference_routes["GET", "/health_generate"] = partial(health_generate, placer)
+        view = ReplicaView(
+            placer=placer,
+            to_workers=to_workers,
+            unready_reason=self._unready_reason,
+            minimal_instances=settings.routing.minimal_instances,
+            lightllm_variant=settings.lightllm_api,
+        )
+        front_ends: list[FrontEnd] = [resolve_name(name)(view) for name in FRONT_ENDS]
+        front_ends.append(TrtllmServeApi(self._perf, stats, discovery.storage_routes(to_peers)))
+        on_end = self._perf.after(stats.note_sequence)
+        dispatch = traced(Dispatcher(placer, pools, settings.retries, on_end).run, replica.id)
+        total_timeout = settings.clients.total_timeout
         api = PublicApi(
-            Orders(placer, traced(dispatcher.run, replica.id), discovery.unready_reason),
-            [
-                *self._info.routes,
-                *sglang.public_routes,
-                *lightllm.routes,
-                *self._perf.public_routes,
-                *storage,
-                trtllm_metrics_route(tally),
-            ],
-            inference_routes=inference_routes,
+            front_ends,
+            InferenceHandler(placer, dispatch, discovery.unready_reason, total_timeout),
             replica_id=replica.id,
             api_keys=settings.api_keys,
-            open_paths=[route.path for route in storage],  # Stock workers have no key.
             allows_templates=settings.allow_request_chat_template,
-            total_timeout=settings.clients.total_timeout,
-            on_refusal=tally.note_refusal,
+            on_refusal=stats.note_refusal,
         )
         self._server = server = Server(api, settings.clients, budget)
 
-        membership, unready_reason = discovery.membership, self._info.unready_reason
-        metrics = ProxyMetrics(tally, placer, membership, server, unready_reason)
+        membership, unready_reason = discovery.membership, self._unready_reason
+        metrics = ProxyMetrics(stats, placer, membership, server, unready_reason)
         self._admin = starlette_app(
             [
-                Route("/health", self._info.health),
-                *admin_routes(replica.id, membership, placer, server, links, unready_reason),
+                *(route for front_end in front_ends for route in front_end.admin_routes),
+                *admin_routes(replica.id, membership, placer, server, pools, stats, unready_reason),
                 metrics_route(metrics, *discovery.metrics),
-                figures_route(tally),
-                *sglang.admin_routes,
-                *self._perf.admin_routes,
                 *discovery.admin_routes,
             ]
         )
@@ -135,7 +124,7 @@ class _Process:
         async with alongside(
             serving.serve(self._admin, listeners.admin, secret=secret, open_paths=OPEN_PATHS),
             self._placer.run(),
-            self._links.run(),
+            self._pools.run(),
             self._watchdog.run(),
             self._perf.run(),
             self._discovery.run(),
@@ -157,15 +146,20 @@ class _Process:
     async def _leave(self) -> None:
         """Fail readiness, give the balancer time to notice, and finish what is open."""
         log.info("Shutting down, with %d requests open", self._server.requests)
-        self._info.leaving = self._server.leaving = True
+        self._server.leaving = True
         await asyncio.sleep(self._settings.shutdown_delay)
         try:
             await asyncio.wait_for(self._server.finish(), self._settings.shutdown_timeout)
         except TimeoutError:
             log.warning("Cutting %d requests at the shutdown timeout", self._server.requests)
 
+    def _unready_reason(self) -> str | None:
+        if self._server.leaving:
+            return "this proxy is shutting down"
+        return self._discovery.unready_reason() or self._placer.unready_reason()
+
     def _apply(self, update: Update) -> None:
         self._placer.apply(update)
-        self._links.apply(update)
-        self._tally.note_update(update)
+        self._pools.apply(update)
+        self._stats.note_update(update)
         self._perf.apply(update)

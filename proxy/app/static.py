@@ -11,7 +11,7 @@ import httpx
 from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
-from controlplane.capabilities import Engine
+from controlplane.capabilities import Engine, Handoff
 from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
 from controlplane.net.urls import authority, host_and_port
 from controlplane.registry.agentless import enlist
@@ -115,8 +115,8 @@ class StaticWorkers:
         while True:
             try:
                 await self._check_health(listed.url)
-                facts = await detect(self._client, listed.url, self._listing.engine)
-                worker = _as_worker(listed, facts)
+                info = await detect(self._client, listed.url, self._listing.engine)
+                worker = _as_worker(listed, info)
             except DetectionError as problem:
                 if str(problem) != self._problems.get(listed):
                     level = logging.INFO if isinstance(problem, NoAnswer) else logging.ERROR
@@ -125,7 +125,7 @@ class StaticWorkers:
                 await asyncio.sleep(backoff.next_delay())
             else:
                 self._problems.pop(listed, None)
-                unnamed = self._listing.one_pool and worker.engine is Engine.TRTLLM
+                unnamed = self._listing.one_pool and worker.engine.can.ignore_model_name
                 return replace(worker, model="") if unnamed else worker
 
     async def _check_health(self, url: str) -> None:
@@ -137,18 +137,18 @@ class StaticWorkers:
         raise NoAnswer(f"{url} does not answer")
 
 
-def _as_worker(listed: StaticWorker, facts: EngineInfo) -> Worker:
+def _as_worker(listed: StaticWorker, info: EngineInfo) -> Worker:
     role = listed.role
     if role is Role.AGGREGATED:
-        role = facts.role or role
-    elif facts.engine is Engine.OPENAI:
+        role = info.role or role
+    elif info.engine.can.handoff is Handoff.NONE:
         raise DetectionError(
             f"{listed.url} is listed as a {role} worker, but no engine that hands off was "
             "recognized there: give --engine, or list it under --worker-urls"
         )
-    elif facts.engine is Engine.SGLANG and facts.role is not role:  # No other engine is sure.
-        raise DetectionError(f"{listed.url} is listed as {role}, but was started as {facts.role}")
-    port = listed.bootstrap_port or facts.bootstrap_port
-    return facts.worker(
+    elif info.engine.can.report_role and info.role is not role:
+        raise DetectionError(f"{listed.url} is listed as {role}, but was started as {info.role}")
+    port = listed.bootstrap_port or info.bootstrap_port
+    return info.worker(
         id=listed.id, url=listed.url, role=role, source=Source.STATIC, bootstrap_port=port
     )

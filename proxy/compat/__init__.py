@@ -1,1 +1,26 @@
-"""What TensorRT-LLM's own proxy does besides handing requests off."""
+"""What only the drop-in for `trtllm-serve disaggregated` needs."""
+
+from collections.abc import Sequence
+
+from starlette.routing import Route
+
+from controlplane.net.exposition import metrics_route
+from proxy.api.front_end import FrontEnd
+from proxy.compat.metrics import TrtllmMetrics
+from proxy.compat.perf import PerfMetrics
+from proxy.telemetry.stats import ProxyStats
+
+METRICS_PATH = "/prometheus/metrics"
+
+
+class TrtllmServeApi(FrontEnd):
+    """The routes that TensorRT-LLM's own proxy has beside OpenAI's."""
+
+    uncounted_paths = (METRICS_PATH,)
+
+    def __init__(self, perf: PerfMetrics, stats: ProxyStats, storage: Sequence[Route]) -> None:
+        """`storage` are the routes at which stock workers register, which have no key."""
+        metrics = metrics_route(TrtllmMetrics(stats), path=METRICS_PATH)
+        self.routes = [*perf.public_routes, *storage, metrics]
+        self.admin_routes = perf.admin_routes
+        self.open_paths = [route.path for route in storage]

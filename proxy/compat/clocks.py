@@ -21,7 +21,7 @@ class Reading(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Lead:
+class ClockOffset:
     """Bounds on their clock minus ours, as they stood at the time `at` on ours.
 
     A delay on either side loosens only one bound, so the overlap of several exchanges is tighter
@@ -48,7 +48,7 @@ class Lead:
         return type(self)(least, most, answered)
 
 
-async def measure(client: httpx.AsyncClient, url: str, known: Lead) -> Lead:
+async def measure(client: httpx.AsyncClient, url: str, known: ClockOffset) -> ClockOffset:
     asked = monotonic()
     reply = await client.get(url + CLOCK_PATH)
     answered = monotonic()

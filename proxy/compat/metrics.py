@@ -23,26 +23,24 @@ _CLIENT_LEFT = 499
 
 @dataclass(eq=False)
 class TrtllmMetrics(Collector):
-    """An aggregated worker counts as a generation worker."""
+    """An aggregated worker counts as a decode worker."""
 
-    tally: ProxyStats
+    stats: ProxyStats
 
     def collect(self) -> Iterator[Metric]:
-        tally, models = self.tally, self.tally.models.values()
+        stats, models = self.stats, self.stats.models.values()
         yield from self._requests()
         waits = Histogram.merged(model.queue_wait for model in models)
         yield _histogram("queue_latency_seconds", "Time spent waiting for a worker.", waits)
 
-        never = Histogram()  # Context legs are not streamed, in that proxy either.
+        never = Histogram()  # Prefill legs are not streamed, in that proxy either.
         gaps = Histogram.merged(model.inter_token for model in models)
-        yield from self._leg("ctx", [Role.PREFILL], tally.context_legs, never, never)
+        yield from self._leg("ctx", [Role.PREFILL], stats.prefill_legs, never, never)
         roles = [Role.DECODE, Role.AGGREGATED]
-        yield from self._leg(
-            "gen", roles, tally.generation_legs, tally.generation_first_tokens, gaps
-        )
+        yield from self._leg("gen", roles, stats.decode_legs, stats.decode_first_tokens, gaps)
 
     def _requests(self) -> Iterator[Metric]:
-        statuses, streams = self.tally.statuses(), self.tally.streams
+        statuses, streams = self.stats.statuses(), self.stats.streams
         total = statuses.total()
         invalid = sum(statuses[status] for status in _INVALID)
         internal = sum(count for status, count in statuses.items() if status >= 500)
@@ -59,8 +57,8 @@ class TrtllmMetrics(Collector):
         self, leg: str, roles: list[Role], whole: Histogram, first: Histogram, gaps: Histogram
     ) -> Iterator[Metric]:
         completed = sum(whole.counts)
-        failed = sum(n for (role, _), n in self.tally.faults.items() if role in roles)
-        retried = sum(self.tally.retried_faults[role] for role in roles)
+        failed = sum(n for (role, _), n in self.stats.faults.items() if role in roles)
+        retried = sum(self.stats.retried_faults[role] for role in roles)
         for name, meaning, count in (
             ("total", "Legs that were completed or failed.", completed + failed),
             ("completed", "Legs that were completed.", completed),

@@ -13,7 +13,6 @@ import httpx
 from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
-from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError
 from controlplane.detection.server import Server
 from controlplane.registry.view import Update
@@ -25,7 +24,7 @@ ASKING_SECONDS = 1.0
 _PAUSES = (0.5, 30.0)
 
 
-class Naming:
+class ModelNamer:
     """Passes each update on, with the name filled in."""
 
     def __init__(self, client: httpx.AsyncClient, on_update: Callable[[Update], None]) -> None:
@@ -89,4 +88,4 @@ class Naming:
 
 def _is_nameless(worker: Worker) -> bool:
     unregistered = worker.source in (Source.CLUSTER, Source.STATIC)
-    return unregistered and worker.engine is Engine.TRTLLM and not worker.model
+    return unregistered and worker.engine.can.ignore_model_name and not worker.model

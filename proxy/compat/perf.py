@@ -19,14 +19,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
 from controlplane.tasks import Pulse
 from controlplane.workers import Role, Worker
 from proxy.compat import clocks
-from proxy.compat.clocks import CLOCK_PATH, Lead, Reading
-from proxy.compat.timings import Entries, Json, Ledger, Leg, Passage
-from proxy.request import Job
+from proxy.compat.clocks import CLOCK_PATH, ClockOffset, Reading
+from proxy.compat.timings import Json, ProxyTiming, TimingBatch, TimingStore, WorkerTiming
+from proxy.request import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ HANDOVER_PATH = "/perf_metrics/handover"
 # A clock that is known less well than this is measured again, which takes a worker 0.2 s.
 CLOCK_PRECISION = 0.002
 MAX_CALLS = 16  # More at once would delay each other, and that blurs the clocks.
-GREETING_SPACING = 0.1  # Workers that join together are greeted together.
-GREETING_PERIOD = 5.0  # A stock worker registers before it listens.
+RESET_SPACING = 0.1  # Workers that join together are greeted together.
+RESET_PERIOD = 5.0  # A stock worker registers before it listens.
 
 
 class PerfMetrics:
@@ -51,14 +50,14 @@ class PerfMetrics:
         to_peers: httpx.AsyncClient,
     ) -> None:
         self._enabled = max_requests > 0
-        self._ledger = Ledger(max_requests)
+        self._timings = TimingStore(max_requests)
         self._replica_id = replica_id
         self._to_workers = to_workers
         self._to_peers = to_peers
         self._workers: dict[str, Worker] = {}
         self._peers: list[str] = []  # Their admin URLs.
-        self._leads: dict[str, Lead] = {}  # By URL.
-        self._ungreeted: set[str] = set()
+        self._offsets: dict[str, ClockOffset] = {}  # By URL.
+        self._unreset: set[str] = set()
         self._joins = Pulse()
         self._reading = asyncio.Lock()
         self._calls = asyncio.Semaphore(MAX_CALLS)
@@ -69,81 +68,90 @@ class PerfMetrics:
         ]
 
     async def run(self) -> NoReturn:
-        await self._joins.drive(self._greet_all, spacing=GREETING_SPACING, period=GREETING_PERIOD)
+        await self._joins.drive(self._reset_clocks, spacing=RESET_SPACING, period=RESET_PERIOD)
 
     def apply(self, update: Update) -> None:
         if not self._enabled:
             return
         for worker_id in update.departures:
-            self._ungreeted.discard(worker_id)
+            self._unreset.discard(worker_id)
             if worker := self._workers.pop(worker_id, None):
-                self._leads.pop(worker.url, None)
+                self._offsets.pop(worker.url, None)
         for worker in update.workers:
-            if worker.engine is Engine.TRTLLM and worker.role is not Role.AGGREGATED:
+            if worker.engine.can.keep_perf_metrics and worker.role is not Role.AGGREGATED:
                 self._workers[worker.id] = worker
-                self._ungreeted.add(worker.id)
+                self._unreset.add(worker.id)
                 self._joins.beat()
         if update.replicas is not None:
             peers = [peer.admin_url for peer in update.replicas if peer.id != self._replica_id]
             for url in set(self._peers).difference(peers):
-                self._leads.pop(url, None)
+                self._offsets.pop(url, None)
             self._peers = peers
 
-    def after(self, on_end: Callable[[Job], None]) -> Callable[[Job], None]:
-        """A hook for ended jobs that also records their timings, if any are kept."""
+    def after(self, on_end: Callable[[Sequence], None]) -> Callable[[Sequence], None]:
+        """A hook for ended sequences that also records their timings, if any are kept."""
 
-        def both(job: Job) -> None:
-            on_end(job)
-            self._note(job)
+        def both(sequence: Sequence) -> None:
+            on_end(sequence)
+            self._note(sequence)
 
         return both if self._enabled else on_end
 
-    def _note(self, job: Job) -> None:
-        """A job that was resumed has no single pair of workers."""
-        line = job.timeline
-        if line.context and line.generation and line.handoff_id is not None and not line.resumes:
-            addresses = line.context.address, line.generation.address
+    def _note(self, sequence: Sequence) -> None:
+        """A sequence that was resumed has no single pair of workers."""
+        line = sequence.timeline
+        if (
+            line.prefill_worker
+            and line.decode_worker
+            and line.handoff_id is not None
+            and not line.resumes
+        ):
+            addresses = line.prefill_worker.address, line.decode_worker.address
             moments = line.arrived, line.prefilled, line.first_token or line.ended
-            self._ledger.own.append(Passage(*addresses, line.handoff_id, *moments))
+            self._timings.own.append(ProxyTiming(*addresses, line.handoff_id, *moments))
 
     async def _report(self, request: Request) -> Response:
         async with self._reading:
             await self._each(self._take_over, self._peers, logging.WARNING)
-            self._ledger.close_books()
+            self._timings.offer_own()
             await self._each(self._read, self._workers, logging.WARNING)
-            return _json(self._ledger.join(monotonic()))
+            return _json(self._timings.join(monotonic()))
 
     async def _hand_over(self, request: Request) -> Response:
-        return _json(self._ledger.surrender())
+        return _json(self._timings.hand_over())
 
     async def _take_over(self, url: str) -> None:
-        lead = await self._lead(self._to_peers, url)
+        offset = await self._offset(self._to_peers, url)
         reply = await self._to_peers.post(url + HANDOVER_PATH)
-        self._ledger.add(msgspec.json.decode(reply.raise_for_status().content, type=Entries), lead)
+        self._timings.add(
+            msgspec.json.decode(reply.raise_for_status().content, type=TimingBatch), offset
+        )
 
     async def _read(self, worker_id: str) -> None:
         if worker := self._workers.get(worker_id):
-            lead = await self._lead(self._to_workers, worker.url)  # Before the records are gone.
+            offset = await self._offset(
+                self._to_workers, worker.url
+            )  # Before the records are gone.
             reply = await self._to_workers.get(worker.url + PERF_PATH)
             items = msgspec.json.decode(reply.raise_for_status().content, type=list[Json])
-            legs = [leg for item in items if (leg := Leg.parse(worker.address, item))]
-            self._ledger.add(Entries(legs=legs), lead)
+            legs = [leg for item in items if (leg := WorkerTiming.parse(worker.address, item))]
+            self._timings.add(TimingBatch(legs=legs), offset)
 
-    async def _greet_all(self) -> None:
-        await self._each(self._greet, self._ungreeted, logging.DEBUG)
+    async def _reset_clocks(self) -> None:
+        await self._each(self._reset_clock, self._unreset, logging.DEBUG)
 
-    async def _greet(self, worker_id: str) -> None:
+    async def _reset_clock(self, worker_id: str) -> None:
         """Undo the offset that another proxy may have left."""
         if worker := self._workers.get(worker_id):
             await self._to_workers.post(worker.url + CLOCK_PATH, json={"offset": 0.0})
-            self._ungreeted.discard(worker_id)
-            await self._lead(self._to_workers, worker.url)
+            self._unreset.discard(worker_id)
+            await self._offset(self._to_workers, worker.url)
 
-    async def _lead(self, client: httpx.AsyncClient, url: str) -> float:
-        lead = self._leads.get(url, Lead())
-        if lead.doubt(monotonic()) > CLOCK_PRECISION:
-            lead = self._leads[url] = await clocks.measure(client, url, lead)
-        return lead.seconds
+    async def _offset(self, client: httpx.AsyncClient, url: str) -> float:
+        offset = self._offsets.get(url, ClockOffset())
+        if offset.doubt(monotonic()) > CLOCK_PRECISION:
+            offset = self._offsets[url] = await clocks.measure(client, url, offset)
+        return offset.seconds
 
     async def _each(
         self, call: Callable[[str], Awaitable[None]], names: Iterable[str], log_level: int

@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 Json = dict[str, Any]
 
-# A context worker's record waits for its request to end, and the longest streams take minutes.
+# A prefill worker's record waits for its request to end, and the longest streams take minutes.
 UNJOINED_SECONDS = 900.0
 MAX_UNJOINED = 20_000  # One for each request that a replica may have open.
 
 
-class Passage(msgspec.Struct, frozen=True):
+class ProxyTiming(msgspec.Struct, frozen=True):
     """One request as a proxy saw it."""
 
-    context: str  # The workers' addresses.
-    generation: str
+    # The workers' addresses. Replicas send these to each other by their released names.
+    prefill: str = msgspec.field(name="context")
+    decode: str = msgspec.field(name="generation")
     handoff_id: int
     arrived: float
     prefilled: float
@@ -33,7 +34,7 @@ class Passage(msgspec.Struct, frozen=True):
         )
 
 
-class Leg(msgspec.Struct, frozen=True):
+class WorkerTiming(msgspec.Struct, frozen=True):
     """One request as a worker saw it. Only its times are ever changed."""
 
     server: str
@@ -66,87 +67,87 @@ class Leg(msgspec.Struct, frozen=True):
         )
 
 
-class Entries(msgspec.Struct, frozen=True):
+class TimingBatch(msgspec.Struct, frozen=True):
     """What one replica hands to another."""
 
-    passages: list[Passage] = []
-    legs: list[Leg] = []
+    requests: list[ProxyTiming] = msgspec.field(default_factory=list, name="passages")
+    legs: list[WorkerTiming] = []
     version: int = 1
 
 
-class Ledger:
+class TimingStore:
     """Every time in it is on this replica's clock."""
 
     def __init__(self, max_requests: int) -> None:
-        self.own: deque[Passage] = deque(maxlen=max_requests)
-        self._passages: deque[Passage] = deque(maxlen=max(max_requests, MAX_UNJOINED))
-        self._legs: deque[Leg] = deque(maxlen=2 * max(max_requests, MAX_UNJOINED))
+        self.own: deque[ProxyTiming] = deque(maxlen=max_requests)
+        self._requests: deque[ProxyTiming] = deque(maxlen=max(max_requests, MAX_UNJOINED))
+        self._legs: deque[WorkerTiming] = deque(maxlen=2 * max(max_requests, MAX_UNJOINED))
 
-    def add(self, entries: Entries, lead: float) -> None:
-        """Take in entries from a clock that is `lead` seconds ahead of ours."""
-        self._passages += (passage.shifted(-lead) for passage in entries.passages)
-        self._legs += (leg.shifted(-lead) for leg in entries.legs)
+    def add(self, batch: TimingBatch, offset: float) -> None:
+        """Take in timings from a clock that is `offset` seconds ahead of ours."""
+        self._requests += (request.shifted(-offset) for request in batch.requests)
+        self._legs += (leg.shifted(-offset) for leg in batch.legs)
 
-    def close_books(self) -> None:
+    def offer_own(self) -> None:
         """Offer the requests that have ended so far to the next `join`.
 
         Do this before reading the workers, so that each has both of its legs on record.
         """
-        self._passages += self.own
+        self._requests += self.own
         self.own.clear()
 
-    def surrender(self) -> Entries:
-        self.close_books()
-        entries = Entries(list(self._passages), list(self._legs))
-        self._passages.clear()
+    def hand_over(self) -> TimingBatch:
+        self.offer_own()
+        batch = TimingBatch(list(self._requests), list(self._legs))
+        self._requests.clear()
         self._legs.clear()
-        return entries
+        return batch
 
     def join(self, now: float) -> list[Json]:
-        """Remove and return the requests whose generation worker has reported, oldest first."""
-        legs = _LegIndex(self._legs)
+        """Remove and return the requests whose decode worker has reported, oldest first."""
+        legs = _WorkerTimingIndex(self._legs)
         joined, waiting = [], []
-        for passage in sorted(self._passages, key=lambda passage: passage.arrived):
-            if generation := legs.take(passage.generation, passage):
-                joined.append(_item(passage, legs.take(passage.context, passage), generation))
+        for request in sorted(self._requests, key=lambda request: request.arrived):
+            if decode := legs.take(request.decode, request):
+                joined.append(_item(request, legs.take(request.prefill, request), decode))
             else:
-                waiting.append(passage)
+                waiting.append(request)
         oldest = now - UNJOINED_SECONDS
-        self._passages.clear()
-        self._passages += (passage for passage in waiting if passage.arrived > oldest)
+        self._requests.clear()
+        self._requests += (request for request in waiting if request.arrived > oldest)
         self._legs.clear()
         self._legs += (leg for leg in legs.rest() if leg.arrived > oldest)
         return joined
 
 
-class _LegIndex:
-    def __init__(self, legs: Iterable[Leg]) -> None:
-        self._legs: dict[tuple[str, int], list[Leg]] = defaultdict(list)
+class _WorkerTimingIndex:
+    def __init__(self, legs: Iterable[WorkerTiming]) -> None:
+        self._legs: dict[tuple[str, int], list[WorkerTiming]] = defaultdict(list)
         for leg in legs:
             self._legs[leg.server, leg.handoff_id].append(leg)
 
-    def take(self, server: str, passage: Passage) -> Json | None:
-        """Old context workers each count from 1, so ids repeat, and time tells them apart."""
-        alike = self._legs.get((server, passage.handoff_id))
+    def take(self, server: str, request: ProxyTiming) -> Json | None:
+        """Old prefill workers each count from 1, so ids repeat, and time tells them apart."""
+        alike = self._legs.get((server, request.handoff_id))
         if not alike:
             return None
-        nearest = min(alike, key=lambda leg: abs(leg.arrived - passage.prefilled))
+        nearest = min(alike, key=lambda leg: abs(leg.arrived - request.prefilled))
         alike.remove(nearest)
         return nearest.item
 
-    def rest(self) -> list[Leg]:
+    def rest(self) -> list[WorkerTiming]:
         rest = (leg for alike in self._legs.values() for leg in alike)
         return sorted(rest, key=lambda leg: leg.arrived)
 
 
-def _item(passage: Passage, context: Json | None, generation: Json) -> Json:
+def _item(request: ProxyTiming, prefill: Json | None, decode: Json) -> Json:
     return {
-        "ctx_server": passage.context,
-        "gen_server": passage.generation,
-        "disagg_server_arrival_time": passage.arrived,
-        "disagg_server_first_token_time": passage.first_token,
-        "ctx_perf_metrics": context,
-        "gen_perf_metrics": generation,
+        "ctx_server": request.prefill,
+        "gen_server": request.decode,
+        "disagg_server_arrival_time": request.arrived,
+        "disagg_server_first_token_time": request.first_token,
+        "ctx_perf_metrics": prefill,
+        "gen_perf_metrics": decode,
     }
 
 

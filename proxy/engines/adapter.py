@@ -1,18 +1,66 @@
-"""The seam between the life of a request and an engine."""
+"""The seam between the life of a request and an engine.
 
-from collections.abc import Callable
+An adapter turns one sequence into one or two legs, each an HTTP request to a worker, and says which
+leg's response is the client's answer. It sends them through a `LegSender`, and so never sees
+routing, retries or the client.
+"""
 
-from msgspec import Raw, Struct
+from collections.abc import Callable, Iterable, Set
+from typing import Protocol, Self
+
+from msgspec import Raw, Struct, structs
 
 from controlplane.workers import Worker
-from proxy.lifecycle.attempt import Attempt
-from proxy.placement import Booking
+from proxy.http.send_queue import Piece
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import FALSE, Fields, given, without
+from proxy.request import Sequence
+from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
+from proxy.upstream.pools import WorkerPools
 
 
-class Answer(Struct):
+class Destination(Protocol):
+    """Where a leg goes."""
+
+    worker: Worker
+    rank: int | None  # The data-parallel rank, if the worker has several.
+
+
+class LegSender(Protocol):
+    """All that an adapter is given. Whatever it sends through this is closed for it."""
+
+    sequence: Sequence
+    pools: WorkerPools
+    on_abandon: Callable[[], None] | None  # Set it to clean up on workers if the try fails.
+
+    @property
+    def decode(self) -> Destination:
+        """Read it after `connect_decode`, which may change it."""
+
+    @property
+    def has_output(self) -> bool:
+        """Whether a stream's first token has come, so that the hand-off is over."""
+
+    async def call(self, to: Destination, fields: Fields, headers: bytes = b"") -> Exchange:
+        """Connect, and send a leg."""
+
+    async def connect_decode(self) -> Connection:
+        """Connect to the decode worker, or to another one if it cannot be reached."""
+
+    def send(
+        self, connection: Connection, body: bytes | list[Piece], headers: bytes = b""
+    ) -> Exchange:
+        """Send a leg on a connection that was opened beforehand."""
+
+    def note_prefill(self, cached_tokens: int | None) -> None:
+        """Say that the prefill leg has answered."""
+
+    def note_transfer(self) -> None:
+        """Say that the KV blocks have left the prefill worker, where no first token will."""
+
+
+class WorkerResponse(Struct):
     """The leg whose response is the client's answer."""
 
     exchange: Exchange
@@ -20,30 +68,43 @@ class Answer(Struct):
     prompt_ids: Raw | None = None  # If the engine has told them.
 
 
+class Dialect(Struct, frozen=True):
+    """The fields that an engine has beyond OpenAI's, by what the proxy must do about them."""
+
+    handoff: Set[str] = frozenset()  # Those of the hand-off, which no client may set.
+    merged: Set[str] = frozenset()  # Objects that the engine merges with its hand-off fields.
+    grammar: Set[str] = frozenset()  # They constrain the output, so a stream cannot be resumed.
+    prompt: Set[str] = frozenset()  # They describe the prompt, so a continuation leaves them out.
+    keep_stop: Set[str] = frozenset()  # They ask for a stop string to stay in the text.
+    choice: Set[str] = frozenset()  # Those of a reply's choice that chats and completions share.
+
+    @classmethod
+    def union(cls, dialects: Iterable[Self]) -> Self:
+        columns = zip(*map(structs.astuple, dialects), strict=True)
+        return cls(*(frozenset().union(*column) for column in columns))
+
+
 class EngineAdapter:
-    """What any OpenAI server does. An engine's own contract adds to it."""
+    """What any OpenAI server does. An engine's own adapter adds to it."""
 
-    reserved: tuple[str, ...] = ()  # The fields of the hand-off.
-    takes_token_ids = False  # Known to accept them as a prompt.
-    default_max_tokens: int | None = None  # For completions. None if there is none, or none known.
-    any_serves_alone = True  # Whether a worker of any role answers a request with no hand-off.
+    dialect = Dialect()
 
-    async def alone(self, attempt: Attempt, booking: Booking) -> Answer:
+    async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
         """Have one worker do both prefill and decode."""
-        return Answer(await attempt.call(booking, attempt.job.fields, self.rank_header(booking)))
+        return WorkerResponse(await legs.call(to, legs.sequence.fields, self.rank_header(to)))
 
-    async def paired(self, attempt: Attempt, context: Booking) -> Answer:
-        """Prefill on `context`, and decode on the placement's generation worker."""
-        message = f"Workers of the engine {context.worker.engine} can only serve as aggregated."
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
+        """Prefill on `prefill`, and decode on `legs.decode`."""
+        message = f"Workers of the engine {prefill.worker.engine} can only serve as aggregated."
         raise ApiError(503, message, code="not_ready")
 
-    def pairing_fields(self, context: Worker, rank: int | None = None) -> Fields:
-        """What two legs that leave at once need to find each other."""
+    def pairing_fields(self, prefill: Worker, rank: int | None = None) -> Fields:
+        """What the two legs of a dual dispatch need to find each other."""
         return {}
 
-    def rank_header(self, booking: Booking) -> bytes:
-        """SGLang and vLLM share this header. Other engines choose their own rank."""
-        return b"" if booking.rank is None else b"x-data-parallel-rank: %d\r\n" % booking.rank
+    def rank_header(self, to: Destination) -> bytes:
+        """The header that sends a leg to one rank. SGLang and vLLM share this one."""
+        return b"" if to.rank is None else b"x-data-parallel-rank: %d\r\n" % to.rank
 
 
 def unstreamed(fields: Fields) -> Fields:

@@ -1,7 +1,13 @@
-"""The hand-off in which prefill answers with a ticket, and generation redeems it.
+"""The hand-off in which the prefill leg ends before the decode leg begins.
 
-A ticket pins KV blocks on the context worker until it is redeemed, and is good for one delivery
-only: a second one may continue someone else's prompt.
+The prefill worker answers with transfer parameters, which say where the prompt's KV blocks are. The
+decode worker is sent the request with those parameters, and pulls the blocks. Two things follow:
+
+- The parameters are good for one delivery. A second may continue someone else's prompt. So once a
+  decode leg may have arrived, a retry starts from a new prefill.
+- The blocks stay pinned on the prefill worker until someone pulls them. So if the decode worker
+  cannot be reached the parameters go to another, and if the client has left they are used up on
+  one token.
 """
 
 import asyncio
@@ -9,94 +15,75 @@ from abc import ABC, abstractmethod
 
 from msgspec import Raw, Struct
 
-from proxy.engines.adapter import Answer, EngineAdapter, unstreamed
+from proxy.engines.adapter import Destination, EngineAdapter, LegSender, WorkerResponse, unstreamed
 from proxy.engines.transcript import OpenAiTranscript
-from proxy.lifecycle.attempt import Attempt
-from proxy.placement import Booking
-from proxy.protocol.errors import detach
 from proxy.protocol.fields import Fields, raw, serialize, without
-from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import Cause, WorkerFault
-from proxy.upstream.pools import ERRAND_SECONDS
+from proxy.upstream.pools import BACKGROUND_SECONDS
 
-# A generation leg that is aborted before it has pulled the blocks may leave them pinned, so one
-# whose client has left gets this long. With the sweep's delay it still closes within a second.
+# A decode leg that is aborted before it has pulled the blocks may leave them pinned, so one whose
+# client has left gets this long. With the sweep's delay it still closes within a second.
 PULL_SECONDS = 0.5
 
 
-class Ticket(Struct):
-    fields: Fields  # The generation leg's whole body.
+class DecodeRequest(Struct):
+    fields: Fields  # The decode leg's whole body, with the transfer parameters.
     headers: bytes = b""
-    prompt_ids: Raw | None = None
+    prompt_ids: Raw | None = None  # If the prefill worker has told them.
 
 
-class ContextFirst(EngineAdapter, ABC):
-    takes_token_ids = True
+class PrefillFirst(EngineAdapter, ABC):
+    @abstractmethod
+    def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
+        """The prefill leg's body."""
 
     @abstractmethod
-    def prefill_fields(self, attempt: Attempt, context: Booking) -> Fields:
-        """The context leg's body."""
+    def read_prefill(
+        self, legs: LegSender, prefill: Exchange, body: bytes
+    ) -> DecodeRequest | WorkerResponse:
+        """What to send to decode, or the whole answer if the first token was also the last."""
 
-    @abstractmethod
-    def read_prefill(self, attempt: Attempt, prefill: Exchange, body: bytes) -> Ticket | Answer:
-        """A ticket, or the whole answer if the first token was also the last."""
+    def response(self, legs: LegSender, decode: Exchange, sent: DecodeRequest) -> WorkerResponse:
+        """The client's answer, from the decode leg."""
+        return WorkerResponse(decode, None, sent.prompt_ids)
 
-    @abstractmethod
-    def answer(self, attempt: Attempt, generation: Exchange, ticket: Ticket) -> Answer: ...
-
-    async def paired(self, attempt: Attempt, context: Booking) -> Answer:
-        if not attempt.links.to(attempt.placement.decode.worker).open_connections:
-            # It may be dead and not yet evicted. Find out before there is a ticket to strand.
-            (await self._reach_generation(attempt)).give_back()
-        fields = self.prefill_fields(attempt, context)
-        prefill = await attempt.call(context, fields, self.rank_header(context))
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
+        if not legs.pools.to(legs.decode.worker).open_connections:
+            # It may be dead and not yet evicted. Find out before any blocks are pinned for it.
+            (await legs.connect_decode()).give_back()
+        fields = self.prefill_fields(legs, prefill)
+        prefill_leg = await legs.call(prefill, fields, self.rank_header(prefill))
         try:
-            await prefill.wait()
-            ticket = self._ticket(attempt, prefill)
-            if isinstance(ticket, Answer):
-                return ticket
-            connection = await self._reach_generation(attempt)
+            await prefill_leg.wait()
+            request = self._after_prefill(legs, prefill_leg)
+            if isinstance(request, WorkerResponse):
+                return request
+            connection = await legs.connect_decode()
         except asyncio.CancelledError:
-            if prefill.done:
-                attempt.links.run_errand(self._spend(attempt, prefill))
+            if prefill_leg.done:
+                legs.pools.run_in_background(self._unpin_blocks(legs, prefill_leg))
             raise
-        headers = ticket.headers + self.rank_header(attempt.placement.decode)
-        generation = attempt.send(connection, serialize(ticket.fields), headers)
-        attempt.on_abandon = lambda: generation.close(0.0 if attempt.started else PULL_SECONDS)
-        return self.answer(attempt, generation, ticket)
+        headers = request.headers + self.rank_header(legs.decode)
+        decode_leg = legs.send(connection, serialize(request.fields), headers)
+        legs.on_abandon = lambda: decode_leg.close(0.0 if legs.has_output else PULL_SECONDS)
+        return self.response(legs, decode_leg, request)
 
-    def _ticket(self, attempt: Attempt, prefill: Exchange) -> Ticket | Answer:
+    def _after_prefill(self, legs: LegSender, prefill: Exchange) -> DecodeRequest | WorkerResponse:
         body = prefill.result()
-        attempt.note_prefill(OpenAiTranscript.check_whole(prefill.worker, body))
+        legs.note_prefill(OpenAiTranscript.check_whole(prefill.worker, body))
         try:
-            return self.read_prefill(attempt, prefill, body)
+            return self.read_prefill(legs, prefill, body)
         except (ValueError, LookupError) as error:
             detail = "answered without a usable hand-off; is its KV transfer configured?"
             raise WorkerFault(prefill.worker, Cause.ERROR, detail) from error
 
-    async def _reach_generation(self, attempt: Attempt) -> Connection:
-        """Nothing has been delivered yet, so a ticket is as good on another worker."""
-        placement, job = attempt.placement, attempt.job
-        while True:
-            booking = placement.decode
-            try:
-                return await attempt.links.to(booking.worker).connect()
-            except WorkerFault as fault:
-                job.ask.avoid.add(booking.worker.id)
-                if not placement.move_decode():
-                    raise
-                detach(fault)
-                booking.note_fault(fault.detail)
-                booking.failed(certain=True)
-                job.timeline.note_fault(fault)
-                job.timeline.generation = placement.decode.worker
-
-    async def _spend(self, attempt: Attempt, prefill: Exchange) -> None:
-        """Redeem a ticket whose client has left, for one token. Nothing else frees its blocks."""
-        ticket = self._ticket(attempt, prefill)
-        if isinstance(ticket, Ticket):
-            fields = unstreamed(without(ticket.fields, "max_completion_tokens", "min_tokens"))
-            connection = await attempt.links.to(attempt.placement.decode.worker).connect()
+    async def _unpin_blocks(self, legs: LegSender, prefill: Exchange) -> None:
+        """Decode one token for a client that has left. Nothing else frees the prompt's blocks."""
+        request = self._after_prefill(legs, prefill)
+        if isinstance(request, DecodeRequest):
+            fields = unstreamed(without(request.fields, "max_completion_tokens", "min_tokens"))
+            connection = await legs.pools.to(legs.decode.worker).connect()
             body = serialize(fields | {"max_tokens": raw(1)})
-            connection.send(attempt.job.path, body, ticket.headers).close(within=ERRAND_SECONDS)
+            decode = connection.send(legs.sequence.path, body, request.headers)
+            decode.close(within=BACKGROUND_SECONDS)

@@ -1,4 +1,9 @@
-"""SGLang's dual dispatch: both legs leave at once, and find each other by a fresh room number."""
+"""SGLang, which hands off by dual dispatch.
+
+Both legs leave at once, with the same fresh room number. The decode worker finds its partner by
+that number at the prefill worker's bootstrap port, and the decode leg's response is the answer. A
+leg waits minutes for a partner that never comes, so if either fails, both are aborted.
+"""
 
 import random
 from functools import lru_cache, partial
@@ -9,76 +14,116 @@ import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.engines.adapter import Answer, EngineAdapter, unstreamed
-from proxy.engines.transcript import NativeTranscript, OpenAiTranscript
+from proxy.engines.adapter import (
+    Destination,
+    Dialect,
+    EngineAdapter,
+    LegSender,
+    WorkerResponse,
+    unstreamed,
+)
+from proxy.engines.transcript import (
+    FAILED_REASONS,
+    FINISH,
+    OUTPUT,
+    Event,
+    OpenAiTranscript,
+    Transcript,
+    decode_event,
+)
 from proxy.http.send_queue import Piece
-from proxy.lifecycle.attempt import Attempt
-from proxy.placement import Booking
 from proxy.protocol import outline
+from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, encode, given, raw, serialize
-from proxy.request import COMPLETIONS, GENERATE
 from proxy.upstream.connection import Connection
+from proxy.upstream.errors import WorkerError
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import WorkerFault
-from proxy.upstream.pools import ERRAND_SECONDS, WorkerPools
+from proxy.upstream.pools import BACKGROUND_SECONDS, WorkerPools
 
+GENERATE = b"/generate"  # Its native route.
 DEFAULT_BOOTSTRAP_PORT = 8998
-
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 _RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")  # The new name and the old.
 
 
-class DualDispatch(EngineAdapter):
-    reserved = (
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-        "rid",
-        "routed_dp_rank",
-        "disagg_prefill_dp_rank",
-        "data_parallel_rank",
+class Adapter(EngineAdapter):
+    dialect = Dialect(
+        handoff={"bootstrap_host", "bootstrap_port", "bootstrap_room", "rid"}
+        | {"disagg_prefill_dp_rank", *_RANK_FIELDS},
+        grammar={"json_schema", "regex", "ebnf"},
+        keep_stop={"no_stop_trim"},
+        choice={"matched_stop"},
     )
-    takes_token_ids = True
-    any_serves_alone = False
 
-    def __init__(self, default_max_tokens: int | None) -> None:
-        self.default_max_tokens = default_max_tokens
+    async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
+        fields = legs.sequence.fields
+        if to.rank is not None:  # The native route has no header for it.
+            fields = fields | dict.fromkeys(_RANK_FIELDS, raw(to.rank))
+        return WorkerResponse(await legs.call(to, fields))
 
-    async def alone(self, attempt: Attempt, booking: Booking) -> Answer:
-        fields = attempt.job.fields
-        if booking.rank is not None:  # The native route has no header for it.
-            fields = fields | dict.fromkeys(_RANK_FIELDS, raw(booking.rank))
-        return Answer(await attempt.call(booking, fields))
-
-    async def paired(self, attempt: Attempt, context: Booking) -> Answer:
-        job, generation = attempt.job, attempt.placement.decode
-        if job.path == COMPLETIONS and _wants_echoed_logprobs(job.fields):
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
+        sequence, decode = legs.sequence, legs.decode
+        if sequence.path == COMPLETIONS and _wants_echoed_logprobs(sequence.fields):
             raise bad_field("echo", "cannot be combined with `logprobs` on disaggregated workers")
-        to_context, to_generation = await _connect_both(attempt, context, generation)
+        to_prefill, to_decode = await _connect_both(legs.pools, prefill.worker, decode.worker)
+        fields = sequence.fields | self.pairing_fields(prefill.worker, prefill.rank)
+        prefill_body, decode_body = _bodies(fields, decode)
+        prefill_leg = legs.send(to_prefill, prefill_body)
+        decode_leg = legs.send(to_decode, decode_body)
+        legs.on_abandon = partial(_abort, legs.pools, (prefill_leg, decode_leg), fields["rid"])
+        prefill_leg.when_done(partial(_prefill_ended, legs, prefill_leg, decode_leg))
+        if sequence.path == GENERATE and given(fields, "return_logprob"):
+            return await _with_prompt_logprobs(legs, prefill_leg, decode_leg)
+        return WorkerResponse(decode_leg)
 
-        fields = job.fields | self.pairing_fields(context.worker, context.rank)
-        prefill_body, decode_body = _bodies(fields, generation)
-        prefill = attempt.send(to_context, prefill_body)
-        decode = attempt.send(to_generation, decode_body)
-        attempt.on_abandon = partial(_abort, attempt.links, (prefill, decode), fields["rid"])
-        prefill.when_done(partial(_prefill_ended, attempt, prefill, decode))
-
-        if job.path == GENERATE and given(fields, "return_logprob"):
-            return await _with_prompt_logprobs(attempt, prefill, decode)
-        return Answer(decode)
-
-    def pairing_fields(self, context: Worker, rank: int | None = None) -> Fields:
-        room = random.getrandbits(62) + context.dp_ranks
+    def pairing_fields(self, prefill: Worker, rank: int | None = None) -> Fields:
+        room = random.getrandbits(62) + prefill.dp_ranks
         if rank is not None:  # In every release the room's remainder picks the rank.
-            room += rank - room % context.dp_ranks
+            room += rank - room % prefill.dp_ranks
         return {
-            "bootstrap_host": _bootstrap_host(context.url),
-            "bootstrap_port": raw(context.bootstrap_port or DEFAULT_BOOTSTRAP_PORT),
+            "bootstrap_host": _bootstrap_host(prefill.url),
+            "bootstrap_port": raw(prefill.bootstrap_port or DEFAULT_BOOTSTRAP_PORT),
             "bootstrap_room": raw(room),
             # Aborts match by prefix, so all ids have one length.
             "rid": raw(f"{random.getrandbits(128):032x}"),
         }
+
+
+class _MetaInfo(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+    finish_reason: dict[str, Any] | None = None
+
+
+class _GenerateReply(msgspec.Struct, gc=False):
+    meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
+    error: msgspec.Raw = NULL
+
+
+_GENERATE_REPLY = msgspec.json.Decoder(_GenerateReply)
+
+
+class GenerateTranscript(Transcript):
+    """For the native route."""
+
+    __slots__ = ()
+
+    @classmethod
+    def check_whole(cls, worker: Worker, body: bytes) -> int | None:
+        transcript = cls(worker)
+        transcript.note(body)
+        return transcript.cached_tokens
+
+    def note(self, data: bytes) -> Event:
+        reply: _GenerateReply | None = decode_event(_GENERATE_REPLY, data, self.worker)
+        if reply is not None:
+            self.cached_tokens = reply.meta_info.cached_tokens
+            if reason := reply.meta_info.finish_reason:
+                if reason.get("type") in FAILED_REASONS:
+                    raise WorkerError.from_json(reason).classify(self.worker)
+                return FINISH
+        return OUTPUT
 
 
 def _wants_echoed_logprobs(fields: Fields) -> bool:
@@ -86,14 +131,14 @@ def _wants_echoed_logprobs(fields: Fields) -> bool:
 
 
 async def _connect_both(
-    attempt: Attempt, context: Booking, generation: Booking
+    pools: WorkerPools, prefill: Worker, decode: Worker
 ) -> tuple[Connection, Connection]:
     """A leg waits minutes for its partner, so neither leaves unless both can."""
-    to_context = await attempt.links.to(context.worker).connect()
+    to_prefill = await pools.to(prefill).connect()
     try:
-        return to_context, await attempt.links.to(generation.worker).connect()
+        return to_prefill, await pools.to(decode).connect()
     except BaseException:
-        to_context.give_back()
+        to_prefill.give_back()
         raise
 
 
@@ -103,31 +148,33 @@ def _bootstrap_host(url: str) -> Raw:
     return raw(f"[{host}]" if ":" in host else host)
 
 
-def _bodies(fields: Fields, generation: Booking) -> tuple[bytes | list[Piece], bytes | list[Piece]]:
+def _bodies(fields: Fields, decode: Destination) -> tuple[bytes | list[Piece], bytes | list[Piece]]:
     """For prefill and for decode. Often they are the same, and a long prompt is copied once."""
     for_prefill = unstreamed(fields)
-    if generation.rank is not None:
+    if decode.rank is not None:
         # Old releases ignore this. Their own field would also name the prefill's rank.
-        fields = fields | {"routed_dp_rank": raw(generation.rank)}
+        fields = fields | {"routed_dp_rank": raw(decode.rank)}
     body = serialize(fields)
     return body if for_prefill is fields else serialize(for_prefill), body
 
 
-def _prefill_ended(attempt: Attempt, prefill: Exchange, decode: Exchange) -> None:
+def _prefill_ended(legs: LegSender, prefill: Exchange, decode: Exchange) -> None:
     """Its reply is read only for errors and for the cache hit. Decode repeats the first token."""
-    kind = NativeTranscript if attempt.job.path == GENERATE else OpenAiTranscript
+    kind = GenerateTranscript if legs.sequence.path == GENERATE else OpenAiTranscript
     try:
-        attempt.note_prefill(kind.check_whole(prefill.worker, prefill.result()))
+        legs.note_prefill(kind.check_whole(prefill.worker, prefill.result()))
     except (ApiError, WorkerFault) as failure:
         detach(failure)
-        if not (attempt.started or decode.done):
+        if not (legs.has_output or decode.done):
             decode.fail(failure)
     else:
-        if not attempt.job.stream and attempt.placement.prefill is not None:
-            attempt.placement.prefill.release()  # It answers once the transfer is over.
+        if not legs.sequence.request.stream:
+            legs.note_transfer()  # The prefill worker answers once the transfer is over.
 
 
-async def _with_prompt_logprobs(attempt: Attempt, prefill: Exchange, decode: Exchange) -> Answer:
+async def _with_prompt_logprobs(
+    legs: LegSender, prefill: Exchange, decode: Exchange
+) -> WorkerResponse:
     """Only prefill has them, so decode's output has to wait for its reply."""
 
     def decode_ended() -> None:
@@ -139,11 +186,11 @@ async def _with_prompt_logprobs(attempt: Attempt, prefill: Exchange, decode: Exc
     decode.when_done(decode_ended)
     await prefill.wait()
     reply = prefill.result()
-    NativeTranscript.check_whole(prefill.worker, reply)
-    attempt.job.account.hold(outline.decoded_size(reply))
+    GenerateTranscript.check_whole(prefill.worker, reply)
+    legs.sequence.request.account.hold(outline.decoded_size(reply))
     meta_info = msgspec.json.decode(reply).get("meta_info", {})
     prompt_part = {name: meta_info[name] for name in _PROMPT_LOGPROBS if meta_info.get(name)}
-    return Answer(decode, partial(_prepend_logprobs, prompt_part))
+    return WorkerResponse(decode, partial(_prepend_logprobs, prompt_part))
 
 
 def _prepend_logprobs(prompt_part: dict[str, Any], data: bytes) -> bytes:
@@ -154,12 +201,13 @@ def _prepend_logprobs(prompt_part: dict[str, Any], data: bytes) -> bytes:
     return encode(reply)
 
 
-def _abort(links: WorkerPools, legs: tuple[Exchange, ...], request_id: Raw) -> None:
+def _abort(pools: WorkerPools, legs: tuple[Exchange, ...], request_id: Raw) -> None:
     """A worker takes seconds to notice a closed connection, and minutes to give up on a partner."""
 
     async def tell(worker: Worker) -> None:
-        connection = await links.to(worker).connect()
-        connection.send(b"/abort_request", encode({"rid": request_id})).close(within=ERRAND_SECONDS)
+        connection = await pools.to(worker).connect()
+        abort = connection.send(b"/abort_request", encode({"rid": request_id}))
+        abort.close(within=BACKGROUND_SECONDS)
 
     for leg in legs:
-        links.run_errand(tell(leg.worker))
+        pools.run_in_background(tell(leg.worker))

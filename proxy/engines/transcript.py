@@ -1,45 +1,64 @@
-"""Follows what a worker says: whether it is output, an error or the end, and what a resume needs.
+"""Reads what a worker says, as far as the proxy needs to know.
+
+A transcript is shown the data of each event of one worker's stream. It raises if that is an error,
+and otherwise says what kind of `Event` it is, by which the stream's state then moves. For
+completions and chats it also keeps the output, from which a broken stream can be resumed.
 
 Decoding only these few fields costs little beside the system calls that move an event.
 """
 
 from array import array
 from contextlib import suppress
+from enum import IntEnum, auto
 from typing import Annotated, Any
 
 import msgspec
 
 from controlplane.workers import Worker
 from proxy.protocol import outline
+from proxy.protocol.chunks import Json
 from proxy.protocol.fields import NULL, SMALL_BYTES, parse_answer
 from proxy.upstream.errors import WorkerError
 from proxy.upstream.faults import Cause, WorkerFault
 
-_FAILED = ("error", "abort")  # Finish reasons.
+FAILED_REASONS = ("error", "abort")  # Finish reasons.
+UNKNOWN_SHAPE = "its worker sent an event of an unknown shape"
+
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
-# What editing a worker's JSON raises if that has another shape than its API prescribes.
-MALFORMED = (ValueError, TypeError, AttributeError, RecursionError)
-UNKNOWN_SHAPE = "its worker sent an event of an unknown shape"
+
+class Event(IntEnum):
+    """What a worker has just told us."""
+
+    PREFILLED = auto()  # The prefill leg has answered. All the others are events of the stream.
+    NO_OUTPUT = auto()  # Such as a chat's role.
+    OUTPUT = auto()
+    FINISH = auto()  # The last output: a finish reason, or whatever the route has in its place.
+    FINISH_WITH_USAGE = auto()
+    USAGE = auto()  # Token counts, and no output.
+
+
+# Python 3.11 is slow to find an enum's members, and these are needed for every token.
+PREFILLED, NO_OUTPUT, OUTPUT, FINISH, FINISH_WITH_USAGE, USAGE = Event
 
 
 class Transcript:
-    """What every route's has. A stream of this kind is complete only if it ends with `[DONE]`."""
+    """For a route whose events we do not read. Its stream is complete if it ends with `[DONE]`."""
 
-    __slots__ = ("cached_tokens", "finished", "hindrance", "worker")
+    __slots__ = ("cached_tokens", "resume_blocker", "worker")
 
     ends_at_done = True  # Whether `[DONE]` may stand in for a final event that we did not see.
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.finished = False  # Whether the stream may end now, even without `[DONE]`.
-        self.hindrance: str | None = "only completions and chat can be continued"
+        # Why the stream cannot be resumed, or None if it can.
+        self.resume_blocker: str | None = "only completions and chat can be continued"
         self.cached_tokens: int | None = None
 
     @property
     def resumable(self) -> bool:
-        return self.hindrance is None
+        return self.resume_blocker is None
 
     @property
     def held_bytes(self) -> int:
@@ -54,14 +73,14 @@ class Transcript:
         """About the most memory that `note` takes. Fields that it skips, as logprobs, take none."""
         return 0
 
-    def note(self, data: bytes) -> bool:
-        """Take one event's data, and say whether it has output. Raises if it is an error."""
+    def note(self, data: bytes) -> Event:
+        """Take one event's data, and say what kind it is. Raises if it is an error."""
         decode_event(_ANY_EVENT, data, self.worker)
-        return True
+        return OUTPUT
 
     def give_up(self, why: str) -> None:
         """Keep nothing more for a resume."""
-        self.hindrance = self.hindrance or why
+        self.resume_blocker = self.resume_blocker or why
 
 
 class _AnyEvent(msgspec.Struct, gc=False):
@@ -81,8 +100,8 @@ def decode_event(decoder: msgspec.json.Decoder[Any], data: bytes, worker: Worker
                 return None
         # `null`, for one, is TensorRT-LLM's last word after a fatal error.
         raise WorkerFault(worker, Cause.ERROR, "sent something that is no JSON object") from None
-    if message.error is not NULL and (complaint := WorkerError.from_field(message.error)):
-        raise complaint.blame(worker)
+    if message.error is not NULL and (error := WorkerError.from_field(message.error)):
+        raise error.classify(worker)
     return message
 
 
@@ -91,12 +110,14 @@ def _is_object(data: bytes, worker: Worker) -> bool:
         return data[:64].lstrip().startswith(b"{") and data[-64:].rstrip().endswith(b"}")
     message = parse_answer(data)
     if isinstance(message, dict) and message.get("error"):
-        raise WorkerError.from_json(message).blame(worker)
+        raise WorkerError.from_json(message).classify(worker)
     return isinstance(message, dict)
 
 
-def _failed(worker: Worker, finish_reason: str) -> WorkerFault:
-    return WorkerFault(worker, Cause.ERROR, f"ended its answer with the reason `{finish_reason}`")
+def check_reason(worker: Worker, finish_reason: str | None) -> None:
+    if finish_reason in FAILED_REASONS:
+        detail = f"ended its answer with the reason `{finish_reason}`"
+        raise WorkerFault(worker, Cause.ERROR, detail)
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -152,25 +173,26 @@ class _WholeReply(msgspec.Struct, gc=False):
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
 _WHOLE_REPLY = msgspec.json.Decoder(_WholeReply)
+# The counts that come with a token are running ones, and say nothing about the stream's end.
+_WITH_USAGE = {NO_OUTPUT: USAGE, OUTPUT: OUTPUT, FINISH: FINISH_WITH_USAGE}
 
 
 class OpenAiTranscript(Transcript):
     """For completions and chat."""
 
-    __slots__ = ("_text", "counted", "first", "spelled_ids", "token_ids")
+    __slots__ = ("_first", "_text", "spelled_ids", "token_ids")
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
-        self.hindrance = None
-        self.first = b""  # The first event names the stream, and may have the prompt's ids.
+        self.resume_blocker = None
+        self._first = b""  # The first event names the stream, and may have the prompt's ids.
         self.token_ids = array("q")  # If the engine gives them.
         self.spelled_ids = 0  # How many had come by the last text. The rest begin a character.
-        self.counted = False  # The final usage has come.
         self._text = bytearray()
 
     @property
     def held_bytes(self) -> int:
-        return len(self.first) + len(self._text) + self.token_ids.itemsize * len(self.token_ids)
+        return len(self._first) + len(self._text) + self.token_ids.itemsize * len(self.token_ids)
 
     @property
     def text_bytes(self) -> int:
@@ -181,6 +203,12 @@ class OpenAiTranscript(Transcript):
         """The text so far, cut as the events cut it."""
         return [piece.decode() for piece in self._text.split(_SEPARATOR)[:-1]]
 
+    def first_chunk(self) -> tuple[Json, list[int] | None]:
+        """The first event, and the prompt's token ids if the engine has put them there."""
+        first = parse_answer(self._first or b"{}")
+        found = (place.get("prompt_token_ids") for place in [first, *(first.get("choices") or [])])
+        return first, next(filter(None, found), None)
+
     @classmethod
     def check_whole(cls, worker: Worker, body: bytes) -> int | None:
         reply: _WholeReply | None = decode_event(_WHOLE_REPLY, body, worker)
@@ -188,14 +216,13 @@ class OpenAiTranscript(Transcript):
             return None
         if not reply.choices:
             raise WorkerFault(worker, Cause.ERROR, "sent an answer without choices")
-        if (reason := reply.choices[0].finish_reason) in _FAILED:
-            raise _failed(worker, reason)
+        check_reason(worker, reply.choices[0].finish_reason)
         details = reply.usage and reply.usage.prompt_tokens_details
         return details.cached_tokens if details else None
 
     def give_up(self, why: str) -> None:
         super().give_up(why)
-        self.first, self.token_ids, self._text = b"{}", array("q"), bytearray()
+        self._first, self.token_ids, self._text = b"{}", array("q"), bytearray()
 
     def size_of_noting(self, data: bytes) -> int:
         try:
@@ -205,37 +232,37 @@ class OpenAiTranscript(Transcript):
         fields = (field for choice in choices for field in msgspec.structs.astuple(choice))
         return sum(outline.decoded_size(bytes(field)) for field in fields)
 
-    def note(self, data: bytes) -> bool:
+    def note(self, data: bytes) -> Event:
         chunk: _Chunk | None = decode_event(_CHUNK, data, self.worker)
         if chunk is None:
             self.give_up(UNKNOWN_SHAPE)
-            return True
-        self.first = self.first or data
-        has_output = bool(chunk.choices) and self._note_choice(chunk.choices[0])
-        if chunk.usage is not None:
-            self.counted = self.finished
-            if chunk.usage.prompt_tokens_details is not None:
-                self.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
-        return has_output
+            return OUTPUT
+        self._first = self._first or data
+        event = self._note_choice(chunk.choices[0]) if chunk.choices else NO_OUTPUT
+        if chunk.usage is None:
+            return event
+        if chunk.usage.prompt_tokens_details is not None:
+            self.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
+        return _WITH_USAGE[event]
 
-    def _note_choice(self, choice: _Choice) -> bool:
+    def _note_choice(self, choice: _Choice) -> Event:
+        event = OUTPUT
         if choice.finish_reason:
-            if choice.finish_reason in _FAILED:
-                raise _failed(self.worker, choice.finish_reason)
-            self.finished = True
+            check_reason(self.worker, choice.finish_reason)
+            event = FINISH
         text = choice.text
         if (delta := choice.delta) is not None:
             text = delta.content
             if delta.tool_calls or delta.reasoning or delta.reasoning_content:
                 self.give_up("reasoning or tool calls are being parsed")
-                return True
-        if self.hindrance is None:
+                return event
+        if self.resume_blocker is None:
             if choice.token_ids:
                 self.token_ids.extend(choice.token_ids)
             if text:
                 self._text += text.encode() + _SEPARATOR
                 self.spelled_ids = len(self.token_ids)
-        return bool(text or choice.token_ids or self.finished)
+        return event if text or choice.token_ids or event is FINISH else NO_OUTPUT
 
 
 class BeamTranscript(Transcript):
@@ -246,67 +273,8 @@ class BeamTranscript(Transcript):
 
     __slots__ = ()
 
-    def note(self, data: bytes) -> bool:
+    def note(self, data: bytes) -> Event:
         chunk: _WholeReply | None = decode_event(_WHOLE_REPLY, data, self.worker)
         for choice in chunk.choices if chunk else ():
-            if choice.finish_reason in _FAILED:
-                raise _failed(self.worker, choice.finish_reason)
-        return True
-
-
-class _MetaInfo(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    finish_reason: dict[str, Any] | None = None
-
-
-class _NativeReply(msgspec.Struct, gc=False):
-    meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
-    error: msgspec.Raw = NULL
-
-
-_NATIVE_REPLY = msgspec.json.Decoder(_NativeReply)
-
-
-class NativeTranscript(Transcript):
-    """For SGLang's `/generate`."""
-
-    __slots__ = ()
-
-    @classmethod
-    def check_whole(cls, worker: Worker, body: bytes) -> int | None:
-        transcript = cls(worker)
-        transcript.note(body)
-        return transcript.cached_tokens
-
-    def note(self, data: bytes) -> bool:
-        reply: _NativeReply | None = decode_event(_NATIVE_REPLY, data, self.worker)
-        if reply is not None:
-            self.cached_tokens = reply.meta_info.cached_tokens
-            if reason := reply.meta_info.finish_reason:
-                if reason.get("type") in _FAILED:
-                    raise WorkerError.from_json(reason).blame(self.worker)
-                self.finished = True
-        return True
-
-
-class _LightLlmEvent(msgspec.Struct, gc=False):
-    finished: bool = False
-    finish_reason: str | None = None
-    generated_text: msgspec.Raw = NULL  # TGI's last event has all of it.
-    error: msgspec.Raw = NULL
-
-
-_LIGHTLLM_EVENT = msgspec.json.Decoder(_LightLlmEvent)
-
-
-class LightLlmTranscript(Transcript):
-    """For a LightLLM server's `/generate_stream`, which has no `[DONE]`."""
-
-    __slots__ = ()
-
-    def note(self, data: bytes) -> bool:
-        if event := decode_event(_LIGHTLLM_EVENT, data, self.worker):
-            if event.finish_reason in _FAILED:
-                raise _failed(self.worker, event.finish_reason)
-            self.finished = event.finished or event.generated_text != NULL
-        return True
+            check_reason(self.worker, choice.finish_reason)
+        return OUTPUT

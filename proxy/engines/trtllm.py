@@ -1,4 +1,4 @@
-"""TensorRT-LLM's context-first hand-off, for old and new workers."""
+"""TensorRT-LLM, in old and new releases. It calls prefill `context` and decode `generation`."""
 
 import hashlib
 import hmac
@@ -9,12 +9,10 @@ import msgspec
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.engines.adapter import Answer, unstreamed
-from proxy.engines.prefill_first import ContextFirst, Ticket
-from proxy.lifecycle.attempt import Attempt
-from proxy.placement import Booking
+from proxy.engines.adapter import Destination, Dialect, LegSender, WorkerResponse, unstreamed
+from proxy.engines.prefill_first import DecodeRequest, PrefillFirst
 from proxy.protocol import outline
-from proxy.protocol.chunks import as_event_stream
+from proxy.protocol.chunks import CHAT, as_event_stream
 from proxy.protocol.errors import ApiError, detach
 from proxy.protocol.fields import (
     NULL,
@@ -27,7 +25,7 @@ from proxy.protocol.fields import (
     read,
     without,
 )
-from proxy.request import CHAT
+from proxy.request import Sequence
 from proxy.upstream.errors import WorkerError
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import Cause, WorkerFault
@@ -35,9 +33,8 @@ from proxy.upstream.faults import Cause, WorkerFault
 PARAMS = "disaggregated_params"
 REQUEST_ID = "disagg_request_id"
 PROMPT_IDS = ("prompt_token_ids", "prompt_token_ids_b64")
-
 _SIGNED = ("ctx_info_endpoint", "encoded_opaque_state")
-_GOES_ON = ("length", "not_finished")
+_GOES_ON = ("length", "not_finished")  # The prefill leg's finish reasons if decode has work to do.
 _CONTEXT_FIRST = 0  # A `schedule_style`.
 
 
@@ -46,68 +43,75 @@ class _Choice(msgspec.Struct):
     disaggregated_params: Fields | None = None
 
 
-class _ContextReply(msgspec.Struct):
+class _PrefillReply(msgspec.Struct):
     choices: list[_Choice]
     usage: Raw = NULL
     prompt_token_ids: Raw = NULL
     prompt_token_ids_b64: Raw = NULL
 
 
-_decode_context_reply = msgspec.json.Decoder(_ContextReply).decode
+_decode_prefill_reply = msgspec.json.Decoder(_PrefillReply).decode
 
 
-class TensorRtLlm(ContextFirst):
-    reserved = (PARAMS,)
+class Adapter(PrefillFirst):
+    dialect = Dialect(
+        handoff={PARAMS},
+        prompt={*PROMPT_IDS},
+        keep_stop={"include_stop_str_in_output"},
+        choice={"stop_reason", "token_ids"},
+    )
 
-    async def paired(self, attempt: Attempt, context: Booking) -> Answer:
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         """Old workers refuse a request id, new ones need it, and only trying tells them apart."""
-        refused_fields = attempt.links.to(context.worker).refused_fields
+        refused_fields = legs.pools.to(prefill.worker).refused_fields
         sends_id = REQUEST_ID not in refused_fields
         try:
-            return await super().paired(attempt, context)
+            return await super().disaggregated(legs, prefill)
         except ApiError as refusal:
             if not (sends_id and REQUEST_ID in refusal.message):
                 raise
             detach(refusal)
         refused_fields.add(REQUEST_ID)
         try:
-            return await super().paired(attempt, context)
+            return await super().disaggregated(legs, prefill)
         except ApiError:
             refused_fields.discard(REQUEST_ID)  # So the id may not have been the trouble.
             raise
 
-    def rank_header(self, booking: Booking) -> bytes:
-        return b""
+    def rank_header(self, to: Destination) -> bytes:
+        return b""  # A worker chooses its own rank.
 
-    def prefill_fields(self, attempt: Attempt, context: Booking) -> Fields:
+    def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
         params: dict[str, object] = {"request_type": "context_only"}
-        if REQUEST_ID not in attempt.links.to(context.worker).refused_fields:
+        if REQUEST_ID not in legs.pools.to(prefill.worker).refused_fields:
             # Random, so that replicas need no node ids. Lower ids are the workers' own.
             params[REQUEST_ID] = random.randrange(2**62, 2**63 - 1)
-        return unstreamed(attempt.job.fields) | {PARAMS: raw(params)}
+        return unstreamed(legs.sequence.fields) | {PARAMS: raw(params)}
 
-    def read_prefill(self, attempt: Attempt, prefill: Exchange, body: bytes) -> Ticket | Answer:
-        job, reply = attempt.job, _decode_context_reply(body)
+    def read_prefill(
+        self, legs: LegSender, prefill: Exchange, body: bytes
+    ) -> DecodeRequest | WorkerResponse:
+        sequence, reply = legs.sequence, _decode_prefill_reply(body)
         (choice,) = reply.choices
         params = choice.disaggregated_params or {}
         if choice.finish_reason not in _GOES_ON and params.get("remote_tail_start", NULL) == NULL:
-            return _ended_at_first_token(attempt, prefill, body)
-        job.timeline.handoff_id = msgspec.json.decode(params["ctx_request_id"], type=int)
-
+            return _ended_at_first_token(sequence, prefill.worker, body)
+        sequence.timeline.handoff_id = msgspec.json.decode(params["ctx_request_id"], type=int)
         # The object is opaque, but a key that is present shows that this release knows it.
         params["request_type"] = raw("generation_only")
         if "schedule_style" in params:
             params["schedule_style"] = raw(_CONTEXT_FIRST)
         if "ctx_usage" in params:
             params["ctx_usage"] = reply.usage
-        fields = job.fields | _prompt_fields(attempt, reply) | {PARAMS: raw(params)}
-        key = attempt.links.settings.handoff_key
+        fields = sequence.fields | _prompt_fields(sequence, reply) | {PARAMS: raw(params)}
+        key = legs.pools.settings.handoff_key
         prompt_ids = None if reply.prompt_token_ids == NULL else reply.prompt_token_ids
-        return Ticket(fields, signature_header(params, key) if key else b"", prompt_ids)
+        return DecodeRequest(fields, signature_header(params, key) if key else b"", prompt_ids)
 
-    def answer(self, attempt: Attempt, generation: Exchange, ticket: Ticket) -> Answer:
-        generation.blame = _doubt
-        return Answer(generation, None if attempt.job.stream else _hide_handoff, ticket.prompt_ids)
+    def response(self, legs: LegSender, decode: Exchange, sent: DecodeRequest) -> WorkerResponse:
+        decode.classify = _classify_decode_error
+        rewrite = None if legs.sequence.request.stream else _hide_handoff
+        return WorkerResponse(decode, rewrite, sent.prompt_ids)
 
 
 def signature_header(params: Fields, key: str) -> bytes:
@@ -119,31 +123,31 @@ def signature_header(params: Fields, key: str) -> bytes:
     return b"x-trtllm-disagg-auth: sha256=%b\r\n" % digest.encode()
 
 
-def _doubt(complaint: WorkerError, worker: Worker) -> Exception:
-    """Its own failures are 400s too, and the context worker has just accepted this request."""
-    failure = complaint.blame(worker)
+def _classify_decode_error(error: WorkerError, worker: Worker) -> Exception:
+    """A decode worker reports its own failures as 400s, though prefill has accepted the request."""
+    failure = error.classify(worker)
     if isinstance(failure, ApiError) and failure.code != "context_length_exceeded":
         return WorkerFault(worker, Cause.DISPUTED, "refused a prefilled request", failure)
     return failure
 
 
-def _prompt_fields(attempt: Attempt, reply: _ContextReply) -> Fields:
-    """The context worker's token ids spare the generation worker from tokenizing again."""
-    if attempt.job.path != CHAT:
+def _prompt_fields(sequence: Sequence, reply: _PrefillReply) -> Fields:
+    """The prefill worker's token ids spare the decode worker from tokenizing again."""
+    if sequence.path != CHAT:
         return {} if reply.prompt_token_ids == NULL else {"prompt": reply.prompt_token_ids}
-    if is_object(attempt.job.fields.get("tool_choice", NULL)):
+    if is_object(sequence.fields.get("tool_choice", NULL)):
         return {}  # Some workers refuse a named tool together with ids.
     return {name: ids for name in PROMPT_IDS if (ids := getattr(reply, name)) != NULL}
 
 
-def _ended_at_first_token(attempt: Attempt, prefill: Exchange, body: bytes) -> Answer:
-    job = attempt.job
+def _ended_at_first_token(sequence: Sequence, worker: Worker, body: bytes) -> WorkerResponse:
+    request = sequence.request
     if len(body) > SMALL_BYTES:
-        job.account.afford(2 * len(body) + outline.decoded_size(body))
+        request.account.afford(2 * len(body) + outline.decoded_size(body))
     body = _hide_handoff(encode(without(decode_fields(body), *PROMPT_IDS)))
-    if job.stream:
-        body = as_event_stream(job, body)
-    return Answer(Exchange.answered(prefill.worker, body, is_event_stream=job.stream))
+    if request.stream:
+        body = as_event_stream(sequence.path, sequence.fields, body)
+    return WorkerResponse(Exchange.answered(worker, body, is_event_stream=request.stream))
 
 
 def _hide_handoff(body: bytes) -> bytes:

@@ -1,32 +1,30 @@
-"""vLLM's hand-off, through NixlConnector."""
+"""vLLM, which hands off through its NixlConnector."""
 
 import re
 
 import msgspec
 from msgspec import Raw
 
-from proxy.engines.adapter import Answer, unstreamed
-from proxy.engines.prefill_first import ContextFirst, Ticket
-from proxy.lifecycle.attempt import Attempt
-from proxy.placement import Booking
+from proxy.engines.adapter import Destination, Dialect, LegSender, WorkerResponse, unstreamed
+from proxy.engines.prefill_first import DecodeRequest, PrefillFirst
+from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.fields import TRUE, Fields, given, raw, without
-from proxy.request import CHAT, COMPLETIONS
+from proxy.request import Sequence
 from proxy.upstream.exchange import Exchange
 
 PARAMS = "kv_transfer_params"
 RETURN_IDS = "return_token_ids"
-
 _PREFILL = {"max_tokens": raw(1), PARAMS: raw({"do_remote_decode": True})}
 # Inside JSON text a quote is escaped, so this matches fields and never what the model wrote.
 _ID_FIELDS = re.compile(rb',\s*"(?:prompt_)?token_ids":\s*(?:\[[^\]]*\]|null)')
 
 
-class _ContextReply(msgspec.Struct):
+class _PrefillReply(msgspec.Struct):
     kv_transfer_params: Raw
 
 
 class _Transfer(msgspec.Struct):
-    """What a ticket must hold. An incomplete one kills the generation worker's engine."""
+    """What the parameters must hold. Incomplete ones kill the decode worker's engine."""
 
     remote_block_ids: list[Raw]
     remote_engine_id: str
@@ -34,33 +32,39 @@ class _Transfer(msgspec.Struct):
     remote_port: int
 
 
-class Vllm(ContextFirst):
-    reserved = (PARAMS, "ec_transfer_params")
-    default_max_tokens = 16
+class Adapter(PrefillFirst):
+    dialect = Dialect(
+        handoff={PARAMS, "ec_transfer_params"},
+        merged={"vllm_xargs"},
+        grammar={"structured_outputs", "structural_tag"}
+        | {"guided_json", "guided_regex", "guided_choice", "guided_grammar"},
+        prompt={"prompt_logprobs"},
+        keep_stop={"include_stop_str_in_output"},
+        choice={"stop_reason", "token_ids"},
+    )
 
-    async def alone(self, attempt: Attempt, booking: Booking) -> Answer:
-        fields = attempt.job.fields | _id_request(attempt)
-        exchange = await attempt.call(booking, fields, self.rank_header(booking))
-        return Answer(exchange, _hide_ids if _id_request(attempt) else None)
+    async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
+        id_request = _id_request(legs.sequence)
+        exchange = await legs.call(to, legs.sequence.fields | id_request, self.rank_header(to))
+        return WorkerResponse(exchange, _hide_ids if id_request else None)
 
-    def prefill_fields(self, attempt: Attempt, context: Booking) -> Fields:
-        fields = without(attempt.job.fields, "max_completion_tokens", "min_tokens")
+    def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
+        fields = without(legs.sequence.fields, "max_completion_tokens", "min_tokens")
         return unstreamed(fields) | _PREFILL
 
-    def read_prefill(self, attempt: Attempt, prefill: Exchange, body: bytes) -> Ticket:
-        params = msgspec.json.decode(body, type=_ContextReply).kv_transfer_params
+    def read_prefill(self, legs: LegSender, prefill: Exchange, body: bytes) -> DecodeRequest:
+        params = msgspec.json.decode(body, type=_PrefillReply).kv_transfer_params
         msgspec.json.decode(params, type=_Transfer)
-        return Ticket(attempt.job.fields | _id_request(attempt) | {PARAMS: params})
+        return DecodeRequest(legs.sequence.fields | _id_request(legs.sequence) | {PARAMS: params})
 
-    def answer(self, attempt: Attempt, generation: Exchange, ticket: Ticket) -> Answer:
-        return Answer(generation, _hide_ids if _id_request(attempt) else None)
+    def response(self, legs: LegSender, decode: Exchange, sent: DecodeRequest) -> WorkerResponse:
+        return WorkerResponse(decode, _hide_ids if _id_request(legs.sequence) else None)
 
 
-def _id_request(attempt: Attempt) -> Fields:
+def _id_request(sequence: Sequence) -> Fields:
     """Token ids make a stream's resumption exact, so ask for them if the client has not."""
-    job = attempt.job
-    resumable = job.stream and job.path in (COMPLETIONS, CHAT)
-    return {RETURN_IDS: TRUE} if resumable and not given(job.fields, RETURN_IDS) else {}
+    resumable = sequence.request.stream and sequence.path in (COMPLETIONS, CHAT)
+    return {RETURN_IDS: TRUE} if resumable and not given(sequence.fields, RETURN_IDS) else {}
 
 
 def _hide_ids(data: bytes) -> bytes:

@@ -2,11 +2,11 @@
 
 from starlette.types import ASGIApp, Message
 
+from proxy.http.parser import HttpRequest
 from proxy.http.reply import Reply
-from proxy.http.request import Request
 
 
-async def call_asgi(app: ASGIApp, request: Request, reply: Reply) -> None:
+async def call_asgi(app: ASGIApp, request: HttpRequest, reply: Reply) -> None:
     """The answer is gathered and sent whole, so this suits short answers only."""
     messages: list[Message] = []
 

@@ -18,9 +18,8 @@ from typing import TYPE_CHECKING, cast
 
 from proxy.budget import SEQUENCE_BYTES, Account
 from proxy.http import limits, sockets
-from proxy.http.parser import RequestParser
+from proxy.http.parser import HttpRequest, RequestParser
 from proxy.http.reply import Reply
-from proxy.http.request import Request
 from proxy.protocol.errors import ApiError, detach
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ IDLE, HEAD, BODY, ANSWERING, CLOSING = Phase  # Python 3.11 is slow to find an e
 
 class ClientConnection(asyncio.Protocol):
     _transport: asyncio.Transport
-    _request: Request
+    _request: HttpRequest
     _account: Account
 
     def __init__(self, server: "Server", sock: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -183,7 +182,7 @@ class ClientConnection(asyncio.Protocol):
         self.phase = HEAD
         self._deadline = monotonic() + self._timeout
 
-    def head_received(self, request: Request) -> None:
+    def head_received(self, request: HttpRequest) -> None:
         server = self._server
         self._request, self._account, self.phase = request, Account(server.budget), BODY
         if server.admit(request):
@@ -226,6 +225,8 @@ class ClientConnection(asyncio.Protocol):
             self._answered,
             self._account,
             server.date_header,
+            server.app.error_body,
+            request.path,
             keep_alive=request.keep_alive and not server.leaving,
             chunked=not request.is_http_1_0,
             head_only=request.method == "HEAD",
@@ -233,7 +234,7 @@ class ClientConnection(asyncio.Protocol):
         )
         self._task = server.loop.create_task(self._answer(request, self._reply))
 
-    async def _answer(self, request: Request, reply: Reply) -> None:
+    async def _answer(self, request: HttpRequest, reply: Reply) -> None:
         try:
             await self._server.app.handle(request, reply)
         except asyncio.CancelledError as cancellation:
@@ -303,6 +304,7 @@ class ClientConnection(asyncio.Protocol):
     def _refuse(self, error: ApiError) -> None:
         """Parse no more, and say why unless an answer is under way."""
         head_only = self.phase is BODY and self._request.method == "HEAD"
+        path = self._request.path if self.phase is BODY else ""  # Unknown until the head has come.
         self._stop_parsing()
         if self._reply is not None:
             self._reply.keep_alive = False
@@ -316,6 +318,8 @@ class ClientConnection(asyncio.Protocol):
                 self._half_close,
                 Account(server.budget),
                 server.date_header,
+                server.app.error_body,
+                path,
                 keep_alive=False,
                 head_only=head_only,
             )

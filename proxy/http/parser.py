@@ -9,9 +9,9 @@ from typing import Protocol
 from urllib.parse import unquote
 
 import httptools
+from msgspec import Struct
 
 from proxy.http.limits import MAX_HEAD_BYTES, MAX_HEADERS
-from proxy.http.request import Request
 from proxy.protocol.errors import ApiError
 
 # Lists that we read or pass on, whose lines are joined. Of any other header the last line counts.
@@ -20,11 +20,22 @@ _LINE_FRAMING_BYTES = len(b": \r\n")
 _HEADER_OVERHEAD_BYTES = 128  # What Python adds to a header's own bytes.
 
 
+class HttpRequest(Struct):
+    method: str
+    path: str  # Without percent escapes.
+    query: bytes
+    headers: dict[bytes, bytes]  # Names in lower case. See `_LISTS` for those that are repeated.
+    arrived: float  # On the monotonic clock.
+    keep_alive: bool = True
+    is_http_1_0: bool = False
+    body: bytes = b""
+
+
 class Receiver(Protocol):
     """Any of these refuses the request by raising `ApiError`."""
 
     def request_began(self) -> None: ...
-    def head_received(self, request: Request) -> None: ...
+    def head_received(self, request: HttpRequest) -> None: ...
     def body_received(self, piece: bytes) -> None: ...
     def request_received(self) -> None: ...
 
@@ -111,7 +122,9 @@ class RequestParser:
         if not text.startswith("/") or "%" in text:
             text = _plain_path(path)
         method, keep_alive = parser.get_method().decode(), parser.should_keep_alive()
-        request = Request(method, text, query, headers, monotonic(), keep_alive, version == "1.0")
+        request = HttpRequest(
+            method, text, query, headers, monotonic(), keep_alive, version == "1.0"
+        )
         self._receiver.head_received(request)
 
     def on_body(self, piece: bytes) -> None:

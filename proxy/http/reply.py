@@ -29,13 +29,15 @@ class Reply:
     """Headers are passed around as finished lines, each with its CRLF."""
 
     __slots__ = (
-        "_backlog",
         "_charged",
         "_chunked",
         "_drain_callbacks",
         "_early_pings",
+        "_error_body",
         "_head_only",
         "_on_end",
+        "_path",
+        "_send_queue",
         "_sent_ahead",
         "_transport",
         "_unsent_head",
@@ -56,13 +58,20 @@ class Reply:
         on_end: Callable[[], None],
         account: Account,
         headers: bytes,
+        error_body: Callable[[str, ApiError], bytes],
+        path: str,
         *,
         keep_alive: bool,
         chunked: bool = True,
         head_only: bool = False,
         early_pings: bool = False,
     ) -> None:
-        """`on_end` is called once all of the answer has left for the client."""
+        """`on_end` is called once all of the answer has left for the client.
+
+        `error_body` shapes an error for the request's `path`.
+        """
+        self._error_body = error_body
+        self._path = path
         self._transport = transport
         self._on_end = on_end
         self._chunked = chunked
@@ -70,7 +79,7 @@ class Reply:
         self._early_pings = early_pings
         self._unsent_head = b""
         self._sent_ahead = 0  # Bytes of the status line. See `probe`.
-        self._backlog: SendQueue | None = None
+        self._send_queue: SendQueue | None = None
         self._charged = 0  # For what a congested client has yet to read.
         self._drain_callbacks: list[Callable[[], None]] = []
         self.account = account
@@ -95,7 +104,7 @@ class Reply:
             self.shortage = error.limit
         if not self.status:
             lines = "".join(f"{name}: {value}\r\n" for name, value in error.headers.items())
-            self.send(error.status, error.body, JSON + lines.encode())
+            self.send(error.status, self._error_body(self._path, error), JSON + lines.encode())
         elif self.stream_format is not None and not self.ended:
             self.end(self.stream_format.failure(error))
 
@@ -153,19 +162,19 @@ class Reply:
 
     def drained(self) -> None:
         self.congested = False
-        if self._backlog is not None:
-            self._backlog.send(self._transport)
+        if self._send_queue is not None:
+            self._send_queue.send(self._transport)
         if self.congested:
             return
         self.account.free(self._charged)
-        self._backlog, self._charged = None, 0
+        self._send_queue, self._charged = None, 0
         callbacks, self._drain_callbacks = self._drain_callbacks, []
         for callback in callbacks:
             callback()
 
     def close(self) -> None:
         """Let go of whatever refers to the request, and write no more."""
-        self.ended, self.stream_format, self._backlog = True, None, None
+        self.ended, self.stream_format, self._send_queue = True, None, None
         self._drain_callbacks.clear()
 
     def _head(self, status: int, headers: bytes) -> bytes:
@@ -180,12 +189,12 @@ class Reply:
     def _put(self, before: bytes, data: bytes, after: bytes) -> None:
         if self.ended or self._transport.is_closing():
             return
-        if not self._backlog and len(data) <= SLICE_BYTES:
+        if not self._send_queue and len(data) <= SLICE_BYTES:
             self._transport.write(b"".join((before, data, after)))
         else:
-            self._backlog = self._backlog or SendQueue()
-            self._backlog.add((before, data, after))
-            self._backlog.send(self._transport)
+            self._send_queue = self._send_queue or SendQueue()
+            self._send_queue.add((before, data, after))
+            self._send_queue.send(self._transport)
         if self.congested:
             self._charge(len(data))
 

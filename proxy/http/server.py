@@ -20,8 +20,8 @@ from proxy.http.limits import (
     ClientLimits,
     too_large,
 )
+from proxy.http.parser import HttpRequest
 from proxy.http.reply import Reply
-from proxy.http.request import Request
 from proxy.http.waiting_room import WaitingRoom
 from proxy.protocol.errors import ApiError, NoRoom
 
@@ -36,7 +36,7 @@ _SHUTTING_DOWN = "This proxy shut down before the answer was complete."
 
 
 class App(Protocol):
-    def admit(self, request: Request) -> bool:
+    def admit(self, request: HttpRequest) -> bool:
         """Whether the request is work, and so counts against the limits.
 
         Raise `ApiError` to refuse it before its body is read.
@@ -45,7 +45,10 @@ class App(Protocol):
     def refused(self, error: ApiError) -> None:
         """Learn of a request that never reached `handle`."""
 
-    async def handle(self, request: Request, reply: Reply) -> None:
+    def error_body(self, path: str, error: ApiError) -> bytes:
+        """An error in the shape of the API that has this path."""
+
+    async def handle(self, request: HttpRequest, reply: Reply, /) -> None:
         """Answer. This is cancelled if the client leaves first."""
 
 
@@ -111,7 +114,7 @@ class Server:
 
     # The connections' side
 
-    def admit(self, request: Request) -> bool:
+    def admit(self, request: HttpRequest) -> bool:
         """Count a request in, and say so, or raise. Probes and listings do not count."""
         counted = self.app.admit(request)
         length = int(request.headers.get(b"content-length", 0))

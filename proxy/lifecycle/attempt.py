@@ -1,16 +1,28 @@
-"""One try at a job, on one placement."""
+"""One try at a sequence, on one placement.
+
+An attempt owns everything that the try holds: the bookings that routing made, the exchange of each
+leg, and the state of the answer. It is a context manager, and leaving it is the one path by which
+all of that is released, whether the try succeeded, failed or was cancelled.
+
+To the engine's adapter it is only a `LegSender`.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from time import monotonic
 from typing import Self
 from urllib.parse import quote
 
+from proxy.engines import ADAPTERS
+from proxy.engines.adapter import Destination, WorkerResponse
+from proxy.engines.transcript import PREFILLED, Event
 from proxy.http.send_queue import Piece
+from proxy.lifecycle.states import DECODING, PREFILLING, TRANSITIONS, StreamState
 from proxy.placement import Booking, Placement
+from proxy.protocol.errors import detach
 from proxy.protocol.fields import Fields, serialize
-from proxy.request import Job
+from proxy.request import Sequence
 from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import WorkerFault
@@ -19,64 +31,60 @@ from proxy.upstream.pools import WorkerPools
 # After success a leg may still owe a few bytes. Waiting for them keeps its connection reusable.
 TAIL_SECONDS = 2.0
 
-# Runs an attempt's job on other workers as well, if it may. False if the replica has no room yet.
-StartCopy = Callable[["Attempt", WorkerFault], bool]
+# Runs an attempt's sequence on other workers as well, if it may. False if there is no room yet.
+StartHedge = Callable[["Attempt", WorkerFault], bool]
 
 
 class Attempt:
-    """Owns the placement's bookings and every leg's exchange, and releases them on exit."""
-
     __slots__ = (
         "_exchanges",
         "_failure",
-        "copy",
-        "job",
-        "links",
+        "hedge",
         "on_abandon",
         "placement",
-        "prefilled",
+        "pools",
         "rescue_after",
-        "start_copy",
-        "started",
+        "sequence",
+        "start_hedge",
+        "state",
     )
 
     def __init__(
-        self, job: Job, placement: Placement, links: WorkerPools, start_copy: StartCopy
+        self, sequence: Sequence, placement: Placement, pools: WorkerPools, start_hedge: StartHedge
     ) -> None:
-        self.job = job
+        self.sequence = sequence
         self.placement = placement
-        self.links = links
-        self.prefilled = False
-        self.started = False  # The first token has come, so the hand-off is over.
+        self.pools = pools
+        self.state: StreamState = PREFILLING  # Only `advance` changes it.
         self.on_abandon: Callable[[], None] | None = None  # Runs unless the attempt succeeds.
-        self.start_copy = start_copy
-        self.copy: asyncio.Task[bool] | None = None  # The same job elsewhere. True if it succeeds.
+        self.start_hedge = start_hedge
+        self.hedge: asyncio.Task[bool] | None = None  # Its result is True if it succeeds.
         self.rescue_after = 0.0  # If it is stuck, a rescue is not tried again before then.
         self._exchanges: list[Exchange] = []
         self._failure: Exception | None = None
 
     def __enter__(self) -> Self:
-        timeline, placement = self.job.timeline, self.placement
+        timeline, placement = self.sequence.timeline, self.placement
         timeline.queued_seconds += placement.queued
         if not timeline.first_token:
             timeline.placed = monotonic()
-            timeline.context = placement.prefill.worker if placement.prefill else None
-            timeline.generation = placement.decode.worker
+            timeline.prefill_worker = placement.prefill.worker if placement.prefill else None
+            timeline.decode_worker = placement.decode.worker
             timeline.prompt_tokens = placement.prompt_tokens
-            timeline.predicted_hit = self._prefiller.predicted_hit
+            timeline.predicted_hit = (placement.prefill or placement.decode).predicted_hit
         if placement.prefill is None:
-            self.job.account.free_context_descriptor()
+            self.sequence.request.account.free_prefill_descriptor()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self.placement.release()
         self._failure = None
-        if self.copy is not None and not (failure and issubclass(failure, WorkerFault)):
-            self.copy.cancel()  # After a fault it runs on, and the dispatcher waits for it.
-            self.copy = None
+        if self.hedge is not None and not (failure and issubclass(failure, WorkerFault)):
+            self.hedge.cancel()  # After a fault it runs on, and the dispatcher waits for it.
+            self.hedge = None
         on_abandon, self.on_abandon = self.on_abandon, None
         if failure is None:
-            if self.placement.prefill is not None and not self.started:
+            if self.placement.prefill is not None and self.state < DECODING:
                 self.placement.prefill.succeeded()
             self.placement.decode.succeeded()
         elif on_abandon is not None:
@@ -84,37 +92,33 @@ class Attempt:
         for exchange in self._exchanges:
             if not exchange.done:
                 exchange.close(within=0.0 if failure else TAIL_SECONDS)
-            # After a client has left, an errand may still need its ticket.
+            # After a client has left, the adapter may still need the prefill's reply.
             if exchange.charged and failure is not asyncio.CancelledError:
                 exchange.discard()
 
-    @property
-    def route_header(self) -> bytes:
-        context, generation = self.placement.prefill, self.placement.decode
-        if context is None:
-            workers = b"%b=%b" % (generation.worker.role.encode(), _label(generation))
-        else:
-            workers = b"context=%b; generation=%b" % (_label(context), _label(generation))
-        counts = (self._prefiller.predicted_hit, self.placement.prompt_tokens)
-        return b"x-muster-route: %b; predicted-hit=%d; prompt=%d\r\n" % (workers, *counts)
+    def hand_off(self) -> Awaitable[WorkerResponse]:
+        """Have the engine's adapter send the legs."""
+        prefill, decode = self.placement.prefill, self.placement.decode
+        adapter = ADAPTERS[decode.worker.engine]
+        if prefill is None:
+            return adapter.aggregated(self, decode)
+        return adapter.disaggregated(self, prefill)
 
-    async def call(self, booking: Booking, fields: Fields, headers: bytes = b"") -> Exchange:
-        connection = await self.links.to(booking.worker).connect()
-        return self.send(connection, serialize(fields), headers)
-
-    def send(
-        self, connection: Connection, body: bytes | list[Piece], headers: bytes = b""
-    ) -> Exchange:
-        job = self.job
-        exchange = connection.send(job.path, body, job.headers + headers, job.account)
-        if not exchange.done:
-            exchange.owner = self
-        if job.stream:
-            exchange.deadline = exchange.sent_at + self.links.settings.first_token_timeout
-        self._exchanges.append(exchange)
-        if self._failure is not None:
-            exchange.fail(self._failure)
-        return exchange
+    def advance(self, event: Event, cached_tokens: int | None = None) -> None:
+        """Move the state, and tell routing and the timeline of each phase that has ended."""
+        before, placement, timeline = self.state, self.placement, self.sequence.timeline
+        after = self.state = TRANSITIONS[before].get(event, before)
+        if before is PREFILLING and after is not PREFILLING:
+            (placement.prefill or placement.decode).prefilled(cached_tokens)
+            self.sequence.request.account.free_prefill_descriptor()
+            if not timeline.first_token:
+                timeline.prefilled = monotonic()
+        if before < DECODING <= after:
+            timeline.first_token = timeline.first_token or monotonic()
+            if placement.prefill is not None:
+                placement.prefill.release()
+                placement.prefill.succeeded()
+            placement.decode.started()
 
     def fail(self, failure: Exception) -> None:
         """End every leg with `failure`, and any that is still being dialled."""
@@ -124,37 +128,78 @@ class Attempt:
                 exchange.fail(failure)
 
     @property
-    def has_copy(self) -> bool:
-        return self.copy is not None and not self.copy.done()
+    def route_header(self) -> bytes:
+        prefill, decode = self.placement.prefill, self.placement.decode
+        if prefill is None:
+            workers = b"%b=%b" % (decode.worker.role.encode(), _label(decode))
+        else:
+            workers = b"context=%b; generation=%b" % (_label(prefill), _label(decode))
+        counts = ((prefill or decode).predicted_hit, self.placement.prompt_tokens)
+        return b"x-muster-route: %b; predicted-hit=%d; prompt=%d\r\n" % (workers, *counts)
+
+    @property
+    def has_hedge(self) -> bool:
+        return self.hedge is not None and not self.hedge.done()
 
     @property
     def awaited_workers(self) -> set[str]:
         return {exchange.worker.id for exchange in self._exchanges if not exchange.done}
 
-    def note_prefill(self, cached_tokens: int | None) -> None:
-        timeline = self.job.timeline
-        if timeline.cached_tokens is None:
-            timeline.cached_tokens = cached_tokens
-        if not self.prefilled:
-            self.prefilled = True
-            self._prefiller.prefilled(cached_tokens)
-            self.job.account.free_context_descriptor()
-            if not timeline.first_token:
-                timeline.prefilled = monotonic()
-
-    def note_first_token(self) -> None:
-        self.started = True
-        if not self.prefilled:
-            self.note_prefill(None)
-        self.job.timeline.first_token = self.job.timeline.first_token or monotonic()
-        if self.placement.prefill is not None:
-            self.placement.prefill.release()
-            self.placement.prefill.succeeded()
-        self.placement.decode.started()
+    # The adapter's side, which `LegSender` describes
 
     @property
-    def _prefiller(self) -> Booking:
-        return self.placement.prefill or self.placement.decode
+    def decode(self) -> Destination:
+        return self.placement.decode
+
+    @property
+    def has_output(self) -> bool:
+        return self.state >= DECODING
+
+    async def call(self, to: Destination, fields: Fields, headers: bytes = b"") -> Exchange:
+        connection = await self.pools.to(to.worker).connect()
+        return self.send(connection, serialize(fields), headers)
+
+    async def connect_decode(self) -> Connection:
+        """Nothing has been delivered yet, so another decode worker is as good."""
+        placement, sequence = self.placement, self.sequence
+        while True:
+            booking = placement.decode
+            try:
+                return await self.pools.to(booking.worker).connect()
+            except WorkerFault as fault:
+                sequence.routing.avoid.add(booking.worker.id)
+                if not placement.move_decode():
+                    raise
+                detach(fault)
+                booking.note_fault(fault.detail)
+                booking.failed(certain=True)
+                sequence.timeline.note_fault(fault)
+                sequence.timeline.decode_worker = placement.decode.worker
+
+    def send(
+        self, connection: Connection, body: bytes | list[Piece], headers: bytes = b""
+    ) -> Exchange:
+        sequence, request = self.sequence, self.sequence.request
+        exchange = connection.send(sequence.path, body, sequence.headers + headers, request.account)
+        if not exchange.done:
+            exchange.owner = self
+        if request.stream:
+            exchange.deadline = exchange.sent_at + self.pools.settings.first_token_timeout
+        self._exchanges.append(exchange)
+        if self._failure is not None:
+            exchange.fail(self._failure)
+        return exchange
+
+    def note_prefill(self, cached_tokens: int | None) -> None:
+        timeline = self.sequence.timeline
+        if timeline.cached_tokens is None:
+            timeline.cached_tokens = cached_tokens
+        if self.state is PREFILLING:
+            self.advance(PREFILLED, cached_tokens)
+
+    def note_transfer(self) -> None:
+        if self.placement.prefill is not None:
+            self.placement.prefill.release()
 
 
 def _label(booking: Booking) -> bytes:

@@ -2,11 +2,12 @@
 
 from contextlib import ExitStack, suppress
 
+from controlplane.capabilities import Handoff
 from controlplane.workers import Role, Worker
 from proxy.budget import Account
-from proxy.engines import CONTRACTS
+from proxy.engines import ADAPTERS
+from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.fields import Fields, encode, raw
-from proxy.request import CHAT, COMPLETIONS
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import WorkerFault
 from proxy.upstream.pool import ConnectionPool
@@ -23,16 +24,16 @@ class NoCanaryFits(Exception):
 
 
 def needs_partner(worker: Worker) -> bool:
-    return worker.role is not Role.AGGREGATED and not CONTRACTS[worker.engine].any_serves_alone
+    return worker.role is not Role.AGGREGATED and worker.engine.can.handoff is Handoff.DUAL_DISPATCH
 
 
 async def send_canary(
-    link: ConnectionPool, partner: ConnectionPool | None, account: Account
+    pool: ConnectionPool, partner: ConnectionPool | None, account: Account
 ) -> None:
-    """Until it has been answered or has failed. An answer shows in the link's progress."""
+    """Until it has been answered or has failed. An answer shows in the pool's progress."""
     with suppress(WorkerFault):
-        for path, fields in _requests(link.worker):
-            if await _status_of(link, partner, path, fields, account) not in _UNFIT_STATUSES:
+        for path, fields in _requests(pool.worker):
+            if await _status_of(pool, partner, path, fields, account) not in _UNFIT_STATUSES:
                 return
         raise NoCanaryFits
 
@@ -48,17 +49,17 @@ def _requests(worker: Worker) -> list[tuple[bytes, Fields]]:
 
 
 async def _status_of(
-    link: ConnectionPool,
+    pool: ConnectionPool,
     partner: ConnectionPool | None,
     path: bytes,
     fields: Fields,
     account: Account,
 ) -> int:
-    legs = [link]
+    legs = [pool]
     if partner is not None:
         legs.append(partner)
-        context = link.worker if link.worker.role is Role.PREFILL else partner.worker
-        fields = fields | CONTRACTS[context.engine].pairing_fields(context)
+        prefill = pool.worker if pool.worker.role is Role.PREFILL else partner.worker
+        fields = fields | ADAPTERS[prefill.engine].pairing_fields(prefill)
     exchanges: list[Exchange] = []
     with ExitStack() as cleanup:
         for leg in legs:

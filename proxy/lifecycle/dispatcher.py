@@ -1,180 +1,189 @@
-"""The life of a job: place, hand off, relay, release, and again if a worker fails."""
+"""The life of a sequence: place, hand off, relay, release, and again if a worker fails.
+
+`_try_until_done` is that loop. Routing picks the workers and books their load. An `Attempt` has the
+engine's adapter send the legs, a `Relay` carries the answer to the client, and leaving the attempt
+releases everything. After a worker's fault, `RetryState` says whether to go on and when, and the
+relay says what is still to generate: all of it, or the rest of a stream that has begun.
+
+A hedge is a second run of the same loop beside the first. The watchdog starts one for a request
+that is not streamed and seems stuck, and whichever run answers first wins.
+"""
 
 import asyncio
-import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import lru_cache, partial
 from math import inf
 from time import monotonic
-from typing import Protocol
+from typing import Any
 
-from msgspec.structs import replace
-
-from proxy.engines import hand_off
-from proxy.engines.adapter import Answer
 from proxy.lifecycle.attempt import Attempt
-from proxy.lifecycle.refusals import api_error
+from proxy.lifecycle.relays import Relay
 from proxy.lifecycle.resume.safety import CannotResume
 from proxy.lifecycle.retries import MAX_RESUMES, RetryBudget, RetrySettings, RetryState
+from proxy.lifecycle.states import PREFILLING
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError, NoRoom, detach
-from proxy.request import Job
-from proxy.routing.errors import Refusal
-from proxy.timeline import Timeline
+from proxy.request import Sequence, Timeline
+from proxy.routing.errors import QueueFull, Refusal, UnknownModel, Unservable
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
 
 log = logging.getLogger(__name__)
 
-
 MAX_MODELS = 64  # Whose retry budgets are kept. One that is dropped starts again with its reserve.
 
-
-class Relay(Protocol):
-    @property
-    def has_begun(self) -> bool:
-        """Whether the client has been sent its 200."""
-
-    async def carry(self, attempt: Attempt, answer: Answer) -> None:
-        """Deliver the answer."""
-
-    async def remainder(self, job: Job, deadline: float) -> Job | None:
-        """What is still to generate after a failure, or None. It may wait until `deadline`."""
+Dispatch = Callable[[Sequence, Relay], Coroutine[Any, Any, None]]
+"""`Dispatcher.run`, perhaps with tracing around it."""
 
 
 class Dispatcher:
     def __init__(
         self,
         placer: Placer,
-        links: WorkerPools,
+        pools: WorkerPools,
         settings: RetrySettings,
-        on_end: Callable[[Job], None],
+        on_end: Callable[[Sequence], None],
     ) -> None:
         self._placer = placer
-        self._links = links
+        self._pools = pools
         self._settings = settings
         self._budget_of = lru_cache(MAX_MODELS)(lambda _model: RetryBudget(monotonic()))
         # Stuck requests ask again and again, which must not use up the retries of the others.
-        self._copy_budget = RetryBudget(monotonic())
+        self._hedge_budget = RetryBudget(monotonic())
         self._on_end = on_end
 
-    async def run(self, job: Job, relay: Relay) -> None:
-        """Raises `ApiError` if the job cannot be done."""
-        self._budget_of(job.model.name).requests += 1
-        job.resumes_left = MAX_RESUMES if self._settings.resume_streams else 0
+    async def run(self, sequence: Sequence, relay: Relay) -> None:
+        """Raises `ApiError` if the sequence cannot be generated."""
+        self._budget_of(sequence.request.model.name).requests += 1
+        sequence.resumes_left = MAX_RESUMES if self._settings.resume_streams else 0
         try:
-            await self._persist(job, relay)
-            job.timeline.status = 200
+            await self._try_until_done(sequence, relay)
+            sequence.timeline.status = 200
         except Exception as error:
-            job.timeline.status = error.status if isinstance(error, ApiError) else 500
+            sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
-            job.timeline.ended = monotonic()
-            self._on_end(job)
+            sequence.timeline.ended = monotonic()
+            self._on_end(sequence)
 
-    async def _persist(
-        self, job: Job | None, relay: Relay, setbacks: RetryState | None = None
+    async def _try_until_done(
+        self, sequence: Sequence | None, relay: Relay, retries: RetryState | None = None
     ) -> None:
-        start_copy = partial(self._start_copy, relay)
-        while job is not None:
+        """Most sequences never fail, so `retries` is made at the first failure."""
+        start_hedge = partial(self._start_hedge, relay)
+        while sequence is not None:
+            request = sequence.request
             try:
-                placement = await self._placer.place(job.model, job.ask, job.account)
-                if setbacks is not None and setbacks.has_been_refused_by(placement):
+                placement = await self._placer.place(
+                    request.model, sequence.routing, request.account
+                )
+                if retries is not None and retries.has_been_refused_by(placement):
                     placement.release()
-                    await asyncio.sleep(setbacks.after_all_refused(monotonic()))
+                    await asyncio.sleep(retries.after_all_refused(monotonic()))
                     continue
-                with Attempt(job, placement, self._links, start_copy) as attempt:
-                    if self._settings.max_retries <= (setbacks.tries if setbacks else 0):
+                with Attempt(sequence, placement, self._pools, start_hedge) as attempt:
+                    if self._settings.max_retries <= (retries.tries if retries else 0):
                         attempt.rescue_after = inf  # No other try could follow this one.
-                    await relay.carry(attempt, await hand_off(attempt))
+                    await relay.carry(attempt, await attempt.hand_off())
                 break
             except Refusal as refusal:
                 detach(refusal)
-                if setbacks is None and not relay.has_begun:  # A new job waits for nothing.
-                    raise api_error(refusal) from None
-                setbacks = setbacks or self._setbacks(job, relay)
-                await asyncio.sleep(setbacks.after_refusal(api_error(refusal), monotonic()))
+                if retries is None and not relay.has_begun:  # A new request waits for nothing.
+                    raise client_error_for(refusal) from None
+                retries = retries or self._retry_state(sequence, relay)
+                await asyncio.sleep(retries.after_refusal(client_error_for(refusal), monotonic()))
             except WorkerFault as fault:
                 detach(fault)
-                _record(fault, job.timeline)
-                copy, attempt.copy = attempt.copy, None
-                if copy is not None and await copy:
+                _record(fault, sequence.timeline)
+                hedge, attempt.hedge = attempt.hedge, None
+                if hedge is not None and await hedge:
                     break
-                setbacks = setbacks or self._setbacks(job, relay)
-                job = await _recover(fault, attempt, relay, setbacks)
-        if setbacks is not None:
-            setbacks.overcome()
+                retries = retries or self._retry_state(sequence, relay)
+                sequence = await _recover(fault, attempt, relay, retries)
+        if retries is not None:
+            retries.after_success()
 
-    def _start_copy(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
-        """It is a retry, though one that leaves the first try running. The first answer wins."""
-        job = original.job
-        if job.timeline.retries >= self._settings.max_retries:
+    def _start_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
+        """A hedge counts as a retry. False if the replica has no room for one yet."""
+        sequence = original.sequence
+        if sequence.timeline.retries >= self._settings.max_retries:
             original.rescue_after = inf
             return True
-        if (room := job.account.room_for_copy()) is None:
+        if (room := sequence.request.account.room_for_hedge()) is None:
             return False
-        if not self._copy_budget.spend(monotonic()):
+        if not self._hedge_budget.spend(monotonic()):
             room.close()
             return False
-        job.timeline.retries += 1
-        original.copy = asyncio.create_task(self._run_copy(relay, original, fault))
-        original.copy.add_done_callback(lambda _: room.close())
+        sequence.timeline.retries += 1
+        original.hedge = asyncio.create_task(self._run_hedge(relay, original, fault))
+        original.hedge.add_done_callback(lambda _: room.close())
         return True
 
-    async def _run_copy(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
-        job = original.job
-        copy = replace(
-            job,
-            ask=dataclasses.replace(job.ask, avoid=job.ask.avoid | original.awaited_workers),
-            timeline=replace(job.timeline, prefilled=0.0, cached_tokens=None),
-        )
-        setbacks = RetryState(self._settings, self._copy_budget, lambda: False, monotonic())
+    async def _run_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
+        sequence = original.sequence
+        hedge = sequence.hedged(original.awaited_workers)
+        retries = RetryState(self._settings, self._hedge_budget, lambda: False, monotonic())
         try:
-            await self._persist(copy, relay, setbacks)
+            await self._try_until_done(hedge, relay, retries)
         except ApiError as error:
             detach(error)
-            # A copy that was only turned away has cost no worker anything, and so is no retry.
+            # A hedge that was only turned away has cost no worker anything, and so is no retry.
             refused = (
                 error.status in (429, 503)
                 and not isinstance(error, NoRoom)
-                and setbacks.cost_nothing
+                and retries.cost_nothing
             )
-            job.timeline.retries = job.timeline.retries - 1 if refused else copy.timeline.retries
-            pause = max(error.retry_after or 0.0, self._links.settings.silence_timeout)
+            timeline = sequence.timeline
+            timeline.retries = timeline.retries - 1 if refused else hedge.timeline.retries
+            pause = max(error.retry_after or 0.0, self._pools.settings.silence_timeout)
             original.rescue_after = monotonic() + pause
             return False
-        job.timeline = copy.timeline
+        sequence.timeline = hedge.timeline
         original.fail(fault)
         return True
 
-    def _setbacks(self, job: Job, relay: Relay) -> RetryState:
-        budget = self._budget_of(job.model.name)
+    def _retry_state(self, sequence: Sequence, relay: Relay) -> RetryState:
+        budget = self._budget_of(sequence.request.model.name)
         return RetryState(self._settings, budget, lambda: relay.has_begun, monotonic())
 
 
+def client_error_for(refusal: Refusal) -> ApiError:
+    """What a client is told when routing has no worker for it."""
+    match refusal:
+        case UnknownModel():
+            return ApiError(404, str(refusal), code="model_not_found", param="model")
+        case QueueFull():
+            return ApiError(429, str(refusal), code="queue_full", retry_after=refusal.retry_after)
+        case Unservable():
+            return ApiError(400, str(refusal), code="no_suitable_worker")
+        case _:
+            message = f"Cluster is not ready: {refusal}"
+            return ApiError(503, message, code="not_ready", retry_after=1)
+
+
 async def _recover(
-    fault: WorkerFault, attempt: Attempt, relay: Relay, setbacks: RetryState
-) -> Job | None:
-    """The job to try next, after a pause."""
-    timeline = attempt.job.timeline
-    pause = setbacks.after_fault(fault, attempt, monotonic())
+    fault: WorkerFault, attempt: Attempt, relay: Relay, retries: RetryState
+) -> Sequence | None:
+    """The sequence to try next, after a pause. None if the client has its whole answer."""
+    timeline = attempt.sequence.timeline
+    pause = retries.after_fault(fault, attempt, monotonic())
     try:
-        job = await relay.remainder(attempt.job, setbacks.deadline)
+        sequence = await relay.remainder(attempt, retries.deadline)
     except CannotResume as reason:
-        verdict = fault.verdict
-        message = f"{verdict.message} The stream cannot be resumed, because {reason}."
-        raise verdict.saying(message) from None
-    if job is not None:
-        timeline.retries += not attempt.started
+        error = fault.client_error
+        message = f"{error.message} The stream cannot be resumed, because {reason}."
+        raise error.saying(message) from None
+    if sequence is not None:
+        timeline.retries += not attempt.has_output
         await asyncio.sleep(pause)
-        if attempt.prefilled and attempt.placement.prefill is not None:
-            await job.account.regain_context_descriptor(setbacks.deadline)
-    return job
+        if attempt.state is not PREFILLING and attempt.placement.prefill is not None:
+            await sequence.request.account.regain_prefill_descriptor(retries.deadline)
+    return sequence
 
 
 def _record(fault: WorkerFault, timeline: Timeline) -> None:
-    """A stream that waits for a restart meets the same fault every second."""
+    """A stream that waits for a restart meets the same fault every second, and logs it once."""
     repeated = timeline.faults and str(timeline.faults[-1]) == str(fault)
     quiet = repeated or fault.cause is Cause.STALE
     log.log(logging.DEBUG if quiet else logging.WARNING, "The %s", fault)

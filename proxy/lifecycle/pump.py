@@ -1,27 +1,41 @@
-"""Moves one worker's events to the client.
+"""Moves one attempt's events from its worker to the client.
 
 They go from socket to socket inside one callback: the request's task sleeps from the hand-off to
-the end of the stream.
+the end of the stream. Each whole event is shown to the transcript, moves the attempt's state, is
+rewritten if anyone needs that, and is sent. While the client does not read, neither do we.
 
 A stream that has been silent for `--silence-timeout` moves to another worker. That costs a prefill
 and proves nothing against its worker, which may only have preempted it. A stream that cannot move
 would be lost instead, so it waits longer, and longer still while its worker serves others.
 """
 
+from collections.abc import Iterable
 from time import monotonic
+from typing import Protocol
 
-from controlplane.capabilities import Engine
+from msgspec import Struct
+
 from proxy.budget import SMALL_BUFFER_BYTES
-from proxy.engines.adapter import Answer
-from proxy.engines.transcript import MALFORMED, UNKNOWN_SHAPE, Transcript
+from proxy.engines.adapter import WorkerResponse
+from proxy.engines.transcript import (
+    FINISH,
+    NO_OUTPUT,
+    OUTPUT,
+    UNKNOWN_SHAPE,
+    USAGE,
+    Event,
+    Transcript,
+)
+from proxy.http.reply import Reply
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
 from proxy.lifecycle.resume.resumption import Resumption
 from proxy.lifecycle.resume.safety import can_move
+from proxy.lifecycle.states import DECODING, FINISHED
 from proxy.protocol import outline
+from proxy.protocol.chunks import MALFORMED
 from proxy.protocol.errors import ApiError, NoRoom
 from proxy.protocol.fields import SMALL_BYTES
 from proxy.protocol.sse import DONE, EventScanner, EventTooLarge, data_of
-from proxy.relay.outlet import Outlet
 from proxy.upstream.faults import Cause, WorkerFault
 
 # Events without output, such as a chat's role, are held back so that a retry stays invisible.
@@ -31,7 +45,28 @@ MAX_HELD_EVENTS = 16
 LONG_PATIENCE = 6
 
 
-class Pump:
+class EventWriter(Protocol):
+    """The part of a front end's `ResponseWriter` that a stream needs."""
+
+    rewrites_events: bool
+
+    def event(self, index: int, data: bytes) -> bytes: ...
+
+    def held_bytes(self) -> int: ...
+
+
+class EventSink(Struct):
+    """Where one sequence's events go. The sequences of a batch share the reply and the writer."""
+
+    reply: Reply
+    writer: EventWriter
+    index: int  # The sequence's, within its request.
+
+    def send(self, data: Iterable[bytes]) -> None:
+        self.reply.write(b"".join(self.writer.event(self.index, each) for each in data))
+
+
+class EventPump:
     __slots__ = (
         "_attempt",
         "_charged",
@@ -39,157 +74,160 @@ class Pump:
         "_exchange",
         "_has_prompt_ids",
         "_outgoing",
-        "_outlet",
-        "_over",
         "_resumption",
         "_rewrite",
         "_rewrites",
         "_scanner",
         "_silence",
+        "_sink",
+        "_transcript",
         "_uncharged",
-        "transcript",
     )
 
     def __init__(
         self,
         attempt: Attempt,
-        answer: Answer,
+        response: WorkerResponse,
         transcript: Transcript,
-        outlet: Outlet,
+        sink: EventSink,
         resumption: Resumption | None,
     ) -> None:
-        self.transcript = transcript
         self._attempt = attempt
-        self._exchange = answer.exchange
-        self._rewrite = answer.rewrite
-        self._outlet = outlet
+        self._exchange = response.exchange
+        self._rewrite = response.rewrite
+        self._transcript = transcript
+        self._sink = sink
         self._resumption = resumption
-        self._rewrites = bool(answer.rewrite or resumption or outlet.present)
-        self._has_prompt_ids = answer.prompt_ids is not None or resumption is not None
+        self._rewrites = bool(response.rewrite or resumption or sink.writer.rewrites_events)
+        self._has_prompt_ids = response.prompt_ids is not None or resumption is not None
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
-        self._silence = attempt.links.settings.silence_timeout
-        self._due = answer.exchange.deadline  # When the next event is, before any extension.
+        self._silence = attempt.pools.settings.silence_timeout
+        self._due = response.exchange.deadline  # When the next event is, before any extension.
         self._charged = 0  # To the request's account, for what is kept of the stream.
         self._uncharged = 0  # Bytes read or noted since then.
-        self._over = False
 
     async def run(self) -> None:
-        """Until the stream has ended well."""
+        """Return when the stream has ended well, and raise if it ends in any other way."""
         exchange = self._exchange
         try:
             exchange.stream_to(self._feed)
             await exchange.wait()
         finally:
             if self._charged:  # Only a resume keeps anything, and only the transcript.
-                kept = self.transcript.held_bytes if self._attempt.started else 0
+                kept = self._transcript.held_bytes if self._attempt.has_output else 0
                 self._charge(min(self._charged, kept))
-        if not self._over:
-            exchange.result()
-        if not (exchange.is_event_stream and self._is_complete()):
+        exchange.result()
+        if self._attempt.state < FINISHED:
             raise WorkerFault(exchange.worker, Cause.ERROR, "did not finish its stream")
-        if not self._attempt.started:
-            self._start()
-            self._flush()
-
-    def _is_complete(self) -> bool:
-        transcript = self.transcript
-        if transcript.finished or (self._resumption and self._resumption.stopped):
-            return True
-        # `[DONE]` must do where we cannot count on seeing a finish reason.
-        unreadable = not transcript.resumable or self._exchange.worker.engine is Engine.OPENAI
-        return self._over and self._attempt.started and unreadable and transcript.ends_at_done
 
     def _feed(self, data: bytes) -> None:
         try:
             for event in self._scanner.feed(data):
-                self._take(event)
-                if self._over:
-                    break
+                if self._take(event):
+                    return
             self._uncharged += len(data)
             if self._uncharged > SMALL_BUFFER_BYTES:
                 self._count_memory()
         except EventTooLarge as error:
             raise WorkerFault(self._exchange.worker, Cause.ERROR, f"failed: {error}") from None
         except ApiError as error:
-            if not self._attempt.started or isinstance(error, NoRoom):
+            if not self._attempt.has_output or isinstance(error, NoRoom):
                 raise
             detail = "refused a request that it had begun to answer"
             raise WorkerFault(self._exchange.worker, Cause.DISPUTED, detail, error) from None
         finally:  # What the transcript has must reach the client, even if an error came next.
-            if self._attempt.started:
-                self._flush()
-        if self._outlet.reply.congested:
+            self._flush()
+        if self._sink.reply.congested:
             self._exchange.pause()
-            self._outlet.reply.when_drained(self._read_on)
+            self._sink.reply.when_drained(self._read_on)
 
-    def _take(self, event: bytes) -> None:
+    def _take(self, event: bytes) -> bool:
+        """Deal with one event, and say whether it is the last that we want."""
         if len(event) > SMALL_BUFFER_BYTES:
             self._uncharged += len(event)  # The read that ended it may have been short.
             if len(event) > SMALL_BYTES:
                 self._afford_copies(event)
         data = data_of(event)
         if data == DONE:
-            self._over = True
-            self._exchange.close(within=TAIL_SECONDS)
-        elif data:
-            if self.transcript.note(data) or len(self._outgoing) >= MAX_HELD_EVENTS:
-                if not self._attempt.started:
-                    self._start()
-                self._attempt.job.timeline.output_events += 1
-            if self._rewrites:
-                self._outgoing.append(rewritten := self._rewritten(data))
-                # Events that grow, as by prompt logprobs, must not pile up here uncounted.
-                if len(rewritten) > 2 * len(event) and self._attempt.started:
-                    self._flush()
-            else:
-                self._outgoing.append(event + b"\n\n")
-        elif event.lstrip(b"\n").startswith(b":"):
+            self._end_at_done()
+            return True
+        if not data:
             self._pass_comment(event)
-
-    def _afford_copies(self, event: bytes) -> None:
-        """Two, for its data and for what is sent, and whatever decoding it takes."""
-        account, copies = self._attempt.job.account, 2 * len(event)
-        account.afford(copies)  # Measuring the rest takes as much.
-        measure = outline.decoded_size if self._rewrites else self.transcript.size_of_noting
-        account.afford(copies + measure(data_of(event)))
-
-    def _pass_comment(self, comment: bytes) -> None:
-        if self._attempt.started:
+            return False
+        kind, attempt = self._transcript.note(data), self._attempt
+        if kind is OUTPUT and attempt.state is DECODING:  # Nearly every event goes this way.
+            attempt.sequence.timeline.output_events += 1
+        else:
+            self._advance(kind)
+        if not self._rewrites:
+            self._outgoing.append(event + b"\n\n")
+            return False
+        self._outgoing.append(rewritten := self._rewritten(data))
+        # Events that grow, as by prompt logprobs, must not pile up here uncounted.
+        if len(rewritten) > 2 * len(event):
             self._flush()
-        if self._outlet.reply.ping(comment + b"\n\n"):
+        if self._resumption is not None and self._resumption.stopped:
+            self._exchange.close()  # The worker does not know that a stop string has come.
+            attempt.advance(FINISH)
+            return True
+        return False
+
+    def _advance(self, kind: Event) -> None:
+        """Move the attempt's state. The client's stream begins when that reaches DECODING."""
+        attempt, had_output = self._attempt, self._attempt.state >= DECODING
+        if kind is NO_OUTPUT or kind is USAGE:
+            if had_output or len(self._outgoing) < MAX_HELD_EVENTS:
+                attempt.advance(kind)
+                return
+            kind = OUTPUT  # No more can be held back.
+        attempt.advance(kind)
+        attempt.sequence.timeline.output_events += 1
+        if not had_output:
+            self._sink.reply.begin(attempt.route_header)
+            if not self._exchange.done:
+                self._exchange.on_overdue = self._on_silence
+
+    def _end_at_done(self) -> None:
+        """`[DONE]` stands in for a finish reason only where we cannot count on seeing one."""
+        transcript = self._transcript
+        if self._attempt.state is DECODING and transcript.ends_at_done:
+            reads_reasons = transcript.resumable and transcript.worker.engine.can.send_finish_reason
+            if not reads_reasons:
+                self._attempt.advance(FINISH)
+        self._exchange.close(within=TAIL_SECONDS)
+
+    def _pass_comment(self, event: bytes) -> None:
+        """A comment shows that the worker's server is alive, which buys it a bounded time."""
+        if not event.lstrip(b"\n").startswith(b":"):
+            return
+        self._flush()
+        if self._sink.reply.ping(event + b"\n\n"):
             latest = self._due + (LONG_PATIENCE - 1) * self._silence
             extended = min(monotonic() + self._silence, latest)
             self._exchange.deadline = max(self._exchange.deadline, extended)
 
     def _rewritten(self, data: bytes) -> bytes:
+        """By the engine's adapter, then by a resume, and last by the client's front end."""
         try:
             if self._rewrite is not None:
                 data = self._rewrite(data)
             if self._resumption is not None:
                 data = self._resumption.splice(data)
-                if self._resumption.stopped:
-                    self._over = True
-                    self._exchange.close()
-            return self._outlet.event(data)
+            return self._sink.writer.event(self._sink.index, data)
         except MALFORMED:
-            self.transcript.give_up(UNKNOWN_SHAPE)
+            self._transcript.give_up(UNKNOWN_SHAPE)
             raise WorkerFault(
                 self._exchange.worker, Cause.ERROR, "sent a malformed event"
             ) from None
 
-    def _start(self) -> None:
-        self._attempt.note_first_token()
-        self._outlet.reply.begin(self._attempt.route_header)
-        if not self._exchange.done:
-            self._exchange.on_overdue = self._on_silence
-
     def _flush(self) -> None:
-        if self._outgoing:  # Any event is a sign of life, though a token may have no text.
-            exchange = self._exchange
+        """Send the events that have been taken, unless they are still being held back."""
+        if self._outgoing and self._attempt.state >= DECODING:
+            exchange = self._exchange  # Any event is a sign of life, even a token without text.
             exchange.deadline = self._due = monotonic() + self._silence
             exchange.progress.made = True
-            self._outlet.reply.write(b"".join(self._outgoing))
+            self._sink.reply.write(b"".join(self._outgoing))
             self._outgoing.clear()
 
     def _read_on(self) -> None:
@@ -197,37 +235,44 @@ class Pump:
         self._exchange.resume()
 
     def _on_silence(self, now: float) -> None:
-        exchange, since = self._exchange, self._due - self._silence
-        if not can_move(self._attempt.job, self.transcript, has_prompt_ids=self._has_prompt_ids):
+        attempt, exchange, since = self._attempt, self._exchange, self._due - self._silence
+        if not can_move(attempt, self._transcript, has_prompt_ids=self._has_prompt_ids):
             patience = LONG_PATIENCE * self._silence
             # On a worker that serves others, it is probably in the engine's queue again.
             if exchange.progress.is_recent(now, self._silence):
-                patience = max(patience, self._attempt.links.settings.first_token_timeout)
+                patience = max(patience, attempt.pools.settings.first_token_timeout)
             if now < since + patience:
                 exchange.deadline = min(now + self._silence, since + patience)
                 return
         exchange.time_out(Cause.SILENT, "fell silent", since, now)
 
+    # Memory
+
+    def _afford_copies(self, event: bytes) -> None:
+        """Raise unless there is room for a large event's data, its copy to send, and decoding."""
+        account, copies = self._attempt.sequence.request.account, 2 * len(event)
+        account.afford(copies)  # Measuring the rest takes as much.
+        measure = outline.decoded_size if self._rewrites else self._transcript.size_of_noting
+        account.afford(copies + measure(data_of(event)))
+
     def _count_memory(self) -> None:
         """Without room for the transcript a stream still goes on. It only cannot be resumed."""
         self._uncharged = 0
         buffered = self._scanner.held_bytes
-        if not self._attempt.started:
+        if not self._attempt.has_output:
             buffered += sum(map(len, self._outgoing))
-        needed = buffered + self._outlet.held_bytes()
-        kept = self.transcript.held_bytes
-        if not (
-            kept > max(self._charged, SMALL_BUFFER_BYTES) and self._attempt.job.account.is_greedy
-        ):
+        needed = buffered + self._sink.writer.held_bytes()
+        kept, account = self._transcript.held_bytes, self._attempt.sequence.request.account
+        if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
                 self._charge(needed + kept)
                 return
             except NoRoom:
                 if kept < buffered:
                     raise
-        self.transcript.give_up("the proxy had no memory to keep its text")
+        self._transcript.give_up("the proxy had no memory to keep its text")
         self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 
     def _charge(self, size: int) -> None:
-        self._attempt.job.account.hold(size - self._charged)
+        self._attempt.sequence.request.account.hold(size - self._charged)
         self._charged = size

@@ -1,55 +1,119 @@
-"""Delivers a streamed answer, across as many workers as it takes."""
+"""Delivers a sequence's answer to the client, whole or as a stream.
+
+A relay lasts as long as its sequence, across as many attempts as that takes. So it is the one that
+knows how much the client already has when an attempt fails.
+"""
+
+from typing import Protocol
 
 from msgspec import Raw
 
-from proxy.engines.adapter import Answer
+from proxy.budget import SMALL_BUFFER_BYTES
+from proxy.engines.adapter import WorkerResponse
 from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.lifecycle.attempt import Attempt
-from proxy.lifecycle.pump import Pump
+from proxy.lifecycle.pump import EventPump, EventSink
 from proxy.lifecycle.resume.resumption import Resumption
 from proxy.lifecycle.resume.safety import CannotResume
-from proxy.relay.outlet import Outlet
-from proxy.request import Job
+from proxy.lifecycle.states import FINISHED
+from proxy.protocol import outline
+from proxy.protocol.chunks import MALFORMED
+from proxy.protocol.fields import SMALL_BYTES
+from proxy.request import Sequence
+from proxy.upstream.faults import Cause, WorkerFault
+
+
+class Relay(Protocol):
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client has been sent its 200."""
+
+    async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
+        """Deliver the attempt's answer."""
+
+    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+        """What is still to generate after a failure, or None. It may wait until `deadline`."""
+
+
+class WholeRelay:
+    """Keeps an answer that is not streamed, until all of the request's sequences have theirs."""
+
+    __slots__ = ("_transcript_type", "body", "charged", "route_header")
+
+    has_begun = False
+
+    def __init__(self, transcript_type: type[Transcript]) -> None:
+        self._transcript_type = transcript_type
+        self.body = b""
+        self.charged = 0  # To the request's account, for the body.
+        self.route_header = b""
+
+    async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
+        exchange, sequence = response.exchange, attempt.sequence
+        await exchange.wait()
+        body = exchange.result()
+        cached_tokens = self._transcript_type.check_whole(exchange.worker, body)
+        if sequence.timeline.cached_tokens is None:
+            sequence.timeline.cached_tokens = cached_tokens
+        if response.rewrite is not None:
+            if len(body) > SMALL_BYTES:
+                sequence.request.account.afford(outline.decoded_size(body))
+            try:
+                body = response.rewrite(body)
+            except MALFORMED:
+                raise WorkerFault(exchange.worker, Cause.ERROR, "sent a malformed answer") from None
+        if len(body) > SMALL_BUFFER_BYTES:
+            exchange.discard()
+            sequence.request.account.hold(len(body))
+            self.charged = len(body)
+        self.body, self.route_header = body, attempt.route_header
+
+    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+        return failed.sequence  # The client has seen nothing, so all of it is still to do.
 
 
 class StreamRelay:
-    __slots__ = ("_outlet", "_prompt_ids", "_resumption", "_transcript_type", "transcript")
+    """Passes events on as they come, and joins the attempts' streams into one."""
 
-    def __init__(self, transcript_type: type[Transcript], outlet: Outlet) -> None:
+    __slots__ = ("_prompt_ids", "_resumption", "_sink", "_transcript_type", "transcript")
+
+    def __init__(self, transcript_type: type[Transcript], sink: EventSink) -> None:
         self._transcript_type = transcript_type
-        self._outlet = outlet
-        self._resumption: Resumption | None = None
+        self._sink = sink
+        self._resumption: Resumption | None = None  # From the first break on.
         self._prompt_ids: Raw | None = None
         self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._outlet.reply.status)
+        return bool(self._sink.reply.status)
 
-    async def carry(self, attempt: Attempt, answer: Answer) -> None:
-        transcript = self._transcript_type(answer.exchange.worker)
+    async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
+        transcript = self._transcript_type(response.exchange.worker)
         try:
-            await Pump(attempt, answer, transcript, self._outlet, self._resumption).run()
+            await EventPump(attempt, response, transcript, self._sink, self._resumption).run()
         except BaseException:
-            if attempt.started:
-                self.transcript, self._prompt_ids = transcript, answer.prompt_ids
+            if attempt.has_output:
+                self.transcript, self._prompt_ids = transcript, response.prompt_ids
             raise
         if self._resumption is None:
             attempt.note_prefill(transcript.cached_tokens)
         elif isinstance(transcript, OpenAiTranscript):
-            self._outlet.send(self._resumption.conclude(transcript))
+            self._sink.send(self._resumption.conclude(transcript, attempt.state))
 
-    async def remainder(self, job: Job, deadline: float) -> Job | None:
-        transcript = self.transcript
+    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+        transcript, state = self.transcript, failed.state
         if transcript is None:
-            return job
+            return failed.sequence
         if not isinstance(transcript, OpenAiTranscript):
-            if transcript.finished:
+            if state >= FINISHED:
                 return None
-            raise CannotResume(transcript.hindrance)
+            raise CannotResume(transcript.resume_blocker)
         if self._resumption is None:
-            self._resumption = await Resumption.begin(job, transcript, self._prompt_ids, deadline)
+            self._resumption = await Resumption.begin(
+                failed.sequence, transcript, state, self._prompt_ids, deadline
+            )
         self.transcript = self._prompt_ids = None
-        rest, events = self._resumption.after(transcript)
-        self._outlet.send(events)
+        rest, events = self._resumption.after(transcript, state)
+        self._sink.send(events)
         return rest

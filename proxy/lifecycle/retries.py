@@ -69,7 +69,7 @@ class RetryBudget:
 
 
 class RetryState:
-    """The failures of one job. Each `after_` method gives the seconds to pause, or raises."""
+    """One sequence's failures. Told of one, it gives the seconds to pause, or raises to give up."""
 
     def __init__(
         self,
@@ -81,16 +81,16 @@ class RetryState:
         self._has_begun = has_begun  # Whether the client has its 200.
         self._settings = settings
         self._budget = budget
-        self._causes: list[Cause] = []  # Since the job last made progress.
+        self._causes: list[Cause] = []  # Since the sequence last made progress.
         self._since = now  # When it last had a worker.
         self._pauses = 0
         self._suspects: list[Booking] = []
         self._refusals: dict[str, ApiError] = {}  # Of the workers that said that they are busy.
-        self._last_words = ""
+        self._last_message = ""
 
     @property
     def deadline(self) -> float:
-        """When the job stops waiting for a worker, or for anything else that it needs."""
+        """When the sequence stops waiting for a worker, or for anything else that it needs."""
         return self._since + self._settings.patience(has_begun=self._has_begun())
 
     @property
@@ -101,16 +101,16 @@ class RetryState:
 
     @property
     def cost_nothing(self) -> bool:
-        """Whether every worker so far was busy or away, so that none has worked on the job."""
+        """Whether every worker so far was busy or away, so that none has worked on the sequence."""
         return {*self._causes} <= {Cause.BUSY, Cause.UNREACHABLE, Cause.STALE}
 
     def after_fault(self, fault: WorkerFault, attempt: Attempt, now: float) -> float:
         self._blame(fault, attempt)
-        verdict, cause = fault.verdict, fault.cause
-        self._last_words = verdict.message
-        if attempt.started:
+        client_error, cause = fault.client_error, fault.cause
+        self._last_message = client_error.message
+        if attempt.has_output:
             self._causes, self._refusals, self._pauses, self._since = [], {}, 0, now
-            allowed = attempt.job.resumes_left > 0
+            allowed = attempt.sequence.resumes_left > 0
         elif self._has_begun() and (fault.worker_is_away or cause is Cause.BUSY):
             allowed = now < self.deadline or self._may_retry(cause, now)
         else:
@@ -118,17 +118,17 @@ class RetryState:
                 self._since = now
             allowed = self._may_retry(cause, now)
         if cause is Cause.BUSY:
-            self._refusals[fault.worker.id] = verdict
-            verdict = self._soonest_refusal()
+            self._refusals[fault.worker.id] = client_error
+            client_error = self._soonest_refusal()
         if not allowed:
-            raise verdict
+            raise client_error
         free = cause is Cause.UNREACHABLE
         return self._pause(MAX_BACKOFF_SECONDS if free else MAX_COSTLY_BACKOFF_SECONDS)
 
     def after_refusal(self, refusal: ApiError, now: float) -> float:
         """When no worker is there to take the next try."""
         if now > self.deadline:
-            raise refusal.saying(f"{self._last_words} {refusal.message}".lstrip())
+            raise refusal.saying(f"{self._last_message} {refusal.message}".lstrip())
         return self._pause(MAX_BACKOFF_SECONDS)
 
     def has_been_refused_by(self, placement: Placement) -> bool:
@@ -143,8 +143,8 @@ class RetryState:
         self._refusals.clear()
         return min(refusal.retry_after or 0.0, self.deadline - now)
 
-    def overcome(self) -> None:
-        """The job has succeeded elsewhere, so the errors that it met were not its own doing."""
+    def after_success(self) -> None:
+        """It has succeeded elsewhere, so the errors that it met were the workers' doing."""
         for booking in self._suspects:
             booking.failed(certain=False)
 
@@ -165,10 +165,10 @@ class RetryState:
     def _blame(self, fault: WorkerFault, attempt: Attempt) -> None:
         if fault.cause is Cause.STALE:
             return
-        context, generation = attempt.placement.prefill, attempt.placement.decode
-        booking = context if context and context.worker.id == fault.worker.id else generation
+        prefill, decode = attempt.placement.prefill, attempt.placement.decode
+        booking = prefill if prefill and prefill.worker.id == fault.worker.id else decode
         booking.note_fault(fault.detail)
-        avoid = attempt.job.ask.avoid
+        avoid = attempt.sequence.routing.avoid
         # A request that breaks one worker after another is more likely at fault than they are.
         first = not avoid
         avoid.add(booking.worker.id)
@@ -179,8 +179,8 @@ class RetryState:
             booking.failed(certain=True, stalled=fault.cause is Cause.SILENT)
         elif fault.cause is not Cause.BUSY:
             self._suspects.append(booking)
-            if context and not attempt.started:  # A hand-off fails at either end.
-                avoid.update((context.worker.id, generation.worker.id))
+            if prefill and not attempt.has_output:  # A hand-off fails at either end.
+                avoid.update((prefill.worker.id, decode.worker.id))
 
     def _pause(self, longest: float) -> float:
         self._pauses += 1

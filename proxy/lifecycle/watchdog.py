@@ -2,16 +2,17 @@
 
 A worker is judged by its progress on real requests, from any replica. While it makes some, nothing
 happens here. When it has had work and shown none for a while, it may be frozen, wedged behind a
-green `/health`, or just busy with long answers that are not streamed. Two inquiries tell which:
+green `/health`, or just busy with long answers that are not streamed. An investigation then runs
+two checks to tell which:
 
 - Health probes find a frozen worker. One failure stops new work, and two move its open requests.
 - A canary, a request for four tokens, finds a wedged one. A busy worker answers it, and that is
   progress. If it goes unanswered, new work stops first, and then the open requests are rescued.
 
 A worker whose batch is full cannot answer a canary either, so a rescue must cost a healthy answer
-nothing. A request that is not streamed stays open while a copy runs elsewhere, and the first answer
-wins. It is cut only once the longest answer that the worker owes could have had a whole
-`--silence-timeout` for each token, or after `LONGEST_LULL`. Any progress ends both inquiries.
+nothing. A request that is not streamed stays open while a hedge runs elsewhere, and the first
+answer wins. It is cut only once the longest answer that the worker owes could have had a whole
+`--silence-timeout` for each token, or after `LONGEST_STALL`. Any progress ends the investigation.
 """
 
 import asyncio
@@ -40,14 +41,14 @@ PROBES = Timing(interval=1.0)
 PROBE_LEAD_SECONDS = 5.0
 CANARY_LEAD_SECONDS = 3.0
 # In silence timeouts: ten minutes, after which OpenAI's clients have given up anyway.
-LONGEST_LULL = 60
+LONGEST_STALL = 60
 ASKS_PER_SILENCE = 4  # For a canary that fails at once.
 
 _STUCK = "makes no progress on any request"
 
 
 @dataclass
-class _Inquiry:
+class _Investigation:
     began: float
     findings: dict[str, str] = field(default_factory=dict)  # By the probes, and by the canary.
     # The partners with which a canary has failed. None stands for one that needed no partner.
@@ -57,157 +58,170 @@ class _Inquiry:
 
 
 class Watchdog:
-    def __init__(self, links: WorkerPools, placer: Placer, budget: Budget) -> None:
-        self._links = links
+    def __init__(self, pools: WorkerPools, placer: Placer, budget: Budget) -> None:
+        self._pools = pools
         self._placer = placer
         self._budget = budget
-        self._settings = links.settings
-        self._silence = silence = links.settings.silence_timeout
+        self._settings = pools.settings
+        self._silence = silence = pools.settings.silence_timeout
         self._probe_after = max(silence / 2, silence - PROBE_LEAD_SECONDS)
-        self._inquiries: dict[ConnectionPool, _Inquiry] = {}
+        self._investigations: dict[ConnectionPool, _Investigation] = {}
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
-            tasks = TaskPerKey(group, self._inquire)
+            tasks = TaskPerKey(group, self._investigate)
             while True:
                 await asyncio.sleep(SWEEP_SECONDS)
                 now = monotonic()
-                tasks.match({link for link in self._links if self._is_in_doubt(link, now)})
+                tasks.match({pool for pool in self._pools if self._is_in_doubt(pool, now)})
 
-    def _is_in_doubt(self, link: ConnectionPool, now: float) -> bool:
+    def _is_in_doubt(self, pool: ConnectionPool, now: float) -> bool:
         """A suspect stays in doubt after its requests have moved, so no client has to test it."""
-        inquiry = self._inquiries.get(link)
-        if inquiry and (inquiry.findings or inquiry.failed_with) and self._is_serving(link):
-            return not link.progress.is_recent(now, now - inquiry.began)
-        return link.progress.lull(now) > self._probe_after
+        investigation = self._investigations.get(pool)
+        if (
+            investigation
+            and (investigation.findings or investigation.failed_with)
+            and self._is_serving(pool)
+        ):
+            return not pool.progress.is_recent(now, now - investigation.began)
+        return pool.progress.stalled_for(now) > self._probe_after
 
-    async def _inquire(self, link: ConnectionPool) -> NoReturn:
-        inquiry = self._inquiries[link] = _Inquiry(monotonic())
+    async def _investigate(self, pool: ConnectionPool) -> NoReturn:
+        investigation = self._investigations[pool] = _Investigation(monotonic())
         try:
-            async with alongside(self._probe(link), self._keep_rescuing(link, inquiry)):
+            async with alongside(self._probe(pool), self._keep_rescuing(pool, investigation)):
                 await asyncio.sleep(self._silence - self._probe_after)
                 while True:
                     # Streams that have begun keep their own deadlines.
-                    if _unstarted(link) or inquiry.findings or inquiry.failed_with:
-                        await self._test(link, inquiry)
+                    if _unstarted(pool) or investigation.findings or investigation.failed_with:
+                        await self._test(pool, investigation)
                     await asyncio.sleep(self._silence / ASKS_PER_SILENCE)
         finally:
-            del self._inquiries[link]
-            if inquiry.findings:
-                self._placer.suspect(link.worker.id, None)
+            del self._investigations[pool]
+            if investigation.findings:
+                self._placer.suspect(pool.worker.id, None)
 
-    async def _probe(self, link: ConnectionPool) -> NoReturn:
+    async def _probe(self, pool: ConnectionPool) -> NoReturn:
         failures = 0
-        with Prober(link.worker.url, self._settings.worker_api_key) as prober:
+        with Prober(pool.worker.url, self._settings.worker_api_key) as prober:
             while True:
                 answer = await prober.ask(PROBES.timeout)
                 finding = f"makes no progress, and {prober.finding}"
                 if answer is not ProbeResult.UNASKED:
-                    self._note(link, "probes", None if answer is ProbeResult.WELL else finding)
+                    self._note(pool, "probes", None if answer is ProbeResult.WELL else finding)
                 # A server that is shutting down refuses connections, and finishes what it has.
                 failures = failures + 1 if answer.is_silence or answer is ProbeResult.UNWELL else 0
-                lull = link.progress.lull(monotonic())
-                if failures >= FAILURES_TO_DIE and lull > self._silence + CANARY_LEAD_SECONDS:
-                    for exchange in link.awaited:
+                stalled_for = pool.progress.stalled_for(monotonic())
+                if (
+                    failures >= FAILURES_TO_DIE
+                    and stalled_for > self._silence + CANARY_LEAD_SECONDS
+                ):
+                    for exchange in pool.awaited:
                         exchange.fault(Cause.SILENT, finding)
                 await asyncio.sleep(PROBES.interval)
 
-    async def _test(self, link: ConnectionPool, inquiry: _Inquiry) -> None:
-        """One canary's time. If the worker answers, the whole inquiry is cancelled."""
-        partner = self._partner_for(link, inquiry)
-        inquiry.prefill = self._longest_prefill(link, partner)
+    async def _test(self, pool: ConnectionPool, investigation: _Investigation) -> None:
+        """One canary's time. If the worker answers, the whole investigation is cancelled."""
+        partner = self._partner_for(pool, investigation)
+        investigation.prefill = self._longest_prefill(pool, partner)
         try:
-            async with alongside(self._keep_asking(link, partner)):
+            async with alongside(self._keep_asking(pool, partner)):
                 await asyncio.sleep(self._silence)
-                self._weigh(link, partner, inquiry)
-                await asyncio.sleep(self._silence + inquiry.prefill)
-                self._weigh(link, partner, inquiry)
-                inquiry.time_is_up = True
+                self._weigh(pool, partner, investigation)
+                await asyncio.sleep(self._silence + investigation.prefill)
+                self._weigh(pool, partner, investigation)
+                investigation.time_is_up = True
         except (NoCanaryFits, NoRoom) as obstacle:  # Then its silence proves nothing.
-            inquiry.failed_with.clear()
-            inquiry.time_is_up = False
-            self._note(link, "canary", None)
+            investigation.failed_with.clear()
+            investigation.time_is_up = False
+            self._note(pool, "canary", None)
             if isinstance(obstacle, NoCanaryFits):
-                await asyncio.sleep(LONGEST_LULL * self._silence)
+                await asyncio.sleep(LONGEST_STALL * self._silence)
 
-    async def _keep_asking(self, link: ConnectionPool, partner: ConnectionPool | None) -> None:
-        if partner is None and needs_partner(link.worker):
+    async def _keep_asking(self, pool: ConnectionPool, partner: ConnectionPool | None) -> None:
+        if partner is None and needs_partner(pool.worker):
             return
         account = Account(self._budget)
         try:
             while True:
-                await send_canary(link, partner, account)
+                await send_canary(pool, partner, account)
                 await asyncio.sleep(self._silence / ASKS_PER_SILENCE)
         finally:
             account.close()
 
     def _weigh(
-        self, link: ConnectionPool, partner: ConnectionPool | None, inquiry: _Inquiry
+        self, pool: ConnectionPool, partner: ConnectionPool | None, investigation: _Investigation
     ) -> None:
         """Each leg of a dual dispatch also hangs if its partner does, so that takes more proof."""
-        now, alone = monotonic(), not needs_partner(link.worker)
+        now, alone = monotonic(), not needs_partner(pool.worker)
         if alone or (partner is not None and not self._is_suspected(partner)):
-            inquiry.failed_with.add(partner)
+            investigation.failed_with.add(partner)
         if (
             alone
-            or len(inquiry.failed_with) > 1
-            or (partner is not None and partner.progress.is_recent(now, now - inquiry.began))
+            or len(investigation.failed_with) > 1
+            or (partner is not None and partner.progress.is_recent(now, now - investigation.began))
         ):
-            self._note(link, "canary", _STUCK)
+            self._note(pool, "canary", _STUCK)
 
-    async def _keep_rescuing(self, link: ConnectionPool, inquiry: _Inquiry) -> NoReturn:
-        """Again and again, since another worker, or room for a copy, may turn up at any time."""
+    async def _keep_rescuing(self, pool: ConnectionPool, investigation: _Investigation) -> NoReturn:
+        """Again and again, since another worker, or room for a hedge, may turn up at any time."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            if inquiry.time_is_up:
-                self._rescue(link, inquiry)
+            if investigation.time_is_up:
+                self._rescue(pool, investigation)
 
-    def _rescue(self, link: ConnectionPool, inquiry: _Inquiry) -> None:
-        attempts, to_blame, now = _unstarted(link), "canary" in inquiry.findings, monotonic()
+    def _rescue(self, pool: ConnectionPool, investigation: _Investigation) -> None:
+        attempts, to_blame, now = _unstarted(pool), "canary" in investigation.findings, monotonic()
         detail = _STUCK if to_blame else f"or its partner {_STUCK}"
-        tokens = max([TOKENS, *(each.job.ask.max_tokens or LONGEST_LULL for each in attempts)])
-        patience = inquiry.prefill + self._silence * min(tokens, LONGEST_LULL)
-        lull, has_room = link.progress.lull(now), True
+        tokens = max(
+            [TOKENS, *(each.sequence.routing.max_tokens or LONGEST_STALL for each in attempts)]
+        )
+        patience = investigation.prefill + self._silence * min(tokens, LONGEST_STALL)
+        stalled_for, has_room = pool.progress.stalled_for(now), True
         for attempt in attempts:
-            job, age = attempt.job, now - attempt.job.timeline.placed
-            overdue = not job.stream and min(lull, age) > patience
+            sequence, age = attempt.sequence, now - attempt.sequence.timeline.placed
+            overdue = not sequence.request.stream and min(stalled_for, age) > patience
             is_due = age > self._silence and now > attempt.rescue_after
-            may_leave = to_blame if job.stream else has_room
-            if attempt.has_copy or not (overdue or (is_due and may_leave)):
+            may_leave = to_blame if sequence.request.stream else has_room
+            if attempt.has_hedge or not (overdue or (is_due and may_leave)):
                 continue
-            fault = WorkerFault(link.worker, Cause.SILENT, detail)
-            if not self._has_alternative(attempt, link, to_blame):
+            fault = WorkerFault(pool.worker, Cause.SILENT, detail)
+            if not self._has_alternative(attempt, pool, to_blame):
                 attempt.rescue_after = now + self._silence / ASKS_PER_SILENCE
                 if overdue:
-                    attempt.fail(fault.verdict)
-            elif overdue or job.stream:  # A stream has no token yet, and so nothing to lose.
+                    attempt.fail(fault.client_error)
+            elif (
+                overdue or sequence.request.stream
+            ):  # A stream has no token yet, and so nothing to lose.
                 attempt.fail(fault)
             else:
-                has_room = attempt.start_copy(attempt, fault)
+                has_room = attempt.start_hedge(attempt, fault)
 
-    def _has_alternative(self, attempt: Attempt, link: ConnectionPool, to_blame: bool) -> bool:
+    def _has_alternative(self, attempt: Attempt, pool: ConnectionPool, to_blame: bool) -> bool:
         """A stream gives up its place to move, so it goes to no worker that has failed it."""
-        job = attempt.job
-        stuck = {link.worker.id} if to_blame else attempt.awaited_workers
-        excluded = stuck | job.ask.avoid if job.stream else stuck
-        return self._placer.can_place_without(job.model, job.ask, excluded)
+        sequence = attempt.sequence
+        stuck = {pool.worker.id} if to_blame else attempt.awaited_workers
+        excluded = stuck | sequence.routing.avoid if sequence.request.stream else stuck
+        return self._placer.can_place_without(sequence.request.model, sequence.routing, excluded)
 
-    def _longest_prefill(self, link: ConnectionPool, partner: ConnectionPool | None) -> float:
+    def _longest_prefill(self, pool: ConnectionPool, partner: ConnectionPool | None) -> float:
         """The canary also waits for the prompts ahead of it, though not for ever."""
         seconds = sum(
             self._placer.longest_prefill(leg.worker.id, (a.placement for a in _unstarted(leg)))
-            for leg in filter(None, (link, partner))
+            for leg in filter(None, (pool, partner))
         )
         return min(seconds, self._settings.first_token_timeout)
 
-    def _partner_for(self, link: ConnectionPool, inquiry: _Inquiry) -> ConnectionPool | None:
+    def _partner_for(
+        self, pool: ConnectionPool, investigation: _Investigation
+    ) -> ConnectionPool | None:
         """Of the workers that it can exchange KV blocks with, a new one that looks well."""
-        ours, now = link.worker, monotonic()
+        ours, now = pool.worker, monotonic()
         if not needs_partner(ours):
             return None
         partners = (
             other
-            for other in self._links
+            for other in self._pools
             if self._is_serving(other)
             and other.worker.role not in (ours.role, Role.AGGREGATED)
             and (other.worker.engine, other.worker.pairing) == (ours.engine, ours.pairing)
@@ -217,30 +231,30 @@ class Watchdog:
             partners,
             key=lambda other: (
                 self._is_suspected(other),
-                other in inquiry.failed_with,
-                other.progress.lull(now),
+                other in investigation.failed_with,
+                other.progress.stalled_for(now),
             ),
             default=None,
         )
 
-    def _is_suspected(self, link: ConnectionPool) -> bool:
-        return link in self._inquiries and bool(self._inquiries[link].findings)
+    def _is_suspected(self, pool: ConnectionPool) -> bool:
+        return pool in self._investigations and bool(self._investigations[pool].findings)
 
-    def _is_serving(self, link: ConnectionPool) -> bool:
-        return self._links.is_present(link) and link.worker.state is State.SERVING
+    def _is_serving(self, pool: ConnectionPool) -> bool:
+        return self._pools.is_present(pool) and pool.worker.state is State.SERVING
 
-    def _note(self, link: ConnectionPool, source: str, finding: str | None) -> None:
-        findings = self._inquiries[link].findings
+    def _note(self, pool: ConnectionPool, source: str, finding: str | None) -> None:
+        findings = self._investigations[pool].findings
         if finding is None:
             findings.pop(source, None)
         else:
             if not findings:
-                log.warning("Giving %s no new work, because it %s", link.worker.id, finding)
+                log.warning("Giving %s no new work, because it %s", pool.worker.id, finding)
             findings[source] = finding
-        self._placer.suspect(link.worker.id, next(iter(findings.values()), None))
+        self._placer.suspect(pool.worker.id, next(iter(findings.values()), None))
 
 
-def _unstarted(link: ConnectionPool) -> list[Attempt]:
+def _unstarted(pool: ConnectionPool) -> list[Attempt]:
     """Clients' requests that have no token to show: waiting for the first, or not streamed."""
-    owners = (exchange.owner for exchange in link.awaited)
-    return [owner for owner in owners if isinstance(owner, Attempt) and not owner.started]
+    owners = (exchange.owner for exchange in pool.awaited)
+    return [owner for owner in owners if isinstance(owner, Attempt) and not owner.has_output]

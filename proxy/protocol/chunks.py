@@ -1,4 +1,4 @@
-"""OpenAI stream chunks that the proxy has to write itself."""
+"""OpenAI's completions and chats: their paths, and the chunks that the proxy has to write."""
 
 from typing import Any, TypeAlias
 
@@ -6,9 +6,14 @@ import msgspec
 
 from proxy.protocol.fields import Fields, encode, given, read
 from proxy.protocol.sse import DONE, frame
-from proxy.request import CHAT, Job
+
+COMPLETIONS = b"/v1/completions"
+CHAT = b"/v1/chat/completions"
 
 Json: TypeAlias = dict[str, Any]
+
+# What editing a worker's JSON raises if that has another shape than its API prescribes.
+MALFORMED = (ValueError, TypeError, AttributeError, RecursionError)
 
 
 def wants_usage(fields: Fields) -> bool:
@@ -20,17 +25,17 @@ def envelope_of(chunk: Json) -> Json:
     return {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
 
 
-def as_event_stream(job: Job, body: bytes) -> bytes:
-    """A whole reply, as the stream that the client asked for."""
+def as_event_stream(path: bytes, fields: Fields, body: bytes) -> bytes:
+    """A whole reply, as the stream that a request to `path` with these `fields` asked for."""
     reply = msgspec.json.decode(body)
     envelope, choices = envelope_of(reply), reply["choices"]
-    if job.path == CHAT:
+    if path == CHAT:
         envelope["object"] = "chat.completion.chunk"
         for choice in choices:
             choice["delta"] = choice.pop("message", {})
             for index, call in enumerate(choice["delta"].get("tool_calls") or []):
                 call.setdefault("index", index)
     chunks = [envelope | {"choices": choices}]
-    if wants_usage(job.fields):
+    if wants_usage(fields):
         chunks.append(envelope | {"choices": [], "usage": reply.get("usage")})
     return b"".join(frame(encode(chunk)) for chunk in chunks) + frame(DONE)

@@ -66,3 +66,8 @@ def data_of(event: bytes) -> bytes:
 def frame(data: bytes) -> bytes:
     """The event that carries `data`, a JSON document."""
     return b"data: %b\n\n" % data.replace(b"\n", b" ")
+
+
+def named_frame(name: str, data: bytes) -> bytes:
+    """The same, for an API whose events each say what kind they are."""
+    return b"event: %b\n%b" % (name.encode(), frame(data))

@@ -84,7 +84,7 @@ Rows = Iterable[tuple[Sequence[str], float | None]]  # Label values, and a readi
 
 @dataclass(eq=False)
 class ProxyMetrics(Collector):
-    tally: ProxyStats
+    stats: ProxyStats
     placer: Placer
     membership: Membership
     server: Server
@@ -92,8 +92,8 @@ class ProxyMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         routing = self.placer.describe()
-        yield from _traffic(self.tally)
-        yield from _troubles(self.tally)
+        yield from _traffic(self.stats)
+        yield from _troubles(self.stats)
         yield from self._replica(routing)
         yield from _workers(routing)
 
@@ -118,8 +118,8 @@ class ProxyMetrics(Collector):
         yield _gauge("tokenizer_loaded", "Whether its tokenizer has loaded.", ["model"], rows)
 
 
-def _traffic(tally: ProxyStats) -> Iterator[Metric]:
-    models = tally.models.items()
+def _traffic(stats: ProxyStats) -> Iterator[Metric]:
+    models = stats.models.items()
     yield _counter(
         "requests",
         "Sequences that have ended, and requests that were refused outright.",
@@ -136,13 +136,13 @@ def _traffic(tally: ProxyStats) -> Iterator[Metric]:
         yield family
 
 
-def _troubles(tally: ProxyStats) -> Iterator[Metric]:
+def _troubles(stats: ProxyStats) -> Iterator[Metric]:
     """Every series starts at 0, or `increase` would miss the first of these rare events."""
-    faults = ((labels, tally.faults[labels]) for labels in product(Role, Cause))
+    faults = ((labels, stats.faults[labels]) for labels in product(Role, Cause))
     yield _counter(
         "worker_faults", "Times that a worker failed a request.", ["role", "cause"], faults
     )
-    departures = (([reason], tally.departures[reason]) for reason in Departure)
+    departures = (([reason], stats.departures[reason]) for reason in Departure)
     yield _counter("departures", "Workers that left or were evicted.", ["reason"], departures)
 
 

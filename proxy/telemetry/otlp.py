@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from controlplane.net.urls import authority
-from proxy.api.inference import Dispatch
+from proxy.lifecycle.dispatcher import Dispatch
 
 GRPC_PORT = 4317
 HTTP_PORT = 4318

@@ -9,10 +9,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.types import AttributeValue
 
 from controlplane.workers import Worker
-from proxy.api.inference import Dispatch
-from proxy.lifecycle.dispatcher import Relay
-from proxy.request import Job
-from proxy.timeline import Timeline
+from proxy.lifecycle.dispatcher import Dispatch
+from proxy.lifecycle.relays import Relay
+from proxy.request import Sequence, Timeline
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -23,33 +22,34 @@ class TracedDispatch:
     tracer: Tracer
     replica_id: str
 
-    async def __call__(self, job: Job, relay: Relay) -> None:
+    async def __call__(self, sequence: Sequence, relay: Relay) -> None:
         epoch = time.time() - time.monotonic()  # Once, so that the phases meet exactly.
-        span = self._begin(job, epoch)
+        span = self._begin(sequence, epoch)
         try:
-            await self.dispatch(job, relay)
+            await self.dispatch(sequence, relay)
         finally:
             if span.is_recording():
-                self._end(span, job.timeline, epoch)
+                self._end(span, sequence.timeline, epoch)
 
-    def _begin(self, job: Job, epoch: float) -> Span:
+    def _begin(self, sequence: Sequence, epoch: float) -> Span:
         """Continues the client's trace, and takes the client's place as the workers' parent."""
-        lines = job.headers.decode("latin-1").split("\r\n")[:-1]
+        lines = sequence.headers.decode("latin-1").split("\r\n")[:-1]
         headers = dict(line.split(": ", 1) for line in lines)
         span = self.tracer.start_span(
-            f"POST {job.path.decode()}",
+            f"POST {sequence.path.decode()}",
             _W3C.extract({"traceparent": headers.get("traceparent", "")}),
             SpanKind.SERVER,
             {
-                "gen_ai.request.model": job.model.name,
-                "muster.request_id": headers["x-request-id"],
+                "gen_ai.request.model": sequence.request.model.name,
+                "muster.request_id": sequence.request.id.decode("latin-1"),
                 "muster.replica": self.replica_id,
-                "muster.stream": job.stream,
+                "muster.stream": sequence.request.stream,
             },
-            start_time=_nanoseconds(epoch + job.timeline.arrived),
+            start_time=_nanoseconds(epoch + sequence.timeline.arrived),
         )
         _W3C.inject(headers, set_span_in_context(span))
-        job.headers = "".join(f"{n}: {value}\r\n" for n, value in headers.items()).encode("latin-1")
+        lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
+        sequence.headers = "".join(lines).encode("latin-1")
         return span
 
     def _end(self, span: Span, timeline: Timeline, epoch: float) -> None:
@@ -75,12 +75,12 @@ def _phases(timeline: Timeline) -> Iterator[tuple[str, float, float, Worker | No
     if not placed:
         return
     if prefilled >= placed:
-        yield "prefill", placed, prefilled, timeline.context or timeline.generation
-        yield "decode", prefilled, ended, timeline.generation
-    elif timeline.context is not None and timeline.status != 200:
-        yield "prefill", placed, ended, timeline.context
+        yield "prefill", placed, prefilled, timeline.prefill_worker or timeline.decode_worker
+        yield "decode", prefilled, ended, timeline.decode_worker
+    elif timeline.prefill_worker is not None and timeline.status != 200:
+        yield "prefill", placed, ended, timeline.prefill_worker
     else:  # Nothing told where the one phase ended and the other began.
-        yield "prefill and decode", placed, ended, timeline.generation
+        yield "prefill and decode", placed, ended, timeline.decode_worker
 
 
 def _outcome(timeline: Timeline) -> dict[str, AttributeValue]:

@@ -1,4 +1,4 @@
-"""Everything that a replica counts. `note_job` is on the request path, so it only adds."""
+"""Everything that a replica counts. `note_sequence` is on the request path, so it only adds."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -7,9 +7,8 @@ from controlplane.feeds.figures import Figures
 from controlplane.registry.view import Departure, Update
 from controlplane.workers import Role
 from proxy.protocol.errors import ApiError
-from proxy.request import Job
+from proxy.request import Sequence, Timeline
 from proxy.telemetry.histogram import BOUNDS, Histogram
-from proxy.timeline import Timeline
 from proxy.upstream.faults import Cause
 
 # Names come from workers' records, never from clients, but a long-lived replica may see many.
@@ -50,23 +49,25 @@ class ProxyStats:
         self.retried_faults: Counter[Role] = Counter()
         self.departures: Counter[Departure] = Counter()
         self.streams = 0
-        self.context_legs = Histogram(LEG_BOUNDS)  # Those that were completed.
-        self.generation_legs = Histogram(LEG_BOUNDS)
-        self.generation_first_tokens = Histogram()
+        self.prefill_legs = Histogram(LEG_BOUNDS)  # Those that were completed.
+        self.decode_legs = Histogram(LEG_BOUNDS)
+        self.decode_first_tokens = Histogram()
 
-    def note_job(self, job: Job) -> None:
-        timeline = job.timeline
-        model = self.models.get(job.model.name) or self._new_model(job.model.name)
+    def note_sequence(self, sequence: Sequence) -> None:
+        timeline = sequence.timeline
+        model = self.models.get(sequence.request.model.name) or self._new_model(
+            sequence.request.model.name
+        )
         model.statuses[timeline.status] += 1
-        self.streams += job.stream
+        self.streams += sequence.request.stream
         if timeline.faults:
             self._note_faults(model, timeline)
         if timeline.placed:
             _note_tokens(model, timeline)
-            self._note_times(model, timeline, job.stream)
+            self._note_times(model, timeline, sequence.request.stream)
 
     def note_refusal(self, error: ApiError) -> None:
-        """For a request that never became a job."""
+        """For a request that never became a sequence."""
         self.models[NO_MODEL].statuses[error.status] += 1
 
     def note_update(self, update: Update) -> None:
@@ -104,17 +105,17 @@ class ProxyStats:
     def _note_times(self, model: ModelStats, timeline: Timeline, stream: bool) -> None:
         model.queue_wait.observe(timeline.queued_seconds)
         handed_over = timeline.placed
-        if timeline.context is not None and timeline.prefilled >= timeline.placed:
+        if timeline.prefill_worker is not None and timeline.prefilled >= timeline.placed:
             handed_over = timeline.prefilled
-            self.context_legs.observe(handed_over - timeline.placed)
-            if not stream:  # The context worker made the first token, though nobody saw it yet.
+            self.prefill_legs.observe(handed_over - timeline.placed)
+            if not stream:  # The prefill worker made the first token, though nobody saw it yet.
                 model.ttft.observe(handed_over - timeline.arrived)
         if first_token := timeline.first_token:
             model.ttft.observe(first_token - timeline.arrived)
-            self.generation_first_tokens.observe(first_token - handed_over)
+            self.decode_first_tokens.observe(first_token - handed_over)
         if timeline.status == 200:
             model.duration.observe(timeline.ended - timeline.arrived)
-            self.generation_legs.observe(timeline.ended - handed_over)
+            self.decode_legs.observe(timeline.ended - handed_over)
             if (gaps := timeline.output_events - 1) > 0:
                 model.inter_token.observe_spread(timeline.ended - first_token, gaps)
 

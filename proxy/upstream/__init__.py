@@ -1,4 +1,8 @@
-"""Connections to workers, and the streams that come back over them.
+"""Connections to workers, and the responses that come back over them.
 
-The pool is our own, on httptools, because httpx costs some 30 times more CPU for each request.
+`WorkerPools` has a `ConnectionPool` for each worker. A `Connection` from it carries one `Exchange`,
+a request and its response, at a time. An exchange ends with the response, or with a `WorkerFault`
+that says how the worker failed. One sweep enforces the deadlines of all exchanges.
+
+The pools are our own because httpx costs some 30 times more CPU for each request.
 """

@@ -31,6 +31,8 @@ class _Codes(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class WorkerError:
+    """What a worker said was wrong, before we have judged whose fault that is."""
+
     status: int
     message: str = ""
     code: str | None = None
@@ -41,10 +43,10 @@ class WorkerError:
     def from_body(cls, status: int | None, body: bytes, retry_after: bytes | None = None) -> Self:
         body = body[:MAX_DECODED_BYTES]
         try:
-            complaint = cls.from_json(msgspec.json.decode(body), status)
+            error = cls.from_json(msgspec.json.decode(body), status)
         except (ValueError, RecursionError):
-            complaint = cls(status or 500, body.decode(errors="replace"))
-        return replace(complaint, retry_after=_seconds(retry_after)) if retry_after else complaint
+            error = cls(status or 500, body.decode(errors="replace"))
+        return replace(error, retry_after=_seconds(retry_after)) if retry_after else error
 
     @classmethod
     def from_field(cls, error: msgspec.Raw) -> Self | None:
@@ -73,7 +75,8 @@ class WorkerError:
             _name(param),
         )
 
-    def blame(self, worker: Worker) -> ApiError | WorkerFault:
+    def classify(self, worker: Worker) -> ApiError | WorkerFault:
+        """The client's mistake, which is passed on, or the worker's, which is retried."""
         # Cut once the addresses are gone, or half of one could be left.
         said = hide_addresses(self.message[: 2 * MAX_MESSAGE_CHARACTERS], worker)
         said = said[:MAX_MESSAGE_CHARACTERS].strip().encode(errors="replace").decode()
@@ -92,13 +95,13 @@ class WorkerError:
         detail = f"reported an error with status {self.status}"
         if self.status in _KEY_STATUSES:
             detail, said = f"refused this proxy's --worker-api-key with status {self.status}", ""
-        verdict = ApiError(
+        client_error = ApiError(
             self.status if cause is Cause.BUSY else 502,
             f"The {worker.role} worker {detail}" + (f": {said}" if said else "."),
             code=f"worker_{cause}",
             retry_after=self.retry_after or (1 if cause is Cause.BUSY else None),
         )
-        return WorkerFault(worker, cause, detail, verdict)
+        return WorkerFault(worker, cause, detail, client_error)
 
 
 def _name(value: object) -> str | None:

@@ -48,9 +48,8 @@ class Exchange:
         self.status = 0
         self.is_event_stream = False
         self.done = False
-        self.blame: Callable[[WorkerError, Worker], Exception] = (
-            WorkerError.blame
-        )  # For a bad status.
+        # Makes the exception for a bad status. An engine's adapter may know better.
+        self.classify: Callable[[WorkerError, Worker], Exception] = WorkerError.classify
         self._on_done: Callable[[], None] | None = None
         self._wire = wire
         self._reader: Callable[[bytes], None] | None = None
@@ -86,7 +85,7 @@ class Exchange:
             raise self._failure
         body = self._body if self._more is None else self._more.getvalue()
         if self.status != 200:
-            raise self.blame(
+            raise self.classify(
                 WorkerError.from_body(self.status, body, self.retry_after), self.worker
             )
         return body

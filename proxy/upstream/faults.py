@@ -28,7 +28,7 @@ class WorkerFault(Exception):
     """`detail` completes "The worker ...". It is ours: a worker's words may quote a prompt."""
 
     def __init__(
-        self, worker: Worker, cause: Cause, detail: str, verdict: ApiError | None = None
+        self, worker: Worker, cause: Cause, detail: str, client_error: ApiError | None = None
     ) -> None:
         super().__init__(f"{worker.role} worker {worker.id} {detail}")
         self.worker = worker
@@ -36,12 +36,12 @@ class WorkerFault(Exception):
         self.detail = detail
         self.worker_is_away = cause is Cause.UNREACHABLE  # As far as we can tell, it saw nothing.
         self.others_progress = False  # The worker has left only this request waiting.
-        self._verdict = verdict
+        self._client_error = client_error
 
     @property
-    def verdict(self) -> ApiError:
+    def client_error(self) -> ApiError:
         """What the client is told if this fault is the last word. It names no address."""
-        return self._verdict or ApiError(
+        return self._client_error or ApiError(
             _STATUSES.get(self.cause, 502),
             f"The {self.worker.role} worker {self.detail}.",
             code=f"worker_{self.cause}",

@@ -1,4 +1,4 @@
-"""A link to every worker in the view, and the sweep that enforces their deadlines."""
+"""A connection pool for every worker in the view, and the sweep that enforces their deadlines."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,13 +17,13 @@ from proxy.upstream.pool import ConnectionPool
 # Deadlines are this coarse. One sweep for everyone is far cheaper than a timer for each token.
 SWEEP_SECONDS = 0.25
 # Nobody will evict a worker that has left, so the answers that it still owes need a deadline.
-FAREWELL_SECONDS = 600.0
+DEPARTED_SECONDS = 600.0
 # An eviction is one observer's word. A worker's open requests go on while their tokens come this
 # close together, whatever was said of it.
 EVICTED_SILENCE_SECONDS = 2.0
-# Errands are courtesies to a worker, such as an abort. They must not pile up when it is stuck.
-ERRAND_SECONDS = 5.0
-MAX_ERRANDS = 10_000
+# Background tasks are courtesies to a worker, such as an abort. They must not pile up on it.
+BACKGROUND_SECONDS = 5.0
+MAX_BACKGROUND_TASKS = 10_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,58 +49,58 @@ class WorkerPools:
         self._peers_saw_progress = peers_saw_progress
         self._descriptors = descriptors or Descriptors()
         self._descriptors.close_idle = self._close_idle
-        self._links: dict[str, ConnectionPool] = {}
+        self._pools: dict[str, ConnectionPool] = {}
         self._departed: dict[
             ConnectionPool, float
         ] = {}  # When each may be forgotten, if it is idle.
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background_tasks: set[asyncio.Task[None]] = set()
 
     def __iter__(self) -> Iterator[ConnectionPool]:
-        """Those to workers that have left, too, while they may have something open."""
-        return iter((*self._links.values(), *self._departed))
+        """This includes the pools of workers that have left, while they may have something open."""
+        return iter((*self._pools.values(), *self._departed))
 
     @property
     def open_connections(self) -> int:
-        return sum(link.open_connections for link in self)
+        return sum(pool.open_connections for pool in self)
 
-    def is_present(self, link: ConnectionPool) -> bool:
-        return self._links.get(link.worker.id) is link
+    def is_present(self, pool: ConnectionPool) -> bool:
+        return self._pools.get(pool.worker.id) is pool
 
     def to(self, worker: Worker) -> ConnectionPool:
         try:
-            return self._links[worker.id]
+            return self._pools[worker.id]
         except KeyError:
             raise WorkerFault(worker, Cause.UNREACHABLE, "has left") from None
 
     def apply(self, update: Update) -> None:
         for worker_id, departure in update.departures.items():
-            if worker_id in self._links:
-                self._retire(self._links.pop(worker_id), departure)
+            if worker_id in self._pools:
+                self._retire(self._pools.pop(worker_id), departure)
             else:  # It had left, and has now been found dead as well.
                 for former in [each for each in self._departed if each.worker.id == worker_id]:
                     self._retire(former, departure)
         for worker in update.workers:
-            link = self._links.get(worker.id)
-            if link is not None and link.worker.url == worker.url:
-                link.worker = worker
+            pool = self._pools.get(worker.id)
+            if pool is not None and pool.worker.url == worker.url:
+                pool.worker = worker
                 continue
-            if link is not None:
-                self._retire(link, Departure.REPLACED)
-            self._links[worker.id] = ConnectionPool(
+            if pool is not None:
+                self._retire(pool, Departure.REPLACED)
+            self._pools[worker.id] = ConnectionPool(
                 worker,
                 api_key=self.settings.worker_api_key,
                 connect_timeout=self.settings.connect_timeout,
                 descriptors=self._descriptors,
             )
 
-    def run_errand(self, errand: Coroutine[None, None, None]) -> None:
+    def run_in_background(self, work: Coroutine[None, None, None]) -> None:
         """Do something that no client waits for. It may fail without a word."""
-        if len(self._errands) >= MAX_ERRANDS:
-            errand.close()
+        if len(self._background_tasks) >= MAX_BACKGROUND_TASKS:
+            work.close()
             return
-        task = asyncio.create_task(_briefly(errand))
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        task = asyncio.create_task(_briefly(work))
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
 
     async def run(self) -> NoReturn:
         while True:
@@ -110,42 +110,42 @@ class WorkerPools:
             if (now := monotonic()) - asleep < 4 * SWEEP_SECONDS:
                 self._sweep(now)
 
-    def _retire(self, link: ConnectionPool, departure: Departure) -> None:
+    def _retire(self, pool: ConnectionPool, departure: Departure) -> None:
         now = monotonic()
-        link.limit(now + FAREWELL_SECONDS)
-        link.evicted |= departure is Departure.EVICTED
-        _cut_if_evicted(link, now)
-        self._departed[link] = now + 2 * self.settings.connect_timeout  # It may be dialling.
+        pool.limit(now + DEPARTED_SECONDS)
+        pool.evicted |= departure is Departure.EVICTED
+        _cut_if_evicted(pool, now)
+        self._departed[pool] = now + 2 * self.settings.connect_timeout  # It may be dialling.
 
     def _sweep(self, now: float) -> None:
-        for link in self:
-            progress = link.progress
+        for pool in self:
+            progress = pool.progress
             if progress.made:
                 progress.made, progress.made_at = False, now
-                self._on_progress(link.worker.id)
-            if link.open_connections:
-                progress.made_at = max(progress.made_at, self._peers_saw_progress(link.worker.id))
-                link.enforce_deadlines(now)
+                self._on_progress(pool.worker.id)
+            if pool.open_connections:
+                progress.made_at = max(progress.made_at, self._peers_saw_progress(pool.worker.id))
+                pool.enforce_deadlines(now)
             else:
                 progress.awaited_since = inf
-        for link, until in list(self._departed.items()):
-            _cut_if_evicted(link, now)
-            if now > until and not link.open_connections:
-                del self._departed[link]
+        for pool, until in list(self._departed.items()):
+            _cut_if_evicted(pool, now)
+            if now > until and not pool.open_connections:
+                del self._departed[pool]
 
     def _close_idle(self) -> None:
-        for link in self:
-            link.drop_idle()
+        for pool in self:
+            pool.drop_idle()
 
 
-def _cut_if_evicted(link: ConnectionPool, now: float) -> None:
-    if link.evicted and not link.progress.is_recent(now, EVICTED_SILENCE_SECONDS):
-        link.evict()
+def _cut_if_evicted(pool: ConnectionPool, now: float) -> None:
+    if pool.evicted and not pool.progress.is_recent(now, EVICTED_SILENCE_SECONDS):
+        pool.evict()
 
 
-async def _briefly(errand: Coroutine[None, None, None]) -> None:
+async def _briefly(work: Coroutine[None, None, None]) -> None:
     try:
-        async with asyncio.timeout(ERRAND_SECONDS):
-            await errand
+        async with asyncio.timeout(BACKGROUND_SECONDS):
+            await work
     except (WorkerFault, ApiError, TimeoutError) as error:
         detach(error)

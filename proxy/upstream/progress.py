@@ -17,7 +17,7 @@ class Progress:
         self.made_at = -inf  # As this replica saw it, or any of its peers.
         self.awaited_since = inf  # Since when some request has been waiting for the worker.
 
-    def lull(self, now: float) -> float:
+    def stalled_for(self, now: float) -> float:
         """For how long the worker has had work to do, and has shown none."""
         return 0.0 if self.made else max(0.0, now - max(self.made_at, self.awaited_since))
 

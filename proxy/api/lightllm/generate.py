@@ -6,73 +6,72 @@ from functools import partial
 import msgspec
 
 from controlplane.capabilities import Engine
-from proxy.api.inference import InferenceRoutes, LaterOrder, Order
+from proxy.api.front_end import DeferredParse, ParsedRequest, Parser
 from proxy.api.lightllm.parameters import Parameters
-from proxy.api.lightllm.shapes import Stream, Style, Untouched, Variant, Whole
-from proxy.api.lightllm.workers import Pool
-from proxy.api.sglang import generate as sglang
+from proxy.api.lightllm.shapes import PassThroughWriter, StreamWriter, Style, Variant, WholeWriter
+from proxy.api.lightllm.workers import NATIVE_ENGINES, ModelWorkers
+from proxy.api.sglang.generate import parse_generate
 from proxy.budget import Account
-from proxy.engines.transcript import LightLlmTranscript
+from proxy.engines.lightllm import GenerateStreamTranscript
 from proxy.placement import Placer
+from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, TRUE, Fields, is_long, is_text, raw, read
-from proxy.request import COMPLETIONS
-
-ONLY_LIGHTLLM = frozenset({Engine.LIGHTLLM})
-
-# Some engines refuse a field that they do not know, so these go only where all of them do know it.
-_TELL_IDS = frozenset({Engine.LIGHTLLM, Engine.VLLM})
-_KNOW_DO_SAMPLE = _TELL_IDS | {Engine.SGLANG}  # A LightLLM server needs it; the others let it be.
-_STREAM_LOGPROBS = _TELL_IDS | {Engine.SGLANG}
-_COUNT_AS_THEY_GO = frozenset(Engine) - {Engine.OPENAI}
 
 
-class Generation:
+class GenerateRoutes:
     def __init__(self, placer: Placer, variant: Variant) -> None:
         self._placer = placer
         self._variant = variant
-        self.routes: InferenceRoutes = {
+        self.routes: dict[tuple[str, str], Parser] = {
             ("POST", "/"): self._by_stream_field,
             ("POST", "/generate"): self._ours_or_sglangs,
-            ("POST", "/generate_stream"): lambda body: partial(self._order, body, stream=True),
+            ("POST", "/generate_stream"): lambda body: partial(self._parse, body, stream=True),
             ("POST", "/get_score"): partial(_forwarded, b"/get_score", stream=False),
         }
 
-    def _by_stream_field(self, body: Fields) -> LaterOrder:
-        return partial(self._order, body, stream=bool(read(body, "stream", bool)))
+    def _by_stream_field(self, body: Fields) -> DeferredParse:
+        return partial(self._parse, body, stream=bool(read(body, "stream", bool)))
 
-    def _ours_or_sglangs(self, body: Fields) -> Order | LaterOrder:
+    def _ours_or_sglangs(self, body: Fields) -> ParsedRequest | DeferredParse:
         return (
-            partial(self._order, body, stream=False) if "inputs" in body else sglang.generate(body)
+            partial(self._parse, body, stream=False) if "inputs" in body else parse_generate(body)
         )
 
-    async def _order(self, body: Fields, account: Account, *, stream: bool) -> Order:
+    async def _parse(self, body: Fields, account: Account, *, stream: bool) -> ParsedRequest:
         if body.get("inputs", NULL) == NULL:
             raise bad_field("inputs", "is required")
-        parameters, pool = Parameters(body), Pool.of(self._placer, read(body, "model", str))
+        parameters, workers = (
+            Parameters(body),
+            ModelWorkers.of(self._placer, read(body, "model", str)),
+        )
         if stream and parameters.samples > 1:
             raise bad_field("best_of", "must be 1 in a stream")
-        if parameters.demands and pool.servers:
+        if parameters.demands and workers.servers:
             path = b"/generate_stream" if stream else b"/generate"
             return _forwarded(path, body | {"parameters": raw(parameters.fields)}, stream=stream)
-        return await self._translated(body, parameters, pool, account, stream=stream)
+        return await self._translated(body, parameters, workers, account, stream=stream)
 
     async def _translated(
-        self, body: Fields, parameters: Parameters, pool: Pool, account: Account, *, stream: bool
-    ) -> Order:
-        engines = _able_engines(parameters, pool)
+        self,
+        body: Fields,
+        parameters: Parameters,
+        workers: ModelWorkers,
+        account: Account,
+        *,
+        stream: bool,
+    ) -> ParsedRequest:
+        engines = _able_engines(parameters, workers)
         if not is_long(body, "inputs"):  # A long one is left for the engine to judge.
             read(body, "inputs", str | list[int])
         common: Fields = {"prompt": body["inputs"], "stream": raw(stream)}
-        limit, context = parameters.max_new_tokens, pool.max_model_len or math.inf
-        may_not_fit = (limit or 0) + len(body["inputs"]) >= context  # No token is under a byte.
-        ids = await pool.tokenize(common, account) if may_not_fit or pool.servers else None
-        only_bridges = engines == ONLY_LIGHTLLM and not pool.servers
-        if limit and limit + len(ids or ()) >= context and not only_bridges:
-            limit = (
-                None  # LightLLM cuts a limit to fit, as the bridge does. Others would refuse it.
-            )
-        if ids and pool.servers:  # Their completions would add no special tokens to a text.
+        limit, max_len = parameters.max_new_tokens, workers.max_model_len or math.inf
+        may_not_fit = (limit or 0) + len(body["inputs"]) >= max_len  # No token is under a byte.
+        ids = await workers.tokenize(common, account) if may_not_fit or workers.servers else None
+        clips = all(engine.can.clip_max_tokens for engine in engines) and not workers.servers
+        if limit and limit + len(ids or ()) >= max_len and not clips:
+            limit = None  # LightLLM would cut it to fit, and these workers would refuse it.
+        if ids and workers.servers:  # Their completions would add no special tokens to a text.
             common["prompt"] = raw(ids)
 
         echoed = parameters.wants("return_full_text") and is_text(body["inputs"])
@@ -83,37 +82,37 @@ class Generation:
             details=parameters.wants("return_details", "details"),
             prefix=msgspec.json.decode(body["inputs"]) if echoed else "",
             prompt_tokens=len(ids or ()),
-            tokenizer=pool.model.tokenizer,
+            tokenizer=workers.model.tokenizer,
         )
         common |= {"max_tokens": raw(limit)} | _extras(parameters, style, engines, stream=stream)
-        return Order(
+        return ParsedRequest(
             COMPLETIONS,
             read(body, "model", str),
             [common | parameters.completion(sample) for sample in range(parameters.samples)],
             stream,
             limit,
-            presenter=Stream(style) if stream else Whole(style),
-            engines=engines if pool.workers else None,
-            copied_bytes=len(common["prompt"]) if ids and pool.servers else 0,
+            writer=StreamWriter(style) if stream else WholeWriter(style),
+            engines=engines if workers.all else None,
+            copied_bytes=len(common["prompt"]) if ids and workers.servers else 0,
         )
 
 
-def _forwarded(path: bytes, body: Fields, *, stream: bool) -> Order:
-    return Order(
+def _forwarded(path: bytes, body: Fields, *, stream: bool) -> ParsedRequest:
+    return ParsedRequest(
         path,
         read(body, "model", str),
         [body],
         stream,
-        transcript_type=LightLlmTranscript,
-        presenter=Untouched(),
-        engines=ONLY_LIGHTLLM,
+        transcript_type=GenerateStreamTranscript,
+        writer=PassThroughWriter(),
+        engines=NATIVE_ENGINES,
         aggregated_only=True,
         copied_bytes=len(body.get("parameters", b"")),
     )
 
 
-def _able_engines(parameters: Parameters, pool: Pool) -> frozenset[Engine]:
-    engines = pool.engines
+def _able_engines(parameters: Parameters, workers: ModelWorkers) -> frozenset[Engine]:
+    engines = workers.engines
     for name, able in parameters.demands.items():
         if not (engines := engines & frozenset(able)):
             complaint = "cannot be carried over to this model's workers: it needs an aggregated"
@@ -124,16 +123,21 @@ def _able_engines(parameters: Parameters, pool: Pool) -> frozenset[Engine]:
 def _extras(
     parameters: Parameters, style: Style, engines: frozenset[Engine], *, stream: bool
 ) -> Fields:
-    """The fields that ask for what LightLLM's answers tell beyond their text."""
+    """The fields that ask for what LightLLM's answers tell beyond their text.
+
+    Some engines refuse a field that they do not know, so each goes only where all of them know it.
+    """
+    able = [engine.can for engine in engines]
+    known = frozenset.intersection(*(can.extra_fields for can in able))
     ranks_samples = style.variant is not Variant.NATIVE and parameters.samples > 1
     extras: Fields = {}
-    if style.details or ranks_samples or (stream and engines <= _STREAM_LOGPROBS):
+    if style.details or ranks_samples or (stream and all(can.stream_logprobs for can in able)):
         extras["logprobs"] = raw(1)
-    if (style.details or stream) and engines <= _TELL_IDS:
+    if (style.details or stream) and "return_token_ids" in known:
         extras["return_token_ids"] = TRUE
-    if Engine.LIGHTLLM in engines and engines <= _KNOW_DO_SAMPLE:
+    if "do_sample" in known and any(can.need_do_sample for can in able):
         extras["do_sample"] = raw(parameters.samples_randomly)
     if stream:
-        running = {"continuous_usage_stats": True} if engines <= _COUNT_AS_THEY_GO else {}
+        running = {"continuous_usage_stats": True} if all(can.stream_usage for can in able) else {}
         extras["stream_options"] = raw({"include_usage": True} | running)
     return extras

@@ -15,10 +15,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.capabilities import Engine
 from controlplane.workers import State, Worker
 from proxy.api.lightllm.parameters import Parameters
-from proxy.api.lightllm.workers import Pool
+from proxy.api.lightllm.workers import NATIVE_ENGINES, ModelWorkers
 from proxy.budget import Account
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError, bad_field
@@ -94,8 +93,8 @@ class LightLlmInfo:
         return JSONResponse({"message": "Ok"})
 
     async def _model_name(self, request: Request) -> Response:
-        pool = Pool.of(self._placer, request.query_params.get("model"))
-        return JSONResponse({"model_name": pool.model.name})
+        workers = ModelWorkers.of(self._placer, request.query_params.get("model"))
+        return JSONResponse({"model_name": workers.model.name})
 
     async def _tokens(self, request: Request) -> Response:
         account, text = request.state.account, await request.body()
@@ -103,17 +102,20 @@ class LightLlmInfo:
         body = await account.in_thread(parse) if len(text) > SMALL_BYTES else parse()
         if not is_text(body.get("text", NULL)):
             raise bad_field("text", "is required, and must be a string")
-        pool, parameters = Pool.of(self._placer, read(body, "model", str)), Parameters(body)
+        workers, parameters = (
+            ModelWorkers.of(self._placer, read(body, "model", str)),
+            Parameters(body),
+        )
         body["parameters"] = raw(parameters.fields)
         if "multimodal_params" in parameters.demands:
-            if not pool.servers:
+            if not workers.servers:
                 raise bad_field("multimodal_params", "needs an aggregated LightLLM server")
-            return await self._ask_to_count(pool.servers, body, account)
+            return await self._ask_to_count(workers.servers, body, account)
         special = "add_special_tokens" not in parameters.demands
         prompt = {"prompt": body["text"], "add_special_tokens": raw(special)}
-        ids = await pool.tokenize(prompt, account)
+        ids = await workers.tokenize(prompt, account)
         if ids is None:
-            return await self._ask_to_count(pool.lightllm, body, account)
+            return await self._ask_to_count(workers.native, body, account)
         return JSONResponse({"ntokens": len(ids)})
 
     async def _ask_to_count(
@@ -146,7 +148,7 @@ class LightLlmInfo:
     async def _loads(self) -> list[Load]:
         workers = [w for w in self._placer.workers.values() if w.state is State.SERVING]
         loads = self._booked_loads(workers)
-        asked = [w for w in workers if w.engine is Engine.LIGHTLLM][:MAX_WORKERS_ASKED_FOR_LOAD]
+        asked = [w for w in workers if w.engine in NATIVE_ENGINES][:MAX_WORKERS_ASKED_FOR_LOAD]
         reported = await asyncio.gather(*map(self._reported_load, asked))
         loads |= {worker.id: load for worker, load in zip(asked, reported, strict=True) if load}
         return [load for by_rank in loads.values() for load in by_rank]

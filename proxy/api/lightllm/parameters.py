@@ -26,15 +26,13 @@ _TRANSLATED = frozenset(
     | {"stop_sequences", "stop", "guided_json", "return_details", "details", "return_full_text"}
     | {*_SAME_NAME}
 )
-# Those that only some completions have: by which name, and on which engines. LightLLM here means
-# the bridge, for a whole server's completions have none of them.
+# Those that only some completions have: by which name, and on which engines.
 _RARE: dict[str, tuple[str, frozenset[Engine]]] = {
     "min_new_tokens": ("min_tokens", _ALL),
     "skip_special_tokens": ("skip_special_tokens", _ALL),
-    "add_special_tokens": ("add_special_tokens", _ALL - {Engine.SGLANG, Engine.OPENAI}),
-    "allowed_token_ids": ("allowed_token_ids", frozenset({Engine.LIGHTLLM, Engine.VLLM})),
-    "regular_constraint": ("regular_constraint", frozenset({Engine.LIGHTLLM})),
-    "guided_grammar": ("guided_grammar", frozenset({Engine.LIGHTLLM})),
+} | {
+    name: (name, frozenset(engine for engine in Engine if name in engine.can.extra_fields))
+    for name in ("add_special_tokens", "allowed_token_ids", "regular_constraint", "guided_grammar")
 }
 # The values that ask for nothing, where that is not simply zero, false or empty.
 _NEUTRAL: dict[str, object] = {

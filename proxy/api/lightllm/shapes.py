@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import msgspec
 
-from proxy.api.inference import Presenter
+from proxy.api.front_end import ResponseWriter
 from proxy.engines.transcript import Transcript
 from proxy.prompts import ChatTokenizer
 from proxy.protocol.chunks import Json
@@ -102,7 +102,7 @@ class _Sample:
         return tokens
 
 
-class Whole(Presenter):
+class WholeWriter(ResponseWriter):
     rewrites_answers = True
 
     def __init__(self, style: Style) -> None:
@@ -142,7 +142,7 @@ class Whole(Presenter):
         return {"generated_text": best.text, "details": details}
 
 
-class Stream(Presenter):
+class StreamWriter(ResponseWriter):
     """The last event waits for the end of the stream, since the exact counts come after it."""
 
     rewrites_events = True
@@ -157,12 +157,7 @@ class Stream(Presenter):
         self._prompt_tokens = style.prompt_tokens
         self._last: _Choice | None = None
 
-    @staticmethod
-    def frame(data: bytes) -> bytes:
-        """With no space, which some of LightLLM's clients count on."""
-        return b"data:%b\n\n" % data
-
-    def event(self, sequence: int, data: bytes) -> bytes:
+    def event(self, index: int, data: bytes) -> bytes:
         chunk = _decode(data)
         choice, usage = (chunk.choices or [_Choice()])[0], chunk.usage or _Usage()
         self._count = usage.completion_tokens or self._count + choice.token_count
@@ -171,7 +166,7 @@ class Stream(Presenter):
             self._text += _escaped(choice.text or "")
         if choice.finish_reason:
             self._last = choice
-        return encode(self._event(choice)) if choice.token_count and not self._last else b""
+        return _frame(encode(self._event(choice))) if choice.token_count and not self._last else b""
 
     def held_bytes(self) -> int:
         return len(self._text)
@@ -183,12 +178,12 @@ class Stream(Presenter):
             event["generated_text"] = msgspec.Raw(b'"' + self._text + b'"')
             if self._style.details:
                 event["details"] = _details(self._count, last.finish_reason, self._prompt_tokens)
-        return self.frame(encode(event))
+        return _frame(encode(event))
 
     def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
         if self._style.variant is Variant.NATIVE:
-            return self.frame(error.body)
-        return self.frame(encode({"error": error.message, "error_type": "generation"}))
+            return _frame(error.body)
+        return _frame(encode({"error": error.message, "error_type": "generation"}))
 
     def _event(self, choice: _Choice) -> Json:
         text = choice.text or ""
@@ -203,18 +198,25 @@ class Stream(Presenter):
         }
 
 
-class Untouched(Presenter):
+class PassThroughWriter(ResponseWriter):
     """For what a LightLLM server answers on its own routes, whose streams have no `[DONE]`."""
 
     reads_comments = False
-    frame = staticmethod(Stream.frame)
 
     def ending(self) -> bytes:
         return b""
 
+    def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
+        return _frame(error.body)
+
+
+def _frame(data: bytes) -> bytes:
+    """With no space, which some of LightLLM's clients count on."""
+    return b"data:%b\n\n" % data
+
 
 def _escaped(text: str) -> bytes:
-    """As it stands between the quotes in JSON, which may take a quarter of a `str`'s memory."""
+    """The text as JSON has it between the quotes. A `str` can take four times the memory."""
     return encode(text)[1:-1]
 
 

@@ -6,45 +6,47 @@ from typing import Self
 from controlplane.capabilities import Engine
 from controlplane.workers import Role, State, Worker
 from proxy.budget import Account
-from proxy.lifecycle.refusals import api_error
+from proxy.lifecycle.dispatcher import client_error_for
 from proxy.placement import Model, Placer
 from proxy.prompts import Untokenizable
 from proxy.protocol.errors import NoRoom, detach
 from proxy.protocol.fields import Fields
 from proxy.routing.errors import Refusal
 
+NATIVE_ENGINES = Engine.which(lambda can: can.native_api == "lightllm")
+
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class ModelWorkers:
     model: Model
-    workers: list[Worker]  # In service.
+    all: list[Worker]  # Those in service.
 
     @classmethod
     def of(cls, placer: Placer, name: str | None) -> Self:
         try:
             model = placer.resolve(name)
         except Refusal as refusal:
-            raise api_error(refusal) from None
+            raise client_error_for(refusal) from None
         serving = (worker for worker in placer.workers.values() if worker.state is State.SERVING)
         return cls(model, [worker for worker in serving if worker.model in ("", model.name)])
 
     @property
     def engines(self) -> frozenset[Engine]:
         """Any at all if there is no worker, so that it is placement that refuses the request."""
-        return frozenset(worker.engine for worker in self.workers) or frozenset(Engine)
+        return frozenset(worker.engine for worker in self.all) or frozenset(Engine)
 
     @property
-    def lightllm(self) -> list[Worker]:
-        return [worker for worker in self.workers if worker.engine is Engine.LIGHTLLM]
+    def native(self) -> list[Worker]:
+        return [worker for worker in self.all if worker.engine in NATIVE_ENGINES]
 
     @property
     def servers(self) -> list[Worker]:
-        """Whole LightLLM servers, which have its own routes. The others are bridges."""
-        return [worker for worker in self.lightllm if worker.role is Role.AGGREGATED]
+        """WholeWriter LightLLM servers, which have its own routes. The others are bridges."""
+        return [worker for worker in self.native if worker.role is Role.AGGREGATED]
 
     @property
     def max_model_len(self) -> int | None:
-        return min(filter(None, (worker.max_model_len for worker in self.workers)), default=None)
+        return min(filter(None, (worker.max_model_len for worker in self.all)), default=None)
 
     async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:
         """None if that cannot be done here, for want of a tokenizer or of memory."""

@@ -1,12 +1,13 @@
-"""SGLang's own routes for inference."""
+"""Parses SGLang's own routes for inference."""
 
 from msgspec import Raw
 
 from controlplane.capabilities import Engine
-from proxy.api.inference import Order, Presenter, check_fan_out
-from proxy.api.openai import BATCH, batch, items, passed_on
-from proxy.engines.transcript import NativeTranscript
+from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
+from proxy.api.openai.completions import BATCH, batch, items, passed_on
+from proxy.engines.sglang import GENERATE, GenerateTranscript
 from proxy.placement import Placer
+from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import ApiError, bad_field
 from proxy.protocol.fields import (
     NULL,
@@ -19,14 +20,14 @@ from proxy.protocol.fields import (
     read,
     without,
 )
-from proxy.request import COMPLETIONS, GENERATE
+from proxy.protocol.sse import frame
 
-ONLY_SGLANG = frozenset({Engine.SGLANG})
+NATIVE_ENGINES = Engine.which(lambda can: can.native_api == "sglang")
 
 _PROMPTS = ("text", "input_ids", "input_embeds")
 
 
-def generate(fields: Fields) -> Order:
+def parse_generate(fields: Fields) -> ParsedRequest:
     prompt = next((name for name in _PROMPTS if fields.get(name, NULL) != NULL), None)
     if prompt is None:
         raise ApiError(400, "One of `text`, `input_ids` and `input_embeds` is required.")
@@ -40,38 +41,40 @@ def generate(fields: Fields) -> Order:
     sequences = [
         s for one, count in zip(prompts, counts, strict=True) for s in _samples(one, count)
     ]
-    return Order(
+    return ParsedRequest(
         GENERATE,
         read(fields, "model", str),
         sequences,
         bool(read(fields, "stream", bool)),
         read(_sampling(sequences[0]), "max_new_tokens", int),
-        transcript_type=NativeTranscript,
-        presenter=_Batch() if is_batch or len(sequences) > 1 else Presenter(),
-        engines=ONLY_SGLANG,
+        transcript_type=GenerateTranscript,
+        writer=_BatchWriter() if is_batch or len(sequences) > 1 else ResponseWriter(),
+        engines=NATIVE_ENGINES,
         copied_bytes=copied,
     )
 
 
-def health_generate(placer: Placer, query: Fields) -> Order:
-    """One token by the ordinary path, which unlike a worker's own check proves the KV link too."""
+def health_generate(placer: Placer, query: Fields) -> ParsedRequest:
+    """One token by the ordinary path, which unlike a worker's own check proves the KV pool too."""
     model = read(query, "model", str) or placer.some_ready_model()
     fields = {"model": raw(model), "prompt": raw("Hi"), "max_tokens": raw(1)}
-    return Order(COMPLETIONS, model, [fields if model else without(fields, "model")], False, 1)
+    return ParsedRequest(
+        COMPLETIONS, model, [fields if model else without(fields, "model")], False, 1
+    )
 
 
-def rerank(fields: Fields) -> Order:
+def parse_rerank(fields: Fields) -> ParsedRequest:
     return passed_on(b"/v1/rerank", fields, streams=False)
 
 
-class _Batch(Presenter):
+class _BatchWriter(ResponseWriter):
     rewrites_answers = rewrites_events = True
 
     def whole(self, bodies: list[bytes]) -> bytes:
         return b"[%b]" % b",".join(bodies)
 
-    def event(self, sequence: int, data: bytes) -> bytes:
-        return encode(decode_fields(data) | {"index": raw(sequence)})
+    def event(self, index: int, data: bytes) -> bytes:
+        return frame(encode(decode_fields(data) | {"index": raw(index)}))
 
 
 def _split(fields: Fields, prompt: str) -> list[Fields]:

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.capabilities import Engine
 from controlplane.workers import State, Worker
+from proxy.api.sglang.generate import NATIVE_ENGINES
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError
 from proxy.upstream.addresses import hide_addresses
@@ -79,7 +79,7 @@ class SglangInfo:
         return JSONResponse({"flushed": flushed, "failed": failed}, 502 if failed else 200)
 
     def _workers(self) -> list[Worker]:
-        return [w for w in self._placer.workers.values() if w.engine is Engine.SGLANG]
+        return [w for w in self._placer.workers.values() if w.engine in NATIVE_ENGINES]
 
 
 def _public_part(value: Any, worker: Worker) -> Any:

@@ -1,5 +1,18 @@
 """Continues a broken stream on another worker, so that the client sees one stream.
 
-The continuation is always a completion of the prompt's token ids plus the output so far. Every
-engine takes that, so there is one mechanism; for a chat, its chunks are translated back.
+While a stream runs, its transcript keeps the text, and the token ids if the engine tells them. When
+the stream breaks:
+
+1. `safety` decides whether it can be continued at all. A grammar's or a parser's state dies with
+   the worker, and an error is better than a wrong answer.
+2. `output` works out the token ids of what the client has. They come from the engine, or else from
+   tokenizing the text.
+3. `continuation` makes a completion whose prompt is the original prompt plus that output, with the
+   token limit reduced to match. Every engine takes that, so there is one mechanism for all. It is
+   placed like any other try, and keeps the request's place in the queue.
+4. `translation` makes the new worker's chunks look like the old one's: the same id, a chat's shape,
+   and the counts of the whole answer. `stops` matches the stop strings, since the new worker cannot
+   see one that began before the break.
+
+A `Resumption` holds these steps together, for as many breaks as the stream has.
 """

@@ -3,11 +3,12 @@
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.engines import CONTRACTS
+from proxy.engines import ANY_DIALECT
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume
+from proxy.protocol.chunks import CHAT
 from proxy.protocol.fields import NULL, Fields, encode, given, is_text, raw, read, without
-from proxy.request import CHAT, Job
+from proxy.request import Sequence
 
 # These have done their work once the answer has begun, and some engines refuse strangers.
 # Any other field goes along, since dropping one that we do not know might change the text.
@@ -20,30 +21,28 @@ _SPENT_FIELDS = (
     "max_completion_tokens",
     "messages",
     "parallel_tool_calls",
-    "prompt_logprobs",
-    "prompt_token_ids",
-    "prompt_token_ids_b64",
     "reasoning_effort",
     "response_format",
     "tool_choice",
     "tools",
     "top_logprobs",
+    *ANY_DIALECT.prompt,
 )
 
 
-def token_limit(job: Job, worker: Worker) -> int | None:
+def token_limit(sequence: Sequence, worker: Worker) -> int | None:
     """How many tokens the whole answer may have."""
-    if job.path == CHAT or "max_tokens" in job.fields:  # An explicit null is no limit.
-        return job.ask.max_tokens
-    return CONTRACTS[worker.engine].default_max_tokens
+    if sequence.path == CHAT or "max_tokens" in sequence.fields:  # An explicit null is no limit.
+        return sequence.routing.max_tokens
+    return worker.engine.can.default_max_tokens
 
 
-def continuation_fields(job: Job, output: Output, worker: Worker) -> Fields:
-    """`job` is the client's own, and `worker` the one that failed."""
-    contract, context_ids = CONTRACTS[worker.engine], output.context_ids
-    prompt = NULL if job.path == CHAT else job.fields.get("prompt", NULL)
-    fields = without(job.fields, *_SPENT_FIELDS)
-    if is_text(prompt) and (context_ids is None or not contract.takes_token_ids):
+def continuation_fields(sequence: Sequence, output: Output, worker: Worker) -> Fields:
+    """`sequence` is the client's own, and `worker` the one that failed."""
+    context_ids = output.context_ids
+    prompt = NULL if sequence.path == CHAT else sequence.fields.get("prompt", NULL)
+    fields = without(sequence.fields, *_SPENT_FIELDS)
+    if is_text(prompt) and (context_ids is None or not worker.engine.can.take_token_ids):
         fields["prompt"] = Raw(b"".join((memoryview(prompt)[:-1], encode(output.text)[1:])))
     elif context_ids is not None:
         # Stop strings are ours to match, and so the worker's text keeps up with its ids.
@@ -52,16 +51,16 @@ def continuation_fields(job: Job, output: Output, worker: Worker) -> Fields:
     else:
         raise CannotResume("its token ids are not known; see the proxy's --tokenizer")
 
-    if (limit := token_limit(job, worker)) is not None:
+    if (limit := token_limit(sequence, worker)) is not None:
         fields["max_tokens"] = raw(limit - output.tokens)
-    elif job.path == CHAT:  # It may fill the context, which a completion does only if told to.
+    elif sequence.path == CHAT:  # It may fill the context, which a completion does only if told to.
         fields["max_tokens"] = NULL
         if worker.max_model_len and context_ids:  # Some releases keep the last position free.
             fields["max_tokens"] = raw(max(1, worker.max_model_len - len(context_ids) - 1))
     if minimum := read(fields, "min_tokens", int):
         fields["min_tokens"] = raw(max(0, minimum - output.tokens))
-    if job.path == CHAT:
+    if sequence.path == CHAT:
         fields.pop("logprobs", None)
-        if given(job.fields, "logprobs"):
-            fields["logprobs"] = raw(read(job.fields, "top_logprobs", int) or 0)
+        if given(sequence.fields, "logprobs"):
+            fields["logprobs"] = raw(read(sequence.fields, "top_logprobs", int) or 0)
     return fields

@@ -28,14 +28,16 @@ class Output:
             return None
         return self._prompt_ids.tolist() + self._ids
 
-    def add(self, transcript: OpenAiTranscript, *, text_may_lag: bool) -> str:
+    def add(
+        self, transcript: OpenAiTranscript, *, finished: bool, text_may_lag: bool = False
+    ) -> str:
         """Add an attempt's output. Returns the text that its worker made but never sent."""
         pieces = transcript.pieces
         text, unsent = "".join(pieces), ""
         ids: list[int] | None
         if not transcript.token_ids:
             ids = self._tokenize(pieces)
-        elif transcript.finished:
+        elif finished:
             ids = transcript.token_ids.tolist()
         elif text_may_lag:
             ids, unsent = self._catch_up(transcript.token_ids.tolist(), text)

@@ -2,29 +2,18 @@
 
 import msgspec
 
+from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript, Transcript
+from proxy.lifecycle.attempt import Attempt
+from proxy.lifecycle.states import FINISHED
 from proxy.prompts.tokenizer import MAX_TOKENIZED_BYTES
+from proxy.protocol.chunks import CHAT
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import NULL, Fields, given, is_list, is_text, read
-from proxy.request import CHAT, Job
 
 # A grammar's or a parser's state dies with the worker, and a new one would start in mid-answer.
-_STRUCTURED_OUTPUT = (
-    "response_format",
-    "structured_outputs",
-    "structural_tag",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "grammar",
-    "regular_constraint",
-)
-_OBSTACLES = {
-    **dict.fromkeys(_STRUCTURED_OUTPUT, "its output is structured"),
+_BLOCKING_FIELDS = {
+    **dict.fromkeys(("response_format", *ANY_DIALECT.grammar), "its output is structured"),
     **dict.fromkeys(("tools", "functions"), "tool calls are being parsed"),
     "echo": "it echoes the prompt",
     "prompt_embeds": "its prompt is not made of tokens",
@@ -43,34 +32,35 @@ class _Part(msgspec.Struct, gc=False):
     type: str = ""
 
 
-def can_move(job: Job, transcript: Transcript, *, has_prompt_ids: bool) -> bool:
+def can_move(attempt: Attempt, transcript: Transcript, *, has_prompt_ids: bool) -> bool:
     """Whether a stream that broke now could go on elsewhere. It mirrors what `Resumption` needs."""
-    if not job.resumes_left or not isinstance(transcript, OpenAiTranscript):
+    sequence = attempt.sequence
+    if not sequence.resumes_left or not isinstance(transcript, OpenAiTranscript):
         return False
-    if transcript.finished:
+    if attempt.state >= FINISHED:
         return True
-    if obstacle(job.fields, transcript):
+    if why_not_resumable(sequence.fields, transcript):
         return False
-    tokenizer = job.model.tokenizer
+    tokenizer = sequence.request.model.tokenizer
     if transcript.token_ids:  # Such an engine has told the prompt's too.
-        needs_tokenizer = given(job.fields, "stop")
+        needs_tokenizer = given(sequence.fields, "stop")
     else:
-        needs_tokenizer = job.path == CHAT or not is_text(job.fields.get("prompt", NULL))
-    if not needs_tokenizer or job.model.tokenizer_is_loading:
+        needs_tokenizer = sequence.path == CHAT or not is_text(sequence.fields.get("prompt", NULL))
+    if not needs_tokenizer or sequence.request.model.tokenizer_is_loading:
         return True
     if tokenizer is None:
         return False
-    return has_prompt_ids or bool(transcript.token_ids) or tokenizer.can_encode(job.fields)
+    return has_prompt_ids or bool(transcript.token_ids) or tokenizer.can_encode(sequence.fields)
 
 
-def obstacle(fields: Fields, transcript: Transcript) -> str | None:
+def why_not_resumable(fields: Fields, transcript: Transcript) -> str | None:
     """Why a stream cannot be continued. This reads the whole chat, so do not ask it lightly."""
-    for name in _OBSTACLES.keys() & fields.keys():
+    for name in _BLOCKING_FIELDS.keys() & fields.keys():
         if given(fields, name) and not _switched_off(fields, name):
-            return _OBSTACLES[name]
+            return _BLOCKING_FIELDS[name]
     if "messages" in fields and not _is_all_text(fields["messages"]):
         return "token ids cannot carry its images or audio"
-    return transcript.hindrance
+    return transcript.resume_blocker
 
 
 def _is_all_text(messages: msgspec.Raw) -> bool:

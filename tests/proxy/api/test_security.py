@@ -69,7 +69,7 @@ def test_no_secret_or_prompt_reaches_the_log_or_etcd(guarded):
 def test_a_workers_refusal_loses_its_addresses():
     worker = Worker(id="w", url="http://gpu-7:8001", role=Role.DECODE)
     message = "gpu-7:8001 cannot pull from tcp://10.0.0.5:5555 or [fd00::5]:5555, 3.5 > 2.0"
-    error = WorkerError(400, message).blame(worker)
+    error = WorkerError(400, message).classify(worker)
     assert error.message == "<worker> cannot pull from tcp://<worker> or <worker>, 3.5 > 2.0"
 
 

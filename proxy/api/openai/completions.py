@@ -1,54 +1,43 @@
-"""OpenAI's routes for inference."""
+"""Parses OpenAI's completions, chats and embeddings."""
 
 import re
 
 import msgspec
 from msgspec import Raw
 
-from proxy.api.inference import MAX_SEQUENCES, Order, Presenter, check_fan_out
-from proxy.api.merging import Merger
-from proxy.engines.transcript import BeamTranscript, Transcript
+from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
+from proxy.api.openai.merging import MergingWriter
+from proxy.engines.transcript import BeamTranscript
 from proxy.protocol import outline
-from proxy.protocol.errors import ApiError, bad_field
+from proxy.protocol.chunks import CHAT, COMPLETIONS
+from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import SMALL_BYTES, Fields, given, raw, read, without
-from proxy.relay.responses import ResponsesTranscript, failure_events
-from proxy.request import CHAT, COMPLETIONS
 
 # A list of strings or of lists, told from a list of token ids without reading it all.
 BATCH = re.compile(rb'\[\s*["\[\]]')
 
-_STATEFUL = ("previous_response_id", "conversation", "background")
 _SEVERAL = frozenset({"n", "best_of", "use_beam_search"})  # Fields that ask for several sequences.
 
 
-def completions(fields: Fields) -> Order:
+def parse_completion(fields: Fields) -> ParsedRequest:
     if "prompt" not in fields and "prompt_embeds" not in fields:
         raise bad_field("prompt", "is required")
     if "prompt_embeds" in fields and BATCH.match(fields["prompt_embeds"]):
         return passed_on(COMPLETIONS, fields)
     if "prompt" in fields and BATCH.match(fields["prompt"]):
         prompts = batch(fields, "prompt")
-        return _generation(COMPLETIONS, fields, [fields | {"prompt": p} for p in prompts])
-    return _generation(COMPLETIONS, fields, [fields])
+        return _split(COMPLETIONS, fields, [fields | {"prompt": p} for p in prompts])
+    return _split(COMPLETIONS, fields, [fields])
 
 
-def chat(fields: Fields) -> Order:
+def parse_chat(fields: Fields) -> ParsedRequest:
     if "messages" not in fields:
         raise bad_field("messages", "is required")
-    return _generation(CHAT, fields, [fields])
+    return _split(CHAT, fields, [fields])
 
 
-def embeddings(fields: Fields) -> Order:
+def parse_embeddings(fields: Fields) -> ParsedRequest:
     return passed_on(b"/v1/embeddings", fields, streams=False)
-
-
-def responses(fields: Fields) -> Order:
-    for name in _STATEFUL:
-        if given(fields, name):
-            raise bad_field(name, "needs stored responses, and the next request may go elsewhere")
-    order = passed_on(b"/v1/responses", fields)
-    order.presenter, order.transcript_type = _Responses(), ResponsesTranscript
-    return order
 
 
 def batch(fields: Fields, name: str) -> list[Raw]:
@@ -66,9 +55,9 @@ def items(column: Raw) -> list[Raw]:
     return msgspec.json.decode(column, type=list[Raw])
 
 
-def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> Order:
+def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> ParsedRequest:
     """A route that has no hand-off, and so needs an aggregated worker."""
-    return Order(
+    return ParsedRequest(
         path,
         read(fields, "model", str),
         [fields],
@@ -78,31 +67,23 @@ def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> Order:
     )
 
 
-class _Responses(Presenter):
-    def ending(self) -> bytes:
-        return b""
-
-    def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
-        return failure_events(error, transcript)
-
-
-def _generation(path: bytes, fields: Fields, prompts: list[Fields]) -> Order:
-    """No engine is safe with several sequences in one hand-off, so each goes on its own."""
+def _split(path: bytes, fields: Fields, prompts: list[Fields]) -> ParsedRequest:
+    """Make a sequence of each sample. No engine is safe with several in one hand-off."""
     stream = bool(read(fields, "stream", bool))
     limit = read(fields, "max_completion_tokens", int) if path == CHAT else None
     max_tokens = limit or read(fields, "max_tokens", int)
     model = read(fields, "model", str)
     if len(prompts) == 1 and _SEVERAL.isdisjoint(fields):
-        return Order(path, model, prompts, stream, max_tokens)
+        return ParsedRequest(path, model, prompts, stream, max_tokens)
     samples = 1 if (n := read(fields, "n", int)) is None else n
     if given(fields, "use_beam_search") or (read(fields, "best_of", int) or 0) > samples:
         return passed_on(path, fields)  # These compare sequences with each other.
-    order = Order(path, model, prompts, stream, max_tokens)
+    parsed = ParsedRequest(path, model, prompts, stream, max_tokens)
     if samples != 1 or len(prompts) > 1:
         check_fan_out(samples * len(prompts))
-        order.sequences = [_sample(prompt, i) for prompt in prompts for i in range(samples)]
-        order.presenter = Merger(samples)
-    return order
+        parsed.bodies = [_sample(prompt, i) for prompt in prompts for i in range(samples)]
+        parsed.writer = MergingWriter(samples)
+    return parsed
 
 
 def _sample(fields: Fields, index: int) -> Fields:

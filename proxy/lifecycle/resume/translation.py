@@ -1,8 +1,9 @@
 """Makes a continuation's choices and counts look like those of the original stream."""
 
+from proxy.engines import ANY_DIALECT
 from proxy.protocol.chunks import Json
 
-_CHAT_CHOICE_FIELDS = ("finish_reason", "stop_reason", "matched_stop", "token_ids")
+_CHAT_CHOICE_FIELDS = ("finish_reason", *sorted(ANY_DIALECT.choice))
 
 
 def chat_choice(choice: Json) -> Json:

@@ -1,0 +1,118 @@
+"""The seam between a client's API and the life of a request.
+
+A front end does four things for its API. It finds the client's key. It parses a body into a
+`ParsedRequest`, which is in the workers' terms. Its `ResponseWriter` turns the workers' answers
+back into the client's terms. And it shapes errors. Everything between, from routing to resuming a
+stream, is the same for every API.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import httpx
+from msgspec import Struct, field
+from starlette.routing import Route
+
+from controlplane.capabilities import Engine
+from proxy.budget import Account
+from proxy.engines.transcript import OpenAiTranscript, Transcript
+from proxy.http.parser import HttpRequest
+from proxy.placement import Placer
+from proxy.protocol.errors import ApiError
+from proxy.protocol.fields import Fields
+from proxy.protocol.sse import DONE, frame
+from proxy.routing.settings import MinimalInstances
+
+# Each sequence is a connection to a worker, and a copy of the shared fields.
+MAX_SEQUENCES = 256
+MAX_FAN_OUT_BYTES = 256 * 1024 * 1024
+
+
+class ResponseWriter:
+    """Makes the client's answer from the sequences' answers. This one passes a single answer on."""
+
+    rewrites_answers = False  # Set this if you override `whole`,
+    rewrites_events = False  # and this if you override `event`.
+    reads_comments = True  # Whether this API's clients skip a comment, as the standard says.
+
+    def whole(self, bodies: list[bytes]) -> bytes:
+        """The body of an answer that is not streamed, from one for each sequence."""
+        return bodies[0]
+
+    def event(self, index: int, data: bytes) -> bytes:
+        """The client's events for one of sequence `index`: none, one or several, each framed."""
+        return frame(data)
+
+    def held_bytes(self) -> int:
+        """How much it has kept of the events, for its `ending`."""
+        return 0
+
+    def ending(self) -> bytes:
+        """The last bytes of a stream that went well."""
+        return frame(DONE)
+
+    def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
+        """The last bytes of one that did not. `transcript` is that of the attempt that broke."""
+        return frame(error.body)
+
+
+class ParsedRequest(Struct):
+    """What a front end makes of a body."""
+
+    path: bytes  # The route to call on the workers.
+    model: str | None  # As the client named it.
+    bodies: list[Fields]  # One for each sequence.
+    stream: bool
+    max_tokens: int | None = None
+    transcript_type: type[Transcript] = OpenAiTranscript  # It reads that route's answers.
+    writer: ResponseWriter = field(default_factory=ResponseWriter)
+    engines: frozenset[Engine] | None = None  # If only some have the route.
+    aggregated_only: bool = False
+    copied_bytes: int = 0  # What it holds that is not part of the request's body.
+
+
+DeferredParse = Callable[[Account], Awaitable[ParsedRequest]]  # For a route that must tokenize.
+Parser = Callable[[Fields], ParsedRequest | DeferredParse]
+"""Raises `ApiError` for a bad body. For a large body it runs in a thread."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaView:
+    """What a front end may know of the replica."""
+
+    placer: Placer
+    to_workers: httpx.AsyncClient  # It carries the workers' key.
+    unready_reason: Callable[[], str | None]
+    minimal_instances: MinimalInstances
+    lightllm_variant: str
+
+
+class FrontEnd:
+    """A subclass is made from a `ReplicaView`. What it leaves as it is works as OpenAI's does."""
+
+    inference_routes: Mapping[tuple[str, str], Parser] = {}  # By method and path.
+    routes: Sequence[Route] = ()  # Its other routes on the public port, which Starlette answers.
+    admin_routes: Sequence[Route] = ()
+    open_paths: Collection[str] = ()  # They need no key, since a balancer has none.
+    # Prefixes of paths that are answered from memory. Like the open paths they count against no
+    # limit, since a replica that is full must not look dead.
+    uncounted_paths: Collection[str] = ()
+
+    def api_key(self, request: HttpRequest) -> bytes:
+        """The key that the client gave, or nothing."""
+        scheme, _, key = request.headers.get(b"authorization", b"").partition(b" ")
+        return key.strip() if scheme.lower() == b"bearer" else b""
+
+    def error_body(self, error: ApiError) -> bytes:
+        """For an error that comes before the answer has begun."""
+        return error.body
+
+
+def check_fan_out(sequences: int, total_bytes: int = 0, *, exact: bool = True) -> None:
+    if not 1 <= sequences <= MAX_SEQUENCES:
+        found = sequences if exact else "more"
+        message = f"Prompts times `n` must be from 1 to {MAX_SEQUENCES}, and it is {found}."
+        raise ApiError(400, message, code="fan_out")
+    if total_bytes > MAX_FAN_OUT_BYTES:
+        message = f"Split into its sequences, the request exceeds {MAX_FAN_OUT_BYTES} bytes."
+        raise ApiError(413, message, code="request_too_large")

@@ -1,0 +1,36 @@
+"""LightLLM. Its agent's bridge gives a prefill or decode worker SGLang's hand-off."""
+
+import msgspec
+
+from proxy.engines import sglang
+from proxy.engines.transcript import FINISH, OUTPUT, Event, Transcript, check_reason, decode_event
+from proxy.protocol.fields import NULL
+
+
+class Adapter(sglang.Adapter):
+    dialect = msgspec.structs.replace(
+        sglang.Adapter.dialect, grammar={"guided_json", "guided_grammar", "regular_constraint"}
+    )
+
+
+class _GenerateEvent(msgspec.Struct, gc=False):
+    finished: bool = False
+    finish_reason: str | None = None
+    generated_text: msgspec.Raw = NULL  # TGI's last event has all of it.
+    error: msgspec.Raw = NULL
+
+
+_GENERATE_EVENT = msgspec.json.Decoder(_GenerateEvent)
+
+
+class GenerateStreamTranscript(Transcript):
+    """For a whole LightLLM server's `/generate_stream`, which has no `[DONE]`."""
+
+    __slots__ = ()
+
+    def note(self, data: bytes) -> Event:
+        event: _GenerateEvent | None = decode_event(_GENERATE_EVENT, data, self.worker)
+        if event is None:
+            return OUTPUT
+        check_reason(self.worker, event.finish_reason)
+        return FINISH if event.finished or event.generated_text != NULL else OUTPUT

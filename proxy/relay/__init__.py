@@ -1,1 +1,0 @@
-"""Carries a worker's answer to the client."""
