@@ -16,17 +16,17 @@ from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
 from proxy.placement.models import Catalogue, Model
-from proxy.placement.publishing import ReportTimer
+from proxy.placement.report_timer import ReportTimer
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import read_for_routing
 from proxy.routing import sharing
 from proxy.routing.bookings import Placement
+from proxy.routing.candidates import any_policy
 from proxy.routing.errors import NotReady
+from proxy.routing.request_queue import Waiter
 from proxy.routing.requests import UNREAD, RoutingRequest
 from proxy.routing.router import Router
-from proxy.routing.sets import any_policy
 from proxy.routing.settings import RoutingSettings
-from proxy.routing.waiting import Waiter
 
 TIMER_RESOLUTION = 0.001  # The event loop's. A timer that fired early would only be set again.
 

@@ -8,8 +8,8 @@ from controlplane.workers import Role
 from proxy.placement.cache_feeds import CacheFeed, FeedState
 from proxy.placement.models import Model
 from proxy.routing.breakers import BreakerState
+from proxy.routing.ranks import Member, Target
 from proxy.routing.router import Router
-from proxy.routing.targets import Member, Target
 
 
 class RankStatus(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from proxy.routing.breakers import Breakers, Fault, Leg
-from proxy.routing.targets import Member, Target
+from proxy.routing.ranks import Member, Target
 
 MAX_UNSHARED_PROMPTS = 1024  # Reports go out every few milliseconds; this is for a stuck host.
 

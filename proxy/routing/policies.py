@@ -5,9 +5,9 @@ from bisect import bisect_right
 from operator import attrgetter
 from random import Random
 
+from proxy.routing.ranks import BY_NAME, Pool, Target
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
-from proxy.routing.targets import BY_NAME, Pool, Target
 
 # In rounds, each as many picks as the pool has targets.
 MAX_TURNS_OWED = 2.0  # A newcomer gets its share from now on, and no flood to make up for the past.

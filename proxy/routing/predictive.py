@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from proxy.routing.hotspots import Hotspots
 from proxy.routing.policies import MAX_TURNS_OWED, Policy
-from proxy.routing.prefill import PrefillClock
+from proxy.routing.prefill_speed import PrefillClock
+from proxy.routing.ranks import Pool, Target
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
-from proxy.routing.targets import Pool, Target
 
 # A miss delays its own request once, and takes the same time from those behind it, who then miss
 # in turn. From 3 to 20 serves on light traffic; near saturation, 3 lets that cascade run away.

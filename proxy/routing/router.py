@@ -6,13 +6,13 @@ from controlplane.feeds.cache import CacheChanges
 from controlplane.registry.view import Update
 from controlplane.workers import Worker
 from proxy.routing.bookings import Host, Ledger, Placement
-from proxy.routing.caches import Directory
 from proxy.routing.errors import NotReady
+from proxy.routing.model_router import ModelRouter
+from proxy.routing.prefix_index import Directory
+from proxy.routing.ranks import Member, Target
+from proxy.routing.request_queue import Waiter
 from proxy.routing.requests import RoutingRequest
-from proxy.routing.services import ModelRouter
 from proxy.routing.settings import RoutingSettings
-from proxy.routing.targets import Member, Target
-from proxy.routing.waiting import Waiter
 
 ANY_MODEL = ""  # A worker whose record names no model serves every one.
 

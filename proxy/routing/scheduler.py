@@ -8,9 +8,9 @@ from math import inf
 from proxy.routing.bookings import Ledger, Placement
 from proxy.routing.errors import Refusal
 from proxy.routing.predictive import Predictive, Quote
+from proxy.routing.ranks import BY_NAME, Pool, Target
+from proxy.routing.request_queue import Waiter, WaitingLine
 from proxy.routing.requests import RoutingRequest
-from proxy.routing.targets import BY_NAME, Pool, Target
-from proxy.routing.waiting import Waiter, WaitingLine
 
 # Shorter requests overtake one for at most this many times its own prefill, so none starves.
 PATIENCE = 2.0

@@ -6,9 +6,9 @@ from controlplane.feeds.cache import pack_keys, unpack_keys
 from controlplane.feeds.load import Claim, LoadReport, Routed, WorkerLoad
 from controlplane.workers import Worker
 from proxy.routing.predictive import Quote
+from proxy.routing.ranks import Member
+from proxy.routing.request_queue import Waiter
 from proxy.routing.router import Router
-from proxy.routing.targets import Member
-from proxy.routing.waiting import Waiter
 
 MAX_SNAPSHOT_HISTORY = 1 << 18  # Block keys: 2 MB for a new reader, in a few milliseconds.
 

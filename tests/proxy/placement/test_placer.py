@@ -16,10 +16,10 @@ from controlplane.registry.view import Departure, Replica, Update
 from controlplane.tasks import alongside
 from devengine import SIMULATED_TOKENIZER
 from proxy.placement import NotReady, Placer, RoutingRequest, RoutingSettings, UnknownModel, models
-from proxy.placement.publishing import ReportTimer
+from proxy.placement.report_timer import ReportTimer
 from proxy.prompts import load_tokenizer
+from proxy.routing.ranks import Member
 from proxy.routing.settings import PolicyName, PolicySettings
-from proxy.routing.targets import Member
 from tests.harness import eventually
 from tests.proxy.routing.rig import worker
 

@@ -6,16 +6,22 @@ from random import Random
 
 from controlplane.workers import Role
 from proxy.routing.bookings import Booking, Ledger, Placement
-from proxy.routing.caches import Directory
+from proxy.routing.candidates import (
+    LOCAL_PREFILL_ENGINES,
+    Pairing,
+    RouterSets,
+    make_policy,
+    pairing_of,
+)
 from proxy.routing.errors import NotReady, QueueFull
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive
+from proxy.routing.prefix_index import Directory
+from proxy.routing.ranks import Member, Pool, Target
+from proxy.routing.request_queue import Waiter
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.scheduler import Scheduler
-from proxy.routing.sets import LOCAL_PREFILL_ENGINES, Pairing, RouterSets, make_policy, pairing_of
 from proxy.routing.settings import RoutingSettings
-from proxy.routing.targets import Member, Pool, Target
-from proxy.routing.waiting import Waiter
 
 EXPECTED_OUTPUT_TOKENS = 128  # Half way through a typical answer. `max_tokens` is mostly a ceiling.
 MAX_RETRY_AFTER = 60  # OpenAI's clients ignore a longer one.

@@ -8,8 +8,8 @@ from benchmarks.routing import workloads
 from benchmarks.routing.simulation import EngineModel, Simulation
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady, QueueFull, Refusal
+from proxy.routing.request_queue import Waiter
 from proxy.routing.settings import PolicyName
-from proxy.routing.waiting import Waiter
 from tests.proxy.routing.rig import BLOCK, Rig, first, fresh, replicas, worker
 
 

@@ -12,8 +12,8 @@ from operator import attrgetter
 from proxy.routing.bookings import Ledger, Placement
 from proxy.routing.errors import Refusal
 from proxy.routing.predictive import Quote
+from proxy.routing.ranks import Target
 from proxy.routing.requests import RoutingRequest
-from proxy.routing.targets import Target
 
 HEAD = 12  # A step looks no deeper, so its cost does not depend on the length of the queue.
 HEAD_OF_TARGET = 2  # But also at the first who wait for a target that has room.

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
-from proxy.routing.caches import BULK_KEYS
 from proxy.routing.keyset import KeySet
+from proxy.routing.prefix_index import BULK_KEYS
 from tests.proxy.routing.rig import BLOCK, Rig, ask, fresh, keys_of, worker
 
 KEYS = st.sampled_from([0, 2**60, 2**64 - 1, *(Random(n).getrandbits(64) for n in range(30))])

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
-from proxy.routing.caches import Cache, Directory
-from proxy.routing.prefill import PrefillClock
+from proxy.routing.prefill_speed import PrefillClock
+from proxy.routing.prefix_index import Cache, Directory
 from proxy.routing.requests import Prompt
 
 MAX_RANKS = 1024  # Beyond any real deployment, so that a bad record cannot exhaust memory.

@@ -8,13 +8,13 @@ from controlplane.capabilities import Engine
 from controlplane.workers import Role, State
 from proxy.routing import policies
 from proxy.routing.breakers import Breakers
-from proxy.routing.caches import Directory
 from proxy.routing.errors import NotReady, Unservable
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveGeneration
+from proxy.routing.prefix_index import Directory
+from proxy.routing.ranks import Member, Pool, Target
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
-from proxy.routing.targets import Member, Pool, Target
 
 Pairing = tuple[Engine, str]
 
