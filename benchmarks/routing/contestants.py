@@ -32,32 +32,32 @@ class Contestant:
     def start(
         self, cluster: Cluster, stack: ExitStack, workload: Workload, replicas: int
     ) -> tuple[list[str], list[Worker]]:
-        """Starts workers and replicas. Returns the replicas' URLs and the context workers."""
-        context, sources = self._start_context_workers(cluster, workload)
+        """Starts workers and replicas. Returns the replicas' URLs and the prefill workers."""
+        prefill, sources = self._start_prefill_workers(cluster, workload)
         flags = ["--block-size", BLOCK_TOKENS, "--no-kv-events"]
-        generation = cluster.add_workers(
+        decode = cluster.add_workers(
             "generation", 2, engine=self.engine, flags=flags, register=False
         )
         if self.router == "muster":
-            cluster.add_agents(*context, *generation)
+            cluster.add_agents(*prefill, *decode)
             proxies = [cluster.add_proxy(*self.flags) for _ in range(replicas)]
             for proxy in proxies:
                 proxy.process.wait_until(lambda proxy=proxy: _is_informed(proxy, replicas))
-            return [proxy.url for proxy in proxies], context
+            return [proxy.url for proxy in proxies], prefill
         urls = []
         for _ in range(replicas):
             process, url = PEERS[self.router].start(
                 cluster.logs,
-                prefill=[(each.url, each.record["bootstrap_port"] or "none") for each in context],
-                decode=[worker.url for worker in generation],
+                prefill=[(each.url, each.record["bootstrap_port"] or "none") for each in prefill],
+                decode=[worker.url for worker in decode],
                 policy="round_robin",
                 flags=["--prefill-policy", self.policy, *self.flags, *sources],
             )
             stack.callback(process.close)
             urls.append(url)
-        return urls, context
+        return urls, prefill
 
-    def _start_context_workers(self, cluster: Cluster, workload: Workload):
+    def _start_prefill_workers(self, cluster: Cluster, workload: Workload):
         workers, sources = [], []
         for speed in dict.fromkeys(workload.speeds):
             ports = free_ports(workload.speeds.count(speed))
@@ -79,10 +79,10 @@ class Contestant:
 
 def _is_informed(proxy, replicas: int) -> bool:
     routing = proxy.state()["routing"]
-    context = [worker for worker in routing["workers"].values() if worker["role"] == "context"]
+    prefill = [worker for worker in routing["workers"].values() if worker["role"] == "context"]
     return (
         all(model["tokenizer"] for model in routing["models"].values())
-        and all(worker["feed"] != "down" for worker in context)
+        and all(worker["feed"] != "down" for worker in prefill)
         and len(routing["peers"]) == replicas - 1
     )
 

@@ -25,9 +25,9 @@ def replay(workload: Workload, contestant: Contestant, replicas: int) -> Outcome
     with ExitStack() as stack:
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         cluster = stack.enter_context(Cluster(logs))
-        urls, context = contestant.start(cluster, stack, workload, replicas)
+        urls, prefill = contestant.start(cluster, stack, workload, replicas)
         results = asyncio.run(_send_all(workload, urls, contestant.needs_ids))
-        stats = [worker.stats() for worker in context]
+        stats = [worker.stats() for worker in prefill]
     cached, computed = (sum(s[key] for s in stats) for key in ("tokens_cached", "tokens_computed"))
     failed = sum(not answered for _, answered in results)
     return Outcome.of([ttft for ttft, _ in results], cached / max(1, cached + computed), failed)

@@ -1,4 +1,4 @@
-"""What routing costs in CPU and memory, with no network: large pools, long queues, long chats."""
+"""What routing costs in CPU and memory, offline: large clusters, long queues, long chats."""
 
 import time
 import tracemalloc
@@ -35,7 +35,7 @@ SECONDS_PER_TOKEN = 1e-4
 
 
 class _Cluster:
-    """Half context and half generation workers, whose caches are full of long chats."""
+    """Half prefill and half decode workers, whose caches are full of long chats."""
 
     def __init__(self, workers: int, policy=PolicyName.PREDICTIVE):
         self.time = 1.0
@@ -63,8 +63,8 @@ class _Cluster:
                 self.router.apply(Update(revision=1, workers=(worker,)))
 
     def snapshots(self) -> Iterator[tuple[str, CacheChanges]]:
-        """Each chat is on one context worker and one generation worker."""
-        for name in self.router.members:
+        """Each chat is on one prefill worker and one decode worker."""
+        for name in self.router.workers:
             pair = int(name.partition("-")[2])
             chats = (self._chat(pair, n) for n in range(BLOCKS_PER_WORKER // CHAT_BLOCKS + 1))
             keys = dict.fromkeys(key for chat in chats for key in block_keys(chat, BLOCK_TOKENS))
@@ -83,8 +83,8 @@ class _Cluster:
         prompt.keys(BLOCK_TOKENS)
         return RoutingRequest({}, prompt=prompt)
 
-    def serve(self, ask: RoutingRequest) -> Placement:
-        placement = self.router.place("", ask)
+    def serve(self, request: RoutingRequest) -> Placement:
+        placement = self.router.place("", request)
         placement.release()
         return placement
 
@@ -99,16 +99,16 @@ def _median_of(action, inputs) -> int:
     return round(median(_microseconds(lambda each=each: action(each)) for each in inputs))
 
 
-def _pool_figures(workers: int) -> list[int]:
+def _cluster_figures(workers: int) -> list[int]:
     cluster = _Cluster(workers)
     snapshots = list(cluster.snapshots())
     tracemalloc.start()
     for name, snapshot in snapshots:
-        cluster.router.take_cache_changes(name, snapshot, snapshot=True)
+        cluster.router.apply_cache_changes(name, snapshot, snapshot=True)
     memory = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     decision = _median_of(cluster.serve, (cluster.next_turn() for _ in range(SAMPLES)))
-    hits = [cluster.serve(cluster.next_turn()).context.predicted_hit for _ in range(100)]
+    hits = [cluster.serve(cluster.next_turn()).prefill.predicted_hit for _ in range(100)]
     found = sum(hit == (SYSTEM_BLOCKS + CHAT_BLOCKS) * BLOCK_TOKENS for hit in hits)
     joining = _microseconds(lambda: cluster.join(range(workers, workers + 100)))
 
@@ -120,15 +120,15 @@ def _pool_figures(workers: int) -> list[int]:
 
 
 def _scheduling_step(workers: int, queued: int) -> int:
-    """A prefill ends, and the next request is bound in its place."""
+    """A prefill ends, and the next request is dispatched in its place."""
     cluster, running = _Cluster(workers), deque()
-    for target in cluster.router.targets.values():
-        target.prefill.adopt(Pace(1000, 1000, 0.1, 0.1, 0.001, SECONDS_PER_TOKEN, queues=True))
+    for rank in cluster.router.ranks.values():
+        rank.prefill.adopt(Pace(1000, 1000, 0.1, 0.1, 0.001, SECONDS_PER_TOKEN, queues=True))
 
     def arrive():
         tokens = cluster.random.randrange(500, 1500)
-        ask = RoutingRequest({}, prompt=Prompt(tokens, cluster.random.randbytes(4 * tokens)))
-        placed = cluster.router.place("", ask)
+        request = RoutingRequest({}, prompt=Prompt(tokens, cluster.random.randbytes(4 * tokens)))
+        placed = cluster.router.place("", request)
         if isinstance(placed, Placement) or placed.outcome:
             running.append(getattr(placed, "outcome", placed))
         else:
@@ -176,7 +176,7 @@ def measure() -> Iterator[str]:
         "200 workers join, ms",
     ]
     yield header("", "100 workers, 0.5 million blocks", "1,000 workers, 5 million blocks")
-    for cells in zip(titles, _pool_figures(100), _pool_figures(1000), strict=True):
+    for cells in zip(titles, _cluster_figures(100), _cluster_figures(1000), strict=True):
         yield row(*cells)
     yield "\n" + header("Parse, render, tokenize and hash", "us")
     for cells in _prompt_figures():

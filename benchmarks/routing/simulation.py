@@ -112,11 +112,11 @@ class _Engine:
         stored, removed = (pack_keys(list(map(_key, blocks))) for blocks in (added, evicted))
         changes = CacheChanges(BLOCK_TOKENS, [RankChanges(0, removed=removed, stored=stored)])
         for replica in self._simulation.replicas:
-            replica.router.take_cache_changes(self.name, changes, snapshot=False)
+            replica.router.apply_cache_changes(self.name, changes, snapshot=False)
 
 
 class _Replica:
-    """A router's `Host`."""
+    """A router's `Runtime`."""
 
     def __init__(self, name: str, settings: RoutingSettings, timeline: Timeline):
         self.name = name
@@ -149,7 +149,7 @@ class _Replica:
         packed = msgspec.msgpack.encode(sharing.delta(self.router))
         for peer in self.peers:
             report = msgspec.msgpack.decode(packed, type=LoadReport)
-            deliver = partial(sharing.absorb, peer.router, self.name, report)
+            deliver = partial(sharing.apply_report, peer.router, self.name, report)
             self._timeline.at(self.now() + HOP, deliver)
 
 

@@ -1,4 +1,4 @@
-"""Routing on an event loop: what the request path calls, and the feeds that keep it informed."""
+"""Runs routing on the event loop. The request path calls the `Placer`, and feeds inform it."""
 
 from proxy.placement.models import Model
 from proxy.placement.placer import Placer

@@ -18,7 +18,7 @@ class FeedState(StrEnum):
 
 
 class CacheFeed:
-    """Reads one worker's feed until closed. While it is down, what it last said still counts."""
+    """Reads one worker's feed until closed. While the feed is down, its blocks still count."""
 
     def __init__(self, router: Router, worker: Worker, url: str, secret: str | None) -> None:
         self.origin = url, worker.dp_ranks  # A change in either needs a new snapshot.
@@ -40,18 +40,18 @@ class CacheFeed:
 
     def reset(self, snapshot: CacheChanges) -> None:
         self._connected = True
-        self._take(snapshot, is_snapshot=True)
+        self._forward(snapshot, is_snapshot=True)
 
     def apply(self, delta: CacheChanges) -> None:
         if self.changed_at is not None and any(rank.cleared for rank in delta.ranks):
             self.resets += 1
-        self._take(delta, is_snapshot=False)
+        self._forward(delta, is_snapshot=False)
 
     def lost(self) -> None:
         self._connected = False
         self.resets += 1
 
-    def _take(self, changes: CacheChanges, is_snapshot: bool) -> None:
+    def _forward(self, changes: CacheChanges, is_snapshot: bool) -> None:
         if any(rank.stored or rank.removed for rank in changes.ranks):
             self.changed_at = time.monotonic()
-        self._router.take_cache_changes(self._worker_id, changes, is_snapshot)
+        self._router.apply_cache_changes(self._worker_id, changes, is_snapshot)

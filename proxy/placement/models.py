@@ -20,60 +20,62 @@ log = logging.getLogger(__name__)
 ABSENCE_REMEMBERED = 600.0
 FIRST_RETRY = 10.0  # The hub may have had a bad moment, or a volume may be mounted late.
 LAST_RETRY = 3600.0  # Many a served name is an alias that will never have a tokenizer.
-EXIT_PATIENCE = 2.0  # Enough for imports and compiling. A download that takes longer is only idle.
+EXIT_PATIENCE = 2.0  # Enough for imports and compiling. A longer download is safe to abandon.
 
 _THREAD_NAME = "load-tokenizer"
 
 
 @dataclass(slots=True, eq=False)
 class Model:
-    """A handle that stays good while the model's workers come and go."""
+    """A model's name and tokenizer. The object stays valid while its workers come and go."""
 
     name: str
     tokenizer: ChatTokenizer | None = None  # None until it has loaded, or if there is none.
     tokenizer_name: str = ""
     tokenizer_error: str | None = None
-    tokenizer_is_loading: bool = False  # For the first time, so that it is worth waiting for.
+    tokenizer_is_loading: bool = False  # True during the first try, which is worth waiting for.
 
 
-class Catalogue:
+class ServedModels:
+    """Resolves the names that clients give, and loads each model's tokenizer in the background."""
+
     def __init__(self, cache_bytes: int) -> None:
         """The models' tokenizers share `cache_bytes` for the chats that they remember."""
         self._cache_bytes = cache_bytes
-        self.served: dict[str, Model] = {}
-        self._absent: dict[str, tuple[Model, float]] = {}
+        self.by_name: dict[str, Model] = {}
+        self._absent: dict[str, tuple[Model, float]] = {}  # With the time to forget each.
         self._loading: dict[Model, asyncio.Task[None]] = {}
 
     @property
     def names(self) -> list[str]:
-        return sorted(self.served.keys() - {ANY_MODEL})
+        return sorted(self.by_name.keys() - {ANY_MODEL})
 
     def resolve(self, name: str | None) -> Model:
-        if model := self.served.get(name or ANY_MODEL):
+        if model := self.by_name.get(name or ANY_MODEL):
             return model
         if name in self._absent and time.monotonic() < self._absent[name][1]:
             return self._absent[name][0]
         names = self.names
         if len(names) == 1:
-            return self.served[names[0]]
-        if ANY_MODEL in self.served:
-            return self.served[ANY_MODEL]
+            return self.by_name[names[0]]
+        if ANY_MODEL in self.by_name:
+            return self.by_name[ANY_MODEL]
         raise UnknownModel(names) if names else NotReady("no worker has joined")
 
     def update(self, names: Collection[str], tokenizers: Mapping[str, str]) -> None:
-        """`tokenizers` has, for some of the models, the name of one to load."""
+        """Serve the models `names`. `tokenizers` gives the tokenizer to load for some of them."""
         now = time.monotonic()
         self._absent = {name: entry for name, entry in self._absent.items() if now < entry[1]}
-        for name in self.served.keys() - names:
-            model = self.served.pop(name)
+        for name in self.by_name.keys() - names:
+            model = self.by_name.pop(name)
             self._absent[name] = model, now + ABSENCE_REMEMBERED
             if self._stop_loading(model):
                 model.tokenizer_name = ""
         for name in names:
-            if name not in self.served:
-                self.served[name] = self._absent.pop(name, (Model(name), now))[0]
+            if name not in self.by_name:
+                self.by_name[name] = self._absent.pop(name, (Model(name), now))[0]
         for name, tokenizer_name in tokenizers.items():
-            model = self.served[name]
+            model = self.by_name[name]
             if tokenizer_name != model.tokenizer_name:
                 self._stop_loading(model)
                 model.tokenizer_name = tokenizer_name
@@ -85,7 +87,7 @@ class Catalogue:
             self._stop_loading(model)
 
     def _share_cache(self) -> None:
-        tokenizers = [model.tokenizer for model in self.served.values() if model.tokenizer]
+        tokenizers = [model.tokenizer for model in self.by_name.values() if model.tokenizer]
         for tokenizer in tokenizers:
             tokenizer.limit_cache(self._cache_bytes // len(tokenizers))
 
@@ -111,7 +113,7 @@ class Catalogue:
 
 
 async def _load_in_thread(name: str) -> ChatTokenizer:
-    """A daemon thread, because an executor's would hold up the exit until a download ends."""
+    """Load in a daemon thread, because an executor would delay the exit until a download ends."""
     loaded: Future[ChatTokenizer] = Future()
     loaded.set_running_or_notify_cancel()
 

@@ -1,4 +1,14 @@
-"""Gives the pure router a clock, timers, tokenizers and feeds."""
+"""The request path's way into routing.
+
+The `Router` makes every decision, but does no I/O and has no clock. The `Placer` runs it on the
+event loop and supplies what it lacks. It passes on changes in membership, follows each worker's
+cache feed and each peer's load feed, publishes this replica's load feed, loads tokenizers, and
+keeps the one timer that wakes the scheduler.
+
+For a request, `resolve` finds the model and `place` books its workers. `place` first reads the
+prompt, if a policy needs it, and then asks the router. If the scheduler queues the request, `place`
+waits until it is dispatched or refused.
+"""
 
 import asyncio
 import time
@@ -15,15 +25,15 @@ from controlplane.workers import Role, Worker
 from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
-from proxy.placement.models import Catalogue, Model
+from proxy.placement.models import Model, ServedModels
 from proxy.placement.report_timer import ReportTimer
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import read_for_routing
 from proxy.routing import sharing
 from proxy.routing.bookings import Placement
-from proxy.routing.candidates import any_policy
 from proxy.routing.errors import NotReady
-from proxy.routing.request_queue import Waiter
+from proxy.routing.model_router import any_policy
+from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import UNREAD, RoutingRequest
 from proxy.routing.router import Router
 from proxy.routing.settings import RoutingSettings
@@ -32,7 +42,7 @@ TIMER_RESOLUTION = 0.001  # The event loop's. A timer that fired early would onl
 
 
 class Placer:
-    """Call it from the event loop only, and keep `run` running beside it."""
+    """Call it only from the event loop, and keep `run` running for as long as it is in use."""
 
     now = staticmethod(time.monotonic)
 
@@ -48,24 +58,26 @@ class Placer:
         self.load_feed: Feed[LoadReport] = Feed(partial(sharing.snapshot, self._router))
         self._replica_id = replica_id
         self._secret = secret
-        self._catalogue = Catalogue(int(memory_bytes * TOKEN_CACHE_SHARE))
-        self._activity = Activity()  # As peers report it.
+        self._models = ServedModels(int(memory_bytes * TOKEN_CACHE_SHARE))
+        self._activity = Activity()  # The workers' progress, as peers report it.
         self._cache_feeds: dict[str, CacheFeed] = {}
-        self._peers = ClusterLoad(secret, self._take_peer_report)
+        self._peers = ClusterLoad(secret, self._apply_peer_report)
         self._reports = ReportTimer(self._send_report)
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = inf
         conditional = settings.max_local_prefill_length > 0
         self._reads_caches = conditional or any_policy(settings, lambda policy: policy.reads_cache)
-        self._shares = settings.shared_load and any_policy(settings, lambda each: each.reads_load)
+        self._shares_load = settings.shared_load and any_policy(
+            settings, lambda each: each.reads_load
+        )
 
     async def run(self) -> NoReturn:
-        """Owns the feeds' followers, the timers and the tokenizers' loading, until cancelled."""
+        """Wait until cancelled, and then stop the feeds, the timers and any tokenizer's loading."""
         try:
             async with self._peers:
                 await asyncio.Future()
         finally:
-            self._catalogue.close()
+            self._models.close()
             self._reports.cancel()
             self._clear_alarm()
             for feed in self._cache_feeds.values():
@@ -73,105 +85,113 @@ class Placer:
         raise AssertionError("nothing completes that future")
 
     def apply(self, update: Update) -> None:
-        """A new worker is routable on return."""
+        """Apply a change in membership. A new worker can be routed to as soon as this returns."""
         for worker_id in update.departures:
             self.workers.pop(worker_id, None)
             self._unfollow(worker_id)
         self.workers.update((worker.id, worker) for worker in update.workers)
         self._router.apply(update)
         if update.departures:
-            self._activity.forget_all_but(self._router.members.keys())
+            self._activity.forget_all_but(self._router.workers.keys())
         for worker in update.workers:
             self._follow(worker)
-        self._catalogue.update(self._router.services, self._tokenizers_named_by(update))
-        if update.replicas is not None and self._shares:
+        self._models.update(self._router.models, self._tokenizers_named_by(update))
+        if update.replicas is not None and self._shares_load:
             peers = [replica for replica in update.replicas if replica.id != self._replica_id]
             self._router.ledger.replicas = len(peers) + 1
             self._peers.follow(peers)
         for replica_id, report in self._peers.reports.items():
             sharing.catch_up(self._router, replica_id, report, update.workers)
         if self.load_feed.has_readers:
-            # A drain is waiting for the new revision.
+            # A drain may be waiting to hear that this replica has the new revision.
             self._reports.soon(peers=self._router.ledger.replicas - 1)
         else:
-            self._router.ledger.forget_news()  # A reader starts from a snapshot.
+            self._router.ledger.clear_changes()  # A reader starts from a snapshot.
 
     def models(self) -> list[str]:
-        return self._catalogue.names
+        return self._models.names
 
     def resolve(self, name: str | None) -> Model:
         """Raises `UnknownModel` or `NotReady`. A cluster with one model accepts any name."""
-        return self._catalogue.resolve(name)
+        return self._models.resolve(name)
 
     def some_ready_model(self) -> str | None:
-        """The first that can be served, or else the first, whose reason will then be given."""
-        names, services = self.models(), self._router.services
-        return min(names, key=lambda n: services[n].sets.unready_reason is not None, default=None)
+        """The first model that can be served. If none can, the first of all, to be refused."""
+        names, routers = self.models(), self._router.models
+        return min(names, key=lambda n: routers[n].serving.unready_reason is not None, default=None)
 
     def unready_reason(self) -> str | None:
-        """None if at least one model can be served."""
-        reasons = [service.sets.unready_reason for service in self._router.services.values()]
+        """Why no model can be served, or None if at least one can."""
+        reasons = [each.serving.unready_reason for each in self._router.models.values()]
         return None if None in reasons else "; ".join(map(str, reasons)) or "no worker has joined"
 
     async def place(
         self, model: Model, ask: RoutingRequest, account: Account | None = None
     ) -> Placement:
-        """Suspends only to read a large prompt or to wait for room. Raises a `Refusal`."""
+        """Book workers for a request, or raise a `Refusal`. The caller must release the result.
+
+        It suspends only to read a large prompt, or while the request is queued.
+        """
         if ask.prompt is UNREAD:
-            if self._router.serving(model.name).reads_prompts:
+            if self._router.for_model(model.name).reads_prompts:
                 ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
             else:
-                ask.prompt = bodies.unread(ask.fields)
+                ask.prompt = bodies.length_only(ask.fields)
         placed = self._router.place(model.name, ask)
         return placed if isinstance(placed, Placement) else await _outcome_of(placed)
 
     async def read_prompt(self, model: Model, ask: RoutingRequest, account: Account) -> None:
-        """Read it ahead of `place`, if the model's policies have any use for it."""
-        if self._router.serving(model.name).reads_prompts:
+        """Read the prompt ahead of `place`, if the model's policies have any use for it."""
+        if self._router.for_model(model.name).reads_prompts:
             ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
 
     def suspect(self, worker_id: str, finding: str | None) -> None:
-        """Keep new work from a worker while there is a finding, unless no other can take it."""
-        if (member := self._router.members.get(worker_id)) and member.present:
-            member.last_fault = finding or member.last_fault
+        """Hold a worker's breaker open for the watchdog's `finding`, or with None let it go."""
+        if (tracked := self._router.workers.get(worker_id)) and tracked.present:
+            tracked.last_fault = finding or tracked.last_fault
             self._router.ledger.breakers.suspect(worker_id, finding is not None)
 
     def can_place_without(self, model: Model, ask: RoutingRequest, worker_ids: set[str]) -> bool:
-        """Whether workers other than these, and than those with open breakers, could serve it."""
-        barred, _ = self._router.ledger.breakers.barred(self.now())
+        """Whether `ask` could be served without these workers and those with open breakers."""
+        blocked, _ = self._router.ledger.breakers.blocked(self.now())
         try:
-            return self._router.serving(model.name).sets.can_serve_without(ask, worker_ids | barred)
+            serving = self._router.for_model(model.name).serving
+            return serving.can_serve_without(ask, worker_ids | blocked)
         except NotReady:
             return False
 
     def longest_prefill(self, worker_id: str, known: Iterable[Placement]) -> float:
         """The most seconds that a sound worker could need for the prompts that it has.
 
-        A load also counts the output to expect. That is left out for the placements `known`.
+        A rank's active tokens also include expected output, which needs no prefill. It is
+        subtracted for the placements in `known`.
         """
-        member = self._router.members.get(worker_id)
-        if member is None or member.worker.role is Role.DECODE:
+        tracked = self._router.workers.get(worker_id)
+        if tracked is None or tracked.worker.role is Role.DECODE:
             return 0.0
-        tokens = {target: target.tokens for target in member.targets}
+        tokens = {rank: rank.active_tokens for rank in tracked.ranks}
         for placement in known:
             if (booking := placement.decode).target in tokens:
                 tokens[booking.target] -= booking.tokens - placement.prompt_tokens
-        return max(count * target.prefill.slowest_per_token for target, count in tokens.items())
+        return max(count * rank.prefill.slowest_per_token for rank, count in tokens.items())
 
     def peers_saw_progress(self, worker_id: str) -> float:
-        """When another replica last did, counting from the first time that this was asked."""
+        """When another replica last saw output from the worker. The first call starts the watch."""
         return self._activity.of(worker_id).progressed_at
 
     def note_progress(self, worker_id: str) -> None:
-        if member := self._router.members.get(worker_id):
-            member.progress += 1
+        """Note output from a worker, so that peers and the monitor can see that it is alive."""
+        if tracked := self._router.workers.get(worker_id):
+            tracked.progress += 1
             if self.load_feed.has_readers:
-                self._router.ledger.changed.add(member)
+                self._router.ledger.changed.add(tracked)
                 self._reports.eventually()
 
     def describe(self) -> status.RoutingStatus:
         peers = sorted(self._peers.reports)
-        return status.describe(self._router, self._catalogue.served, self._cache_feeds, peers)
+        return status.describe(self._router, self._models.by_name, self._cache_feeds, peers)
+
+    # With `now`, the next two methods make the placer the router's `Runtime`.
 
     def wake_at(self, when: float) -> None:
         if when < self._alarm_at:
@@ -200,12 +220,12 @@ class Placer:
     def _send_report(self) -> None:
         self.load_feed.publish(sharing.delta(self._router))
 
-    def _take_peer_report(self, replica_id: str, report: LoadReport | None) -> None:
+    def _apply_peer_report(self, replica_id: str, report: LoadReport | None) -> None:
         self._activity.note(replica_id, report)
         if report is None:
-            sharing.lapse(self._router, replica_id)
+            sharing.drop_peer(self._router, replica_id)
         else:
-            sharing.absorb(self._router, replica_id, report)
+            sharing.apply_report(self._router, replica_id, report)
 
     def _follow(self, worker: Worker) -> None:
         feed = self._cache_feeds.get(worker.id)
@@ -221,29 +241,34 @@ class Placer:
             feed.close()
 
     def _tokenizers_named_by(self, update: Update) -> dict[str, str]:
-        """The flag, else a record's tokenizer, else the model's name. One that works is kept."""
+        """The tokenizer to load for each model of the update's workers.
+
+        It is the one that the flag names, or else the worker's record, or else the model's name. A
+        tokenizer that has loaded is kept, whatever later workers name.
+        """
         names: dict[str, str] = {}
         for worker in update.workers:
-            model = self._catalogue.served.get(worker.model)
+            model = self._models.by_name.get(worker.model)
             if model is None or not model.tokenizer_name:
                 name = worker.tokenizer or names.get(worker.model) or worker.model
             else:
                 name = (model.tokenizer is None and worker.tokenizer) or names.get(worker.model, "")
             if name := self._router.settings.tokenizer or name:
                 names[worker.model] = name
-        return {model: name for model, name in names.items() if model in self._router.services}
+        return {model: name for model, name in names.items() if model in self._router.models}
 
 
-async def _outcome_of(waiter: Waiter) -> Placement:
+async def _outcome_of(queued: QueuedRequest) -> Placement:
+    """Wait for the scheduler's decision. A request that is cancelled leaves nothing booked."""
     try:
-        if waiter.outcome is None:
-            settled = asyncio.Event()
-            waiter.on_outcome = settled.set
-            await settled.wait()
+        if queued.outcome is None:
+            decided = asyncio.Event()
+            queued.on_outcome = decided.set
+            await decided.wait()
     except BaseException:
-        waiter.give_up()
+        queued.cancel()
         raise
-    if isinstance(waiter.outcome, Placement):
-        return waiter.outcome
-    assert waiter.outcome is not None
-    raise waiter.outcome
+    if isinstance(queued.outcome, Placement):
+        return queued.outcome
+    assert queued.outcome is not None
+    raise queued.outcome

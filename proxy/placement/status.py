@@ -8,7 +8,7 @@ from controlplane.workers import Role
 from proxy.placement.cache_feeds import CacheFeed, FeedState
 from proxy.placement.models import Model
 from proxy.routing.breakers import BreakerState
-from proxy.routing.ranks import Member, Target
+from proxy.routing.ranks import Rank, TrackedWorker
 from proxy.routing.router import Router
 
 
@@ -16,10 +16,10 @@ class RankStatus(msgspec.Struct, frozen=True):
     """Loads are totals over all replicas that share theirs."""
 
     rank: int
-    active_requests: int  # A context worker's stop counting once they are prefilled.
+    active_requests: int  # A prefill worker's stop counting once they are prefilled.
     active_tokens: int
     backlog_tokens: int  # Sent, and not yet prefilled.
-    waiting_tokens: int  # Held in proxies for this rank.
+    waiting_tokens: int  # Of the requests that are queued in proxies for this rank.
     block_tokens: int
     cached_blocks: int  # According to the cache feed.
     routed_blocks: int  # Routing history, and credit that the feed has yet to confirm.
@@ -50,58 +50,62 @@ class RoutingStatus(msgspec.Struct, frozen=True):
     workers: dict[str, WorkerStatus]  # By id, with those that have left but are still booked.
     queued: int
     peers: list[str]  # Replicas whose load is being counted.
-    avoided_pairs: list[tuple[str, str]]  # Context and generation.
+    avoided_pairs: list[tuple[str, str]]  # The ids of a prefill and a decode worker.
 
 
 def describe(
     router: Router, models: dict[str, Model], feeds: dict[str, CacheFeed], peers: list[str]
 ) -> RoutingStatus:
     now = time.monotonic()
-    _, avoided = router.ledger.breakers.barred(now)
+    _, avoided = router.ledger.breakers.blocked(now)
     return RoutingStatus(
         policies={role: router.settings.of_role(role).name for role in Role},
         models={
             name: ModelStatus(
-                router.services[name].sets.unready_reason,
+                router.models[name].serving.unready_reason,
                 model.tokenizer_name if model.tokenizer else None,
                 model.tokenizer_error,
             )
             for name, model in models.items()
         },
         workers={
-            worker_id: _worker(router, member, feeds.get(worker_id), now)
-            for worker_id, member in router.members.items()
-            if member.present or member.held
+            worker_id: _worker(router, tracked, feeds.get(worker_id), now)
+            for worker_id, tracked in router.workers.items()
+            if tracked.present or tracked.bookings
         },
         queued=router.queued,
         peers=peers,
-        avoided_pairs=sorted((one, other) for one in avoided for other in avoided[one]),
+        avoided_pairs=sorted(
+            (prefill, decode) for prefill in avoided for decode in avoided[prefill]
+        ),
     )
 
 
-def _worker(router: Router, member: Member, feed: CacheFeed | None, now: float) -> WorkerStatus:
-    breaker = router.ledger.breakers.state(member.worker.id, now)
+def _worker(
+    router: Router, tracked: TrackedWorker, feed: CacheFeed | None, now: float
+) -> WorkerStatus:
+    breaker = router.ledger.breakers.state(tracked.worker.id, now)
     return WorkerStatus(
-        model=member.worker.model,
-        role=member.worker.role,
-        requests=member.held,
+        model=tracked.worker.model,
+        role=tracked.worker.role,
+        requests=tracked.bookings,
         breaker=breaker,
-        last_fault=None if breaker is BreakerState.CLOSED else member.last_fault,
+        last_fault=None if breaker is BreakerState.CLOSED else tracked.last_fault,
         feed=feed.state if feed else FeedState.NONE,
         feed_age=now - feed.changed_at if feed and feed.changed_at else None,
         feed_resets=feed.resets if feed else 0,
-        ranks=[_rank(target) for target in member.targets[: member.ranks]],
+        ranks=[_rank(rank) for rank in tracked.ranks[: tracked.rank_count]],
     )
 
 
-def _rank(target: Target) -> RankStatus:
-    prefill, cache = target.prefill, target.cache
+def _rank(rank: Rank) -> RankStatus:
+    prefill, cache = rank.prefill, rank.cache
     return RankStatus(
-        rank=target.rank,
-        active_requests=target.active,
-        active_tokens=target.tokens,
+        rank=rank.index,
+        active_requests=rank.active_requests,
+        active_tokens=rank.active_tokens,
         backlog_tokens=prefill.backlog,
-        waiting_tokens=target.waiting,
+        waiting_tokens=rank.waiting_tokens,
         block_tokens=cache.block_tokens,
         cached_blocks=cache.stored_blocks,
         routed_blocks=cache.unconfirmed_blocks,

@@ -1,7 +1,6 @@
-"""From a request's body to the tokens that an engine will see, for routing and for resuming."""
+"""Turns a request's body into the tokens that an engine will see, for routing and resuming."""
 
 from controlplane.tokens.chat_template import Untokenizable
-from proxy.prompts.loading import TokenizerUnavailable, load_tokenizer
-from proxy.prompts.tokenizer import ChatTokenizer
+from proxy.prompts.tokenizer import ChatTokenizer, TokenizerUnavailable, load_tokenizer
 
 __all__ = ["ChatTokenizer", "TokenizerUnavailable", "Untokenizable", "load_tokenizer"]

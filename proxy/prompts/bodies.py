@@ -22,6 +22,7 @@ _QUOTE = re.compile(rb'"')
 
 
 def prompt_field(fields: Fields) -> tuple[str, msgspec.Raw]:
+    """The name and the JSON of the field that holds the prompt. Both are empty if none does."""
     for name in _PROMPT_FIELDS:
         if name in fields and fields[name] != _NULL:
             return name, fields[name]
@@ -42,14 +43,15 @@ def text_or_ids(name: str, raw: msgspec.Raw) -> str | bytes:
 
 
 def root_of(fields: Fields) -> int:
+    """The key that precedes the first block. It keeps LoRA adapters and cache salts apart."""
     if "cache_salt" not in fields and "lora_path" not in fields:
         return 0
     lora, salt = option(fields, "lora_path", str, ""), option(fields, "cache_salt", str, "")
     return root_key(lora or None, salt or None)
 
 
-def unread(fields: Fields) -> Prompt:
-    """A guess at the length, for policies that need no more."""
+def length_only(fields: Fields) -> Prompt:
+    """A prompt with only a guess at its length, for policies that need no more."""
     return Prompt(len(prompt_field(fields)[1]) // BYTES_PER_TOKEN)
 
 
@@ -58,7 +60,7 @@ def of_ids(packed: bytes, root: int) -> Prompt:
 
 
 def hashed_text(fields: Fields) -> Prompt:
-    """The prompt's JSON in place of its tokens. Only routing history can match these keys."""
+    """A prompt whose JSON stands in for its tokens. Only routing history can match its keys."""
     pieces = _without_media(memoryview(prompt_field(fields)[1]))
     start = bytearray()
     for piece in pieces:

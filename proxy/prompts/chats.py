@@ -1,8 +1,10 @@
-"""The next turn of a long chat, without rendering all of the chat again.
+"""Reads the next turn of a long chat without rendering all of the chat again.
 
 Rendering costs more than everything else in such a request together. But what a template adds for
-new messages shows just as well on an abridged chat: its first round and its last. That is checked
-on every use, and a template for which it does not hold is rendered in full.
+new messages shows just as well on an abridged chat, which has only the first round and the last.
+So the abridged chat is rendered with and without the new messages, and the difference is applied to
+the prompt that is remembered from the chat's previous request. Each use checks that the abridged
+chat is the remembered one less a middle part. If it is not, the chat is rendered in full.
 """
 
 import operator
@@ -20,7 +22,7 @@ from controlplane.tokens.chat_template import TEMPLATE_FIELDS, Fields, Untokeniz
 from proxy.prompts.turns import SEED, ChatPrompt, TurnCache, digest
 
 MIN_BYTES = 8 << 10  # A shorter chat renders faster than two abridged ones.
-MIN_MESSAGES = 12
+MIN_MESSAGES = 12  # With fewer, the first and last rounds are much of the chat.
 MAX_TOKENS = 8 << 20  # Mostly the very tokens that `TurnCache` holds, and at worst 60 MB more.
 FULL_BYTES = 128 << 20  # What the two caches take at their usual bounds.
 
@@ -33,12 +35,14 @@ class _Message(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class _Earlier:
+    """An earlier request of the same chat, and how many messages it had."""
+
     prompt: ChatPrompt
     messages: int
 
 
-class Chats:
-    """Safe to share with a thread."""
+class ChatCache:
+    """Remembers the latest request of each long chat. It is safe to share with a thread."""
 
     def __init__(self, turns: TurnCache, render: Callable[[Fields], str]) -> None:
         self._turns = turns
@@ -54,53 +58,54 @@ class Chats:
         messages = _messages_if_long(fields)
         if not messages:
             return self._turns.prompt(self._render(fields), root)
-        names = _names(messages, fields, root)
-        earlier = self._take(names)
+        hashes = _chat_hashes(messages, fields, root)
+        earlier = self._take(hashes)
         prompt = earlier and self._extend(earlier, messages, fields, root)
         prompt = prompt or self._turns.prompt(self._render(fields), root)
-        self._keep(names[-1], prompt)
+        self._keep(hashes[-1], prompt)
         return prompt
 
     def _extend(
         self, earlier: _Earlier, messages: list[Raw], fields: Fields, root: int
     ) -> ChatPrompt | None:
+        """Add the new messages to an earlier prompt. None means that it must be rendered anew."""
         old, new = messages[: earlier.messages], messages[earlier.messages :]
         try:
             abridged = _first_and_last_round(old)
             before, after = (
-                self._stretches(abridged, fields),
-                self._stretches(abridged + new, fields),
+                self._segments(abridged, fields),
+                self._segments(abridged + new, fields),
             )
         except (ValueError, Untokenizable):
             return None
         if any(self._turns.separator.encode() in bytes(message) for message in abridged):
-            return None  # A message in several stretches could pass the check by its end alone.
-        turns, marks = earlier.prompt.turns, [digest(stretch) for stretch in before]
-        tail = _common(reversed(marks), (turn.digest for turn in reversed(turns)))
-        head = _common(marks, (turn.digest for turn in turns))
-        unchanged = _common(before, after)
+            return None  # A message in several segments could pass the check by its end alone.
+        turns, digests = earlier.prompt.turns, [digest(segment) for segment in before]
+        tail = _common_length(reversed(digests), (turn.digest for turn in reversed(turns)))
+        head = _common_length(digests, (turn.digest for turn in turns))
+        unchanged = _common_length(before, after)
         changed = len(before) - unchanged
         # The abridged chat must be the whole one less a middle part, and must change after that.
         if head + tail < len(before) or changed >= tail or not unchanged:
             return None
         return self._turns.extended(turns[: len(turns) - changed], after[unchanged:], root)
 
-    def _stretches(self, messages: list[Raw], fields: Fields) -> list[str]:
+    def _segments(self, messages: list[Raw], fields: Fields) -> list[str]:
         text = self._render({**fields, "messages": Raw(b"[%b]" % b",".join(messages))})
         return text.split(self._turns.separator)
 
-    def _take(self, names: list[int]) -> _Earlier | None:
-        """The latest request of which this one is a continuation."""
+    def _take(self, hashes: list[int]) -> _Earlier | None:
+        """Remove and return the latest request of which this one is a continuation."""
         with self._lock:
-            for count in range(len(names), 0, -1):
-                if prompt := self._latest.pop(names[count - 1], None):
+            for count in range(len(hashes), 0, -1):
+                if prompt := self._latest.pop(hashes[count - 1], None):
                     self._tokens -= prompt.known_tokens
                     return _Earlier(prompt, count)
         return None
 
-    def _keep(self, name: int, prompt: ChatPrompt) -> None:
+    def _keep(self, chat_hash: int, prompt: ChatPrompt) -> None:
         with self._lock:
-            if self._latest.setdefault(name, prompt) is prompt:
+            if self._latest.setdefault(chat_hash, prompt) is prompt:
                 self._tokens += prompt.known_tokens
             while self._tokens > self._turns.scale * MAX_TOKENS:
                 self._tokens -= self._latest.popitem(last=False)[1].known_tokens
@@ -116,12 +121,12 @@ def _messages_if_long(fields: Fields) -> list[Raw]:
     return messages if len(messages) >= MIN_MESSAGES else []
 
 
-def _names(messages: list[Raw], fields: Fields, root: int) -> list[int]:
+def _chat_hashes(messages: list[Raw], fields: Fields, root: int) -> list[int]:
     """For each message, a hash of the request as it would be had the chat ended there."""
-    name = SEED ^ root
+    chat_hash = SEED ^ root
     for field in TEMPLATE_FIELDS:
-        name = xxh3_64_intdigest(fields.get(field, b""), name)
-    return [name := xxh3_64_intdigest(message, name) for message in messages]
+        chat_hash = xxh3_64_intdigest(fields.get(field, b""), chat_hash)
+    return [chat_hash := xxh3_64_intdigest(message, chat_hash) for message in messages]
 
 
 def _first_and_last_round(messages: list[Raw]) -> list[Raw]:
@@ -137,6 +142,6 @@ def _first_and_last_round(messages: list[Raw]) -> list[Raw]:
     return messages[:second] + messages[last:]
 
 
-def _common(one: Iterable[object], other: Iterable[object]) -> int:
+def _common_length(one: Iterable[object], other: Iterable[object]) -> int:
     """How many items the two begin with alike."""
     return sum(takewhile(bool, map(operator.eq, one, other)))

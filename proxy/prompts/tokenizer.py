@@ -1,35 +1,50 @@
-"""A model's tokenizer and chat template, used without ever stalling the event loop."""
+"""Loads a model's tokenizer and chat template, and reads prompts without stalling the event loop.
+
+A prompt is read for one of two purposes. Resuming a stream needs its exact tokens, so
+`encode_prompt` gives those or raises. Routing only needs something to match against caches, so
+`read_for_routing` settles for less where it must: the hash of the text if the prompt cannot be
+tokenized, and a guess at its length if there is no memory to keep it. Large prompts are read in a
+thread, and the memory for that is charged to the request.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
+import tokenizers
 from tokenizers import CompiledTokenizer
 
 from controlplane.tokens.chat_template import (
     TEMPLATE_FIELDS,
     ChatTemplate,
     Fields,
+    Finder,
     Untokenizable,
+    in_folder,
     option,
+    read_templates,
     render_chat,
 )
 from proxy.budget import SMALL_BUFFER_BYTES, Account
 from proxy.prompts import bodies
-from proxy.prompts.chats import Chats
+from proxy.prompts.chats import ChatCache
 from proxy.prompts.turns import TurnCache
 from proxy.protocol.errors import NoRoom, detach
 from proxy.routing.requests import Prompt
 
-MAX_INLINE_BYTES = 128 << 10  # A few milliseconds at worst, and far less for a known chat.
+# A body up to this size is read on the event loop. That takes a few milliseconds at worst, and far
+# less for a known chat.
+MAX_INLINE_BYTES = 128 << 10
 MAX_TOKENIZED_BYTES = 8 << 20  # Two million tokens: past any context, so the engine will refuse it.
-# For each byte of a prompt, while it is tokenized. Prose measures 7, and one endless word 52.
+# The memory that tokenizing needs for each byte of a prompt. Prose measures 7, and one endless
+# word 52.
 SCRATCH_BYTES = 64
-KEPT_BYTES_PER_TOKEN = 8  # Afterwards: its id, and its share of a block's key.
-DECODING_BYTES = 24  # The part of the scratch that is not the tokenizer's, for many tiny messages.
-# The tokenizer never gives that memory back. So a single text that we only tokenize by choice may
-# have this share of the cache's size: 2 MiB by default, or half a million tokens.
+KEPT_BYTES_PER_TOKEN = 8  # What stays afterwards is a token's id and its share of a block's key.
+DECODING_BYTES = 24  # The part of `SCRATCH_BYTES` that decoding the JSON of tiny messages needs.
+# The tokenizer never gives its part back. So a text that is tokenized only for routing may be at
+# most this share of the cache's size, which is 2 MiB by default, or half a million tokens.
 OPTIONAL_TEXT_SHARE = 1 / 64
 
 _DECODED_FIELDS = (
@@ -42,6 +57,10 @@ _PROBE = [
 ]
 
 
+class TokenizerUnavailable(Exception):
+    pass
+
+
 class ChatTokenizer:
     def __init__(self, tokenizer: CompiledTokenizer, templates: Mapping[str, ChatTemplate]) -> None:
         """`templates` are by name: `default`, and for some models `tool_use`."""
@@ -51,11 +70,11 @@ class ChatTokenizer:
         separator = self._find_separator()
         render = partial(render_chat, templates)
         self._chats = (
-            Chats(TurnCache(self._pack_if_short, separator), render) if separator else None
+            ChatCache(TurnCache(self._pack_if_short, separator), render) if separator else None
         )
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens."""
+        """The ids of the text, with no special tokens added."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -77,7 +96,7 @@ class ChatTokenizer:
         return ids
 
     def can_encode(self, fields: Fields) -> bool:
-        """Whether `encode_prompt` would succeed. Of a large prompt, only the kind is judged."""
+        """Whether `encode_prompt` would succeed. For a large prompt, a sample stands in."""
         if _prompt_bytes(fields) > MAX_INLINE_BYTES:
             if "messages" not in fields:
                 return True
@@ -92,7 +111,7 @@ class ChatTokenizer:
         return True
 
     def read(self, fields: Fields) -> Prompt:
-        """The same tokens, in the form that routing matches. Raises `Untokenizable`."""
+        """A body's tokens, in the form that routing matches. Raises `Untokenizable`."""
         root = bodies.root_of(fields)
         if self._chats is None or "messages" not in fields or "add_special_tokens" in fields:
             return bodies.of_ids(self._pack_prompt(fields, self._pack_if_short), root)
@@ -145,8 +164,43 @@ class ChatTokenizer:
         return None
 
 
+def load_tokenizer(name: str) -> ChatTokenizer:
+    """Load from a folder, a `tokenizer.json` or a model on the hub.
+
+    This blocks, so call it from a thread. Never pass a name that a client has chosen.
+    """
+    # More threads would cost more CPU than they save time, and replicas want the other cores.
+    tokenizers.set_max_threads(1)
+    try:
+        path = Path(name).expanduser()
+        folder = path.parent if path.is_file() else path
+        find: Finder = partial(in_folder, folder) if folder.is_dir() else partial(_on_hub, name)
+        vocabulary = path if path.is_file() else find("tokenizer.json")
+        if vocabulary is None:
+            raise FileNotFoundError("it has no tokenizer.json")
+        tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
+        tokenizer.truncation = tokenizer.padding = None
+        return ChatTokenizer(tokenizer.compile(), read_templates(find))
+    except Exception as error:  # The hub, the file system, JSON and Jinja share no base class.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise TokenizerUnavailable(f"cannot load the tokenizer {name!r}: {cause}") from error
+
+
+def _on_hub(name: str, file: str) -> Path | None:
+    # Imported here, in the loading thread: it is slow to import, and many clusters never need it.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except (EntryNotFoundError, HfHubHTTPError):
+        if file == "tokenizer.json":
+            raise
+        return None
+
+
 def read_prompt(fields: Fields, tokenizer: ChatTokenizer | None) -> Prompt:
-    """The best that can be had for any body at all: its tokens, or else its hashed text."""
+    """The prompt of any body, however malformed: its tokens if possible, else its hashed text."""
     name, raw = bodies.prompt_field(fields)
     try:
         if len(raw) > MAX_TOKENIZED_BYTES:  # Even parsing it would hold the GIL for too long.
@@ -163,7 +217,7 @@ def read_prompt(fields: Fields, tokenizer: ChatTokenizer | None) -> Prompt:
 async def read_for_routing(
     fields: Fields, tokenizer: ChatTokenizer | None, account: Account | None
 ) -> Prompt:
-    """`read_prompt`, charged to the request. Without room, routing makes do with a length."""
+    """`read_prompt`, charged to the request's account. If memory is short, only a length."""
     if sum(map(len, fields.values())) <= MAX_INLINE_BYTES:
         prompt = read_prompt(fields, tokenizer)
     else:
@@ -172,14 +226,14 @@ async def read_for_routing(
         try:
             account.hold(prompt.known_tokens * KEPT_BYTES_PER_TOKEN)
         except NoRoom:
-            return bodies.unread(fields)
+            return bodies.length_only(fields)
     return prompt
 
 
 async def _read_in_thread(
     fields: Fields, tokenizer: ChatTokenizer | None, account: Account
 ) -> Prompt:
-    """If tokenizing would take too much, the text is hashed."""
+    """Read a large prompt. If tokenizing it would take too much memory, its text is hashed."""
     if (size := _prompt_bytes(fields)) <= MAX_TOKENIZED_BYTES:
         try:
             work = partial(read_prompt, fields, tokenizer)
@@ -192,6 +246,6 @@ async def _read_in_thread(
 
 
 def _prompt_bytes(fields: Fields) -> int:
-    """Of all the fields that reading a prompt decodes."""
+    """The size of all the fields that reading a prompt decodes."""
     others = sum(len(fields.get(name, b"")) for name in _DECODED_FIELDS)
     return len(bodies.prompt_field(fields)[1]) + others

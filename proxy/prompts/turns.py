@@ -1,7 +1,9 @@
-"""Tokens and block keys of chats, remembered turn by turn.
+"""Remembers the tokens and block keys of chats, turn by turn.
 
-A tokenizer cuts its text at special tokens before it does anything else, so the stretches between
-them can be tokenized apart with the same result. The next turn of a chat then costs only its news.
+A tokenizer cuts its text at special tokens before it does anything else, so the segments between
+them can be tokenized apart with the same result. A rendered chat is cut at the special token that
+marks its turns, and each segment is remembered under a hash of the chat up to there. A chat's next
+request then costs only the tokenizing of its new messages.
 """
 
 import secrets
@@ -12,21 +14,22 @@ from xxhash import xxh3_64_intdigest
 from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 from proxy.routing.requests import Prompt
 
-# In each of two generations: with block keys, about 60 MB for 700 chats of 12,000 tokens in all.
-GENERATION_TOKENS = 4 << 20
+# The cache has a recent half and an older one, each of this many tokens. With their block keys,
+# the two take about 60 MB and hold 700 chats of 12,000 tokens.
+HALF_CACHE_TOKENS = 4 << 20
 TURN_OVERHEAD_TOKENS = 100  # What an entry costs beside its tokens.
 
-SEED = secrets.randbits(64)  # Clients cannot work out which texts would collide.
+SEED = secrets.randbits(64)  # Secret, so that clients cannot work out which texts would collide.
 
 
 class Turn:
-    """A stretch of a chat, after one particular beginning."""
+    """The tokens of one segment of a chat, which are valid after one particular beginning."""
 
-    __slots__ = ("blocks", "digest", "name", "packed")
+    __slots__ = ("blocks", "chat_hash", "digest", "packed")
 
-    def __init__(self, name: int, digest: int, packed: bytes) -> None:
-        self.name = name  # A hash of the chat up to here.
-        self.digest = digest  # Of this stretch alone.
+    def __init__(self, chat_hash: int, digest: int, packed: bytes) -> None:
+        self.chat_hash = chat_hash  # A hash of the chat up to here.
+        self.digest = digest  # A hash of this segment alone.
         self.packed = packed
         # By block size: the keys of the blocks that end here, and the tokens left over.
         self.blocks: dict[int, tuple[list[int], bytes]] = {}
@@ -59,12 +62,12 @@ class ChatPrompt(Prompt):
 
 
 class TurnCache:
-    """Safe to share with a thread: a race costs an entry, never a wrong one."""
+    """Remembers recent turns. It is safe to share with a thread: a race can only lose an entry."""
 
     def __init__(self, encode: Callable[[str], bytes], separator: str) -> None:
         self._encode = encode
         self.separator = separator
-        self.scale = 1.0  # Of its bounds.
+        self.scale = 1.0  # The share of its full size that it may use.
         self._recent: dict[int, Turn] = {}
         self._older: dict[int, Turn] = {}
         self._recent_tokens = 0
@@ -72,25 +75,27 @@ class TurnCache:
     def prompt(self, text: str, root: int) -> ChatPrompt:
         return self.extended([], text.split(self.separator), root)
 
-    def extended(self, turns: list[Turn], stretches: list[str], root: int) -> ChatPrompt:
-        """The prompt of `turns` and then `stretches`. It takes the list of turns over."""
-        name = turns[-1].name if turns else SEED ^ root
-        for stretch in stretches:
-            name = xxh3_64_intdigest(stretch.encode(), name)
-            turns.append(self._recent.get(name) or self._recall(name, stretch, first=not turns))
+    def extended(self, turns: list[Turn], segments: list[str], root: int) -> ChatPrompt:
+        """The prompt of `turns` and then `segments`. It appends to the list, and keeps it."""
+        chat_hash = turns[-1].chat_hash if turns else SEED ^ root
+        for segment in segments:
+            chat_hash = xxh3_64_intdigest(segment.encode(), chat_hash)
+            turns.append(
+                self._recent.get(chat_hash) or self._recall(chat_hash, segment, first=not turns)
+            )
         return ChatPrompt(turns, root)
 
-    def _recall(self, name: int, stretch: str, *, first: bool) -> Turn:
-        turn = self._older.get(name)
+    def _recall(self, chat_hash: int, segment: str, *, first: bool) -> Turn:
+        turn = self._older.get(chat_hash)
         if turn is None:
-            packed = self._encode(stretch if first else self.separator + stretch)
-            turn = Turn(name, digest(stretch), packed)
-        if self._recent_tokens > self.scale * GENERATION_TOKENS:
+            packed = self._encode(segment if first else self.separator + segment)
+            turn = Turn(chat_hash, digest(segment), packed)
+        if self._recent_tokens > self.scale * HALF_CACHE_TOKENS:
             self._older, self._recent, self._recent_tokens = self._recent, {}, 0
-        self._recent[name] = turn
+        self._recent[chat_hash] = turn
         self._recent_tokens += len(turn.packed) // TOKEN_BYTES + TURN_OVERHEAD_TOKENS
         return turn
 
 
-def digest(stretch: str) -> int:
-    return xxh3_64_intdigest(stretch.encode(), SEED)
+def digest(segment: str) -> int:
+    return xxh3_64_intdigest(segment.encode(), SEED)

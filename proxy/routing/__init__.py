@@ -1,1 +1,12 @@
-"""Which workers serve a request. Nothing here does I/O, and the caller supplies the clock."""
+"""Decides which workers serve a request. Nothing here does I/O, and the caller supplies the clock.
+
+Read the modules in this order:
+
+- `router` holds one replica's state, and hands each request to its model's `model_router`.
+- `ranks` describes what a request is routed to, and `candidates` says which ranks may take it.
+- `policies` and `predictive` choose among those. `scheduler` decides when the request is sent.
+- `prefix_index` and `prefill_speed` estimate what is cached where, and how long a prefill takes.
+- `bookings` counts the load, `sharing` exchanges it with other replicas, and `breakers` keeps
+  requests away from workers that fail.
+- `tuning` has the constants of the scheduler and its estimates, each with its reason.
+"""

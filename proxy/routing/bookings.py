@@ -1,17 +1,25 @@
-"""Load that this replica has put on targets. Each booking is released exactly once."""
+"""The load that this replica has put on ranks.
+
+A `Placement` is routing's answer to a request, and has a `Booking` for each leg. A booking adds to
+its rank's load from the moment of the decision, so that the next decision sees it. The request path
+then tells it what happens: `prefilled`, `started`, `succeeded` or `failed`. Those calls teach the
+rank's speed, wake the scheduler and move the breakers. Whatever happens, the booking must be
+released, and releasing it again does nothing.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
 
-from proxy.routing.breakers import Breakers, Fault, Leg
-from proxy.routing.ranks import Member, Target
+from proxy.routing.breakers import Breakers, LegInfo, TripReason
+from proxy.routing.ranks import Rank, TrackedWorker
 
-MAX_UNSHARED_PROMPTS = 1024  # Reports go out every few milliseconds; this is for a stuck host.
+# Load reports go out every few milliseconds, so only a stuck runtime lets this many pile up.
+MAX_UNSHARED_PROMPTS = 1024
 
 
-class Host(Protocol):
+class Runtime(Protocol):
     """What routing needs from whoever runs it: an event loop, or a simulation."""
 
     def now(self) -> float: ...
@@ -20,40 +28,36 @@ class Host(Protocol):
         """Call `Router.wake` at this time, or earlier."""
 
     def load_changed(self) -> None:
-        """There is something for a load report to tell."""
+        """Note that the next load report has something to tell."""
 
 
-class Ledger:
-    """What bookings write to, and what the next load report is made from."""
+class BookingLedger:
+    """The state that all of a replica's bookings share, with the changes not yet reported."""
 
-    def __init__(self, host: Host, on_room: Callable[[Target], None]) -> None:
-        self.host = host
-        self.on_room = on_room
+    def __init__(self, runtime: Runtime, on_room: Callable[[Rank], None]) -> None:
+        self.runtime = runtime
+        self.on_room = on_room  # Called when a prefill leaves a rank's backlog.
         self.breakers = Breakers()
-        self.changed: set[Member] = set()
-        self.routed: list[tuple[Target, list[int]]] = []
-        self.host_knows = False  # That there is news. It is told once for each report.
+        self.changed: set[TrackedWorker] = set()  # Those whose load the next report must give.
+        self.routed: list[tuple[Rank, list[int]]] = []  # The block keys that it must give.
+        self.runtime_notified = False  # It is told of changes only once for each report.
         self.replicas = 1  # Those that share load, this one included.
-        self.prefilling_by_model: dict[str, int] = defaultdict(int)
+        self.prefilling_by_model: dict[str, int] = defaultdict(int)  # Timed prefills.
 
-    @property
-    def prefilling(self) -> int:
-        return sum(self.prefilling_by_model.values())
-
-    def forget_news(self) -> None:
+    def clear_changes(self) -> None:
         self.changed.clear()
         self.routed.clear()
-        self.host_knows = False
+        self.runtime_notified = False
 
-    def touch(self, member: Member) -> None:
-        self.changed.add(member)
-        if not self.host_knows:
-            self.host_knows = True
-            self.host.load_changed()
+    def mark_changed(self, worker: TrackedWorker) -> None:
+        self.changed.add(worker)
+        if not self.runtime_notified:
+            self.runtime_notified = True
+            self.runtime.load_changed()
 
 
 class Booking:
-    """One leg of a request, on one target."""
+    """The load of one leg of a request on one rank, which is its `target`."""
 
     __slots__ = (
         "_active",
@@ -73,25 +77,26 @@ class Booking:
         "worker",
     )
 
-    def __init__(self, ledger: Ledger, target: Target, tokens: int, now: float) -> None:
-        member = target.member
+    def __init__(self, ledger: BookingLedger, target: Rank, tokens: int, now: float) -> None:
+        owner = target.owner
         self.target = target
-        self.worker = member.worker
-        self.rank = target.rank if member.worker.dp_ranks > 1 else None
-        self.predicted_hit = 0
-        self.pair: tuple[str, str] | None = None
+        self.worker = owner.worker
+        self.rank = target.index if owner.worker.dp_ranks > 1 else None  # To tell the engine.
+        self.predicted_hit = 0  # The prompt tokens that the rank is believed to have cached.
+        self.pair: tuple[str, str] | None = None  # The ids of the prefill and decode workers.
         self._ledger = ledger
         self.tokens = tokens
         self._started = now
-        self._active = self._held = True
-        self._uncached = 0  # Not 0 while it is in the target's prefill backlog.
-        self._guessed = 0
+        self._active = True  # It counts in the rank's active requests and tokens.
+        self._held = True  # It has not been released.
+        self._uncached = 0  # Its tokens in the rank's prefill backlog, while it is there.
+        self._guessed = 0  # The tokens for which `guess_prefill` has reserved time.
         self._found_idle = False
-        self._credited: list[int] | None = None
-        target.active += 1
-        target.tokens += tokens
-        member.held += 1
-        ledger.touch(member)
+        self._credited: list[int] | None = None  # Keys to withdraw if it is never prefilled.
+        target.active_requests += 1
+        target.active_tokens += tokens
+        owner.bookings += 1
+        ledger.mark_changed(owner)
 
     def credit(self, keys: list[int], renewed: int) -> None:
         """Let every replica count on the blocks that this request is about to compute."""
@@ -102,87 +107,95 @@ class Booking:
             ledger.routed.append((self.target, keys))
 
     def time_prefill(self, prompt_tokens: int, model: str) -> None:
-        """Enter the target's backlog until `prefilled` or `release`."""
+        """Count in the rank's prefill backlog until `prefilled` or `release`."""
         self._uncached = max(1, prompt_tokens - self.predicted_hit)
         self._found_idle = not self.target.prefill.requests
         self.target.prefill.start(1, self._uncached, self._started)
-        self._model = model  # Whose queue it counts in meanwhile.
+        self._model = model  # Meanwhile it counts against this model's queue limit.
         self._ledger.prefilling_by_model[model] += 1
 
     def guess_prefill(self, prompt_tokens: int) -> None:
-        """For a leg that will show no first token: it takes the time that it is expected to."""
+        """Assume that the prefill takes its expected time, for no first token will be seen."""
         self._guessed = prompt_tokens - self.predicted_hit
-        self.target.prefill.expect(self._guessed, self._started)
+        self.target.prefill.reserve(self._guessed, self._started)
 
     def prefilled(self, cached_tokens: int | None = None) -> None:
-        """Prefill is over here: the context leg has answered, or a lone leg has a first token."""
-        target = self.target
+        """Note that a prefill leg has answered, or that a lone leg has sent its first token."""
+        rank = self.target
         self._credited = None
-        if not target.decodes:
+        if not rank.decodes:
             self._deactivate()
         if self._uncached:
             uncached = self._leave_backlog()
-            now = self._ledger.host.now()
+            now = self._ledger.runtime.now()
             computed = uncached
             if cached_tokens is not None:
                 computed = max(1, uncached + self.predicted_hit - cached_tokens)
-            target.prefill.learn(computed, self._started, self._found_idle, now)
-            target.prefill.finish(1, uncached, now)
-            target.prefills += 1
-            self._ledger.on_room(target)
-        self._ledger.touch(target.member)
+            rank.prefill.learn(computed, self._started, self._found_idle, now)
+            rank.prefill.finish(1, uncached, now)
+            rank.finished_prefills += 1
+            self._ledger.on_room(rank)
+        self._ledger.mark_changed(rank.owner)
 
     def release(self) -> None:
         if not self._held:
             return
-        target = self.target
+        rank = self.target
         self._held = False
-        target.member.held -= 1
+        rank.owner.bookings -= 1
         self._deactivate()
         if self._uncached:
             uncached = self._leave_backlog()
             # Where there are KV events, they will tell if the blocks were computed after all.
-            if self._credited and target.cache.stored_blocks:
-                target.cache.withdraw(self._credited)
-            target.prefill.abandon(1, uncached)
-            self._ledger.on_room(target)
+            if self._credited and rank.cache.stored_blocks:
+                rank.cache.withdraw(self._credited)
+            rank.prefill.abandon(1, uncached)
+            self._ledger.on_room(rank)
         elif self._guessed:
-            target.prefill.refund(self._guessed, self._started, self._ledger.host.now())
-            self._ledger.on_room(target)
-        self._ledger.touch(target.member)
+            rank.prefill.unreserve(self._guessed, self._started, self._ledger.runtime.now())
+            self._ledger.on_room(rank)
+        self._ledger.mark_changed(rank.owner)
 
     def started(self) -> None:
+        """Note the first token, which ends the trial of a half-open breaker."""
         if self._ledger.breakers.troubled:
             self._ledger.breakers.started(self.leg)
 
     def paused(self) -> None:
-        """Its stream fell silent, while the worker made progress on others."""
-        if self.target.member.present:
-            self._ledger.breakers.paused(self.leg, self._ledger.host.now())
+        """Note that its stream fell silent, while the worker made progress on others."""
+        if self.target.owner.present:
+            self._ledger.breakers.paused(self.leg, self._ledger.runtime.now())
 
     def succeeded(self) -> None:
         if self._ledger.breakers.troubled:
             self._ledger.breakers.succeeded(self.leg)
 
     def note_fault(self, detail: str) -> None:
-        """For status pages. `detail` completes "The worker ..."."""
-        self.target.member.last_fault = detail
+        """Keep a fault for status pages. `detail` completes the sentence "The worker ..."."""
+        self.target.owner.last_fault = detail
 
     def failed(self, *, certain: bool, stalled: bool = False) -> None:
-        """`certain`: the transport failed, or a deadline passed (`stalled`). Else it answered."""
-        if self.target.member.present:
-            fault = Fault.STALL if stalled else Fault.UNREACHABLE if certain else Fault.ERROR
-            self._ledger.breakers.failed(self.leg, fault, self._ledger.host.now())
+        """Count a failure against the worker's breaker.
+
+        It is `certain` if the connection failed or a deadline passed, and in the second case also
+        `stalled`. Otherwise the worker answered with an error, which may not be its own fault.
+        """
+        if self.target.owner.present:
+            if stalled:
+                reason = TripReason.STALL
+            else:
+                reason = TripReason.UNREACHABLE if certain else TripReason.ERROR
+            self._ledger.breakers.failed(self.leg, reason, self._ledger.runtime.now())
 
     @property
-    def leg(self) -> Leg:
-        return Leg(self.worker.id, self.pair, self._started)
+    def leg(self) -> LegInfo:
+        return LegInfo(self.worker.id, self.pair, self._started)
 
     def _deactivate(self) -> None:
         if self._active:
             self._active = False
-            self.target.active -= 1
-            self.target.tokens -= self.tokens
+            self.target.active_requests -= 1
+            self.target.active_tokens -= self.tokens
 
     def _leave_backlog(self) -> int:
         uncached, self._uncached = self._uncached, 0
@@ -191,7 +204,7 @@ class Booking:
 
 
 class Placement:
-    """The bookings of one try at a request."""
+    """The bookings of one attempt at a request."""
 
     __slots__ = ("_book_partner", "decode", "prefill", "prompt_tokens", "queued")
 

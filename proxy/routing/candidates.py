@@ -1,166 +1,151 @@
-"""The router sets of one model: which workers can start a request, and who can finish it."""
+"""Which of a model's ranks may take each leg of a request.
+
+The first leg goes to a prefill rank or an aggregated one. A prefill rank qualifies only if it has
+partners, which are the decode ranks with the same engine and pairing. What the request requires is
+binding. The workers that it would like to avoid, and those with open breakers, are left out only
+while some other worker remains.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from random import Random
+from collections.abc import Iterator
 
 from controlplane.capabilities import Engine
 from controlplane.workers import Role, State
-from proxy.routing import policies
 from proxy.routing.breakers import Breakers
 from proxy.routing.errors import NotReady, Unservable
-from proxy.routing.policies import Policy
-from proxy.routing.predictive import Predictive, PredictiveGeneration
-from proxy.routing.prefix_index import Directory
-from proxy.routing.ranks import Member, Pool, Target
+from proxy.routing.prefix_index import PrefixIndex
+from proxy.routing.ranks import Rank, RankSet, TrackedWorker
 from proxy.routing.requests import RoutingRequest
-from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
+from proxy.routing.settings import RoutingSettings
 
-Pairing = tuple[Engine, str]
-
-# Their generation workers also serve a request that comes with no hand-off.
-LOCAL_PREFILL_ENGINES = frozenset({Engine.TRTLLM, Engine.VLLM})
-
-_POLICIES: dict[PolicyName, type[Policy]] = {
-    PolicyName.PREDICTIVE: Predictive,
-    PolicyName.KV_CACHE_AWARE: policies.KvCacheAware,
-    PolicyName.CACHE_AWARE: policies.CacheAware,
-    PolicyName.LOAD_BALANCING: policies.LoadBalancing,
-    PolicyName.POWER_OF_TWO: policies.PowerOfTwo,
-    PolicyName.ROUND_ROBIN: policies.RoundRobin,
-    PolicyName.RANDOM: policies.Uniform,
-}
+Pairing = tuple[Engine, str]  # Workers can exchange KV blocks only if theirs are equal.
 
 
-def any_policy(settings: RoutingSettings, trait: Callable[[Policy], bool]) -> bool:
-    return any(trait(make_policy(settings.of_role(role), role, Random())) for role in Role)
+def pairing_of(rank: Rank) -> Pairing:
+    return rank.owner.worker.engine, rank.owner.worker.pairing
 
 
-def make_policy(settings: PolicySettings, role: Role, random: Random) -> Policy:
-    if settings.name is PolicyName.PREDICTIVE and role is Role.DECODE:
-        return PredictiveGeneration(settings, random)
-    return _POLICIES[settings.name](settings, random)
-
-
-def pairing_of(target: Target) -> Pairing:
-    return target.member.worker.engine, target.member.worker.pairing
-
-
-class RouterSets:
-    """One model's serving workers at one moment. A change in membership makes a new one."""
+class ServingRanks:
+    """The ranks of one model's serving workers. A change in membership makes a new one."""
 
     def __init__(
         self,
         model: str,
-        members: list[Member],
+        workers: list[TrackedWorker],
         settings: RoutingSettings,
-        directory: Directory[Target],
+        prefixes: PrefixIndex[Rank],
     ) -> None:
         self._model = model
-        self._directory = directory
-        by_role: dict[Role, list[Target]] = {role: [] for role in Role}
-        for member in members:
-            if member.worker.state is State.SERVING:
-                by_role[member.worker.role] += member.targets[: member.ranks]
-        groups: dict[Pairing, list[Target]] = defaultdict(list)
-        for target in by_role[Role.DECODE]:
-            groups[pairing_of(target)].append(target)
-        self.generation = {pairing: Pool(group, directory) for pairing, group in groups.items()}
-        self._partner_counts = [_workers(group) for group in groups.values()]
-        context = [target for target in by_role[Role.PREFILL] if pairing_of(target) in groups]
-        self.shortage = _shortage(by_role, context, settings)
+        self._prefixes = prefixes
+        by_role: dict[Role, list[Rank]] = {role: [] for role in Role}
+        for tracked in workers:
+            if tracked.worker.state is State.SERVING:
+                by_role[tracked.worker.role] += tracked.ranks[: tracked.rank_count]
+        groups: dict[Pairing, list[Rank]] = defaultdict(list)
+        for rank in by_role[Role.DECODE]:
+            groups[pairing_of(rank)].append(rank)
+        self.decode = {pairing: RankSet(group, prefixes) for pairing, group in groups.items()}
+        self._decode_worker_counts = [_count_workers(group) for group in groups.values()]
+        prefill = [rank for rank in by_role[Role.PREFILL] if pairing_of(rank) in groups]
+        self.shortage = _shortage(by_role, prefill, settings)
         self.disaggregated = self.shortage is None
         aggregated = by_role[Role.AGGREGATED]
-        self.first = Pool(context + aggregated if self.disaggregated else aggregated, directory)
-        self._restricted: dict[tuple[frozenset[Engine] | None, bool], Pool] = {}
+        first_leg = prefill + aggregated if self.disaggregated else aggregated
+        self.first_leg = RankSet(first_leg, prefixes)
+        self._restricted: dict[tuple[frozenset[Engine] | None, bool], RankSet] = {}
 
     @property
     def unready_reason(self) -> str | None:
-        if self.first.targets:
+        if self.first_leg.ranks:
             return None
         return f"{f'model {self._model}' if self._model else 'the cluster'} has {self.shortage}"
 
-    def starters(self, ask: RoutingRequest, breakers: Breakers, now: float) -> Pool:
-        """The context and aggregated targets that may take `ask`. Never empty."""
-        pool = self.first
-        if not pool.targets:
+    def first_leg_candidates(
+        self, request: RoutingRequest, breakers: Breakers, now: float
+    ) -> RankSet:
+        """The prefill and aggregated ranks that may take the request. Raises if there is none."""
+        ranks = self.first_leg
+        if not ranks.ranks:
             raise NotReady(self.unready_reason)
-        if ask.engines is not None or ask.aggregated_only:
-            pool = self._restrict(ask.engines, ask.aggregated_only)
-        if not ask.avoid and not breakers.troubled:
-            return pool
-        barred, barred_partners = breakers.barred(now)
-        pool = pool.without(ask.avoid).without(barred)
-        return pool.without(self._stranded(pool, barred | ask.avoid, barred_partners))
+        if request.engines is not None or request.aggregated_only:
+            ranks = self._restrict(request.engines, request.aggregated_only)
+        if not request.avoid and not breakers.troubled:
+            return ranks
+        blocked, blocked_partners = breakers.blocked(now)
+        ranks = ranks.without(request.avoid).without(blocked)
+        return ranks.without(self._stranded(ranks, blocked | request.avoid, blocked_partners))
 
-    def partners(
-        self, context: Target, ask: RoutingRequest, breakers: Breakers, now: float
-    ) -> Pool | None:
-        pool = self.generation.get(pairing_of(context))
-        if pool is None or (not ask.avoid and not breakers.troubled):
-            return pool
-        barred, barred_partners = breakers.barred(now)
-        unreachable = barred_partners.get(context.member.worker.id, set())
-        return pool.without(ask.avoid).without(barred).without(unreachable)
+    def decode_candidates(
+        self, prefill: Rank, request: RoutingRequest, breakers: Breakers, now: float
+    ) -> RankSet | None:
+        """The decode ranks that may take the request over from `prefill`, if it has partners."""
+        ranks = self.decode.get(pairing_of(prefill))
+        if ranks is None or (not request.avoid and not breakers.troubled):
+            return ranks
+        blocked, blocked_partners = breakers.blocked(now)
+        unreachable = blocked_partners.get(prefill.owner.worker.id, set())
+        return ranks.without(request.avoid).without(blocked).without(unreachable)
 
-    def can_serve_without(self, ask: RoutingRequest, worker_ids: set[str]) -> bool:
-        """Whether every leg of `ask` could go to some other worker."""
+    def can_serve_without(self, request: RoutingRequest, worker_ids: set[str]) -> bool:
+        """Whether every leg of the request could go to a worker other than these."""
 
-        def others(pool: Pool) -> Iterator[Target]:
-            return (target for target in pool if target.member.worker.id not in worker_ids)
+        def others(ranks: RankSet) -> Iterator[Rank]:
+            return (rank for rank in ranks if rank.owner.worker.id not in worker_ids)
 
-        paired = {pairing for pairing, partners in self.generation.items() if any(others(partners))}
+        paired = {pairing for pairing, partners in self.decode.items() if any(others(partners))}
         return any(
-            _suits(target, ask.engines, ask.aggregated_only)
-            and (target.decodes or pairing_of(target) in paired)
-            for target in others(self.first)
+            _suits(rank, request.engines, request.aggregated_only)
+            and (rank.decodes or pairing_of(rank) in paired)
+            for rank in others(self.first_leg)
         )
 
-    def _stranded(self, pool: Pool, barred: set[str], by_context: dict[str, set[str]]) -> set[str]:
-        """Context workers with no sound partner left."""
-        worst = len(barred) + max(map(len, by_context.values()), default=0)
-        if all(workers > worst for workers in self._partner_counts):
+    def _stranded(
+        self, ranks: RankSet, blocked: set[str], blocked_partners: dict[str, set[str]]
+    ) -> set[str]:
+        """The ids of the prefill workers whose partners are all blocked."""
+        most_blocked = len(blocked) + max(map(len, blocked_partners.values()), default=0)
+        if all(workers > most_blocked for workers in self._decode_worker_counts):
             return set()
         sound = {
-            pairing: {target.member.worker.id for target in partners} - barred
-            for pairing, partners in self.generation.items()
+            pairing: {rank.owner.worker.id for rank in partners} - blocked
+            for pairing, partners in self.decode.items()
         }
         return {
-            target.member.worker.id
-            for target in pool
-            if not target.decodes
-            and sound[pairing_of(target)] <= by_context.get(target.member.worker.id, set())
+            rank.owner.worker.id
+            for rank in ranks
+            if not rank.decodes
+            and sound[pairing_of(rank)] <= blocked_partners.get(rank.owner.worker.id, set())
         }
 
-    def _restrict(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> Pool:
-        pool = self._restricted.get((engines, aggregated_only))
-        if pool is None:
-            allowed = (target for target in self.first if _suits(target, engines, aggregated_only))
-            pool = self._restricted[engines, aggregated_only] = Pool(allowed, self._directory)
-        if not pool.targets:
+    def _restrict(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> RankSet:
+        ranks = self._restricted.get((engines, aggregated_only))
+        if ranks is None:
+            allowed = (rank for rank in self.first_leg if _suits(rank, engines, aggregated_only))
+            ranks = self._restricted[engines, aggregated_only] = RankSet(allowed, self._prefixes)
+        if not ranks.ranks:
             kind = ["aggregated"] * aggregated_only + [" or ".join(sorted(engines or ()))]
             raise Unservable(f"this route needs a worker that is {' '.join(kind).strip()}")
-        return pool
+        return ranks
 
 
-def _suits(target: Target, engines: frozenset[Engine] | None, aggregated_only: bool) -> bool:
-    is_of_engine = engines is None or target.member.worker.engine in engines
-    return is_of_engine and (target.decodes or not aggregated_only)
+def _suits(rank: Rank, engines: frozenset[Engine] | None, aggregated_only: bool) -> bool:
+    is_of_engine = engines is None or rank.owner.worker.engine in engines
+    return is_of_engine and (rank.decodes or not aggregated_only)
 
 
-def _workers(targets: list[Target]) -> int:
-    return sum(target.rank == 0 for target in targets)
+def _count_workers(ranks: list[Rank]) -> int:
+    return sum(rank.index == 0 for rank in ranks)
 
 
 def _shortage(
-    by_role: dict[Role, list[Target]], paired: list[Target], settings: RoutingSettings
+    by_role: dict[Role, list[Rank]], paired: list[Rank], settings: RoutingSettings
 ) -> str | None:
-    """What keeps requests from being served disaggregated, if anything does."""
+    """What keeps requests from being served disaggregated. It completes "The model has ..."."""
     if not any(by_role.values()):
         return "no worker in service"
     minimal = settings.minimal_instances
     for role, needed in ((Role.PREFILL, minimal.context), (Role.DECODE, minimal.generation)):
-        workers = _workers(by_role[role])
+        workers = _count_workers(by_role[role])
         if not workers:
             return f"no {role} worker"
         if workers < needed:

@@ -1,8 +1,8 @@
-"""Why a request has no place. Each message is fit to show to a client."""
+"""Why a request cannot be placed. Each message is fit to show to a client."""
 
 
 class Refusal(Exception):
-    pass
+    """Routing will not place the request."""
 
 
 class UnknownModel(Refusal):

@@ -1,190 +1,231 @@
-"""One model's part of the cluster: its workers, its policies and its queue."""
+"""Routes the requests for one model.
 
+`ModelRouter.place` is the path of a request. It finds the ranks that may take the first leg, which
+are prefill and aggregated ranks. A classic policy then picks one at once, while the predictive
+policy hands the request to the scheduler, which may queue it. Either way ends in `_book_legs`. That
+books the first leg and, if the rank only prefills, picks and books a decode rank in the same step.
+With conditional disaggregation a decode rank is tried before all this, and serves the request
+alone if it has nearly all of the prompt cached.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from math import ceil
 from random import Random
 
+from controlplane.capabilities import Handoff
 from controlplane.workers import Role
-from proxy.routing.bookings import Booking, Ledger, Placement
-from proxy.routing.candidates import (
-    LOCAL_PREFILL_ENGINES,
-    Pairing,
-    RouterSets,
-    make_policy,
-    pairing_of,
-)
+from proxy.routing import policies
+from proxy.routing.bookings import Booking, BookingLedger, Placement
+from proxy.routing.candidates import Pairing, ServingRanks, pairing_of
 from proxy.routing.errors import NotReady, QueueFull
 from proxy.routing.policies import Policy
-from proxy.routing.predictive import Predictive
-from proxy.routing.prefix_index import Directory
-from proxy.routing.ranks import Member, Pool, Target
-from proxy.routing.request_queue import Waiter
+from proxy.routing.predictive import Predictive, PredictiveDecode
+from proxy.routing.prefix_index import PrefixIndex
+from proxy.routing.ranks import Rank, RankSet, TrackedWorker
+from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.scheduler import Scheduler
-from proxy.routing.settings import RoutingSettings
+from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
+from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS, MAX_RETRY_AFTER
 
-EXPECTED_OUTPUT_TOKENS = 128  # Half way through a typical answer. `max_tokens` is mostly a ceiling.
-MAX_RETRY_AFTER = 60  # OpenAI's clients ignore a longer one.
+_POLICIES: dict[PolicyName, type[Policy]] = {
+    PolicyName.PREDICTIVE: Predictive,
+    PolicyName.KV_CACHE_AWARE: policies.KvCacheAware,
+    PolicyName.CACHE_AWARE: policies.CacheAware,
+    PolicyName.LOAD_BALANCING: policies.LoadBalancing,
+    PolicyName.POWER_OF_TWO: policies.PowerOfTwo,
+    PolicyName.ROUND_ROBIN: policies.RoundRobin,
+    PolicyName.RANDOM: policies.RandomChoice,
+}
+
+
+def make_policy(settings: PolicySettings, role: Role, random: Random) -> Policy:
+    if settings.name is PolicyName.PREDICTIVE and role is Role.DECODE:
+        return PredictiveDecode(settings, random)
+    return _POLICIES[settings.name](settings, random)
+
+
+def any_policy(settings: RoutingSettings, test: Callable[[Policy], bool]) -> bool:
+    """Whether the policy of any role passes the test."""
+    return any(test(make_policy(settings.of_role(role), role, Random())) for role in Role)
 
 
 class ModelRouter:
+    """One model's workers, policies and queue."""
+
     def __init__(
         self,
         model: str,
         settings: RoutingSettings,
-        ledger: Ledger,
-        directory: Directory[Target],
+        ledger: BookingLedger,
+        prefixes: PrefixIndex[Rank],
         random: Random,
     ) -> None:
         self.model = model
-        self.members: dict[str, Member] = {}
-        self.scheduler: Scheduler | None = None
+        self.workers: dict[str, TrackedWorker] = {}
+        self.scheduler: Scheduler | None = None  # Only a predictive policy has one.
         self._settings = settings
         self._ledger = ledger
-        self._directory = directory
+        self._prefixes = prefixes
         self._random = random
-        self._sets: RouterSets | None = None
+        self._serving: ServingRanks | None = None
         self._reads_prompts = False
-        self._context = make_policy(settings.context, Role.PREFILL, random)
+        self._prefill_policy = make_policy(settings.context, Role.PREFILL, random)
         aggregated = make_policy(settings.aggregated, Role.AGGREGATED, random)
-        # One queue serves both, so they must share one predictive policy.
-        shared = aggregated.binds_late and self._context.binds_late
-        self._aggregated = self._context if shared else aggregated
-        self._generation: dict[Pairing, Policy] = {}
-        for policy in (self._aggregated, self._context):
+        # One queue serves both roles, so they must share one predictive policy.
+        shared = aggregated.binds_late and self._prefill_policy.binds_late
+        self._aggregated_policy = self._prefill_policy if shared else aggregated
+        self._decode_policies: dict[Pairing, Policy] = {}
+        for policy in (self._aggregated_policy, self._prefill_policy):
             if isinstance(policy, Predictive):
-                self.scheduler = Scheduler(policy, ledger, self._starters, self._bind)
+                self.scheduler = Scheduler(policy, ledger, self._candidates_for, self._book_legs)
 
     @property
-    def sets(self) -> RouterSets:
+    def serving(self) -> ServingRanks:
         """Built when next needed, so that many workers joining at once cost one rebuild."""
-        if self._sets is None:
-            members = list(self.members.values())
-            self._sets = RouterSets(self.model, members, self._settings, self._directory)
-            self._generation = {
-                pairing: self._generation.get(pairing)
+        if self._serving is None:
+            workers = list(self.workers.values())
+            self._serving = ServingRanks(self.model, workers, self._settings, self._prefixes)
+            self._decode_policies = {
+                pairing: self._decode_policies.get(pairing)
                 or make_policy(self._settings.generation, Role.DECODE, self._random)
-                for pairing in self._sets.generation
+                for pairing in self._serving.decode
             }
-            in_use = (self._first_policy(), *self._generation.values())
+            in_use = (self._first_leg_policy(), *self._decode_policies.values())
             self._reads_prompts = any(policy.reads_prompt for policy in in_use)
-        return self._sets
+        return self._serving
 
     @property
     def reads_prompts(self) -> bool:
         """Whether a decision needs more than a guess at the prompt's length."""
-        conditional = self.sets.disaggregated and self._settings.max_local_prefill_length > 0
+        conditional = self.serving.disaggregated and self._settings.max_local_prefill_length > 0
         return conditional or self._reads_prompts
 
-    def members_changed(self) -> None:
-        self._sets = None
+    def workers_changed(self) -> None:
+        self._serving = None
 
-    def place(self, ask: RoutingRequest, now: float) -> Placement | Waiter:
-        pool = self._starters(ask, now)
-        is_new = ask.first_asked is None
-        since = ask.first_asked = now if ask.first_asked is None else ask.first_asked
-        if self._settings.max_local_prefill_length and (alone := self._prefill_locally(ask, now)):
+    def place(self, request: RoutingRequest, now: float) -> Placement | QueuedRequest:
+        candidates = self._candidates_for(request, now)
+        is_new = request.first_asked is None
+        arrived_at = now if request.first_asked is None else request.first_asked
+        request.first_asked = arrived_at
+        if self._settings.max_local_prefill_length and (
+            alone := self._prefill_locally(request, now)
+        ):
             return alone
-        policy = self._first_policy()
+        policy = self._first_leg_policy()
         if self.scheduler is None or not policy.binds_late:
-            return self._bind(ask, pool, policy.pick(pool, ask.prompt, now), now)
+            rank = policy.pick(candidates, request.prompt, now)
+            return self._book_legs(request, candidates, rank, now)
         if is_new:
-            self._admit(self.scheduler, pool, now)
-        return self.scheduler.submit(ask, since, pool, now)
+            self._refuse_if_full(self.scheduler, candidates, now)
+        return self.scheduler.submit(request, arrived_at, candidates, now)
 
-    def reschedule(self, freed: Target | None, now: float) -> None:
-        if self.scheduler is None or not self.scheduler.line:
+    def reschedule(self, freed: Rank | None, now: float) -> None:
+        """Run a pass over the queue. `freed` is a rank on which a prefill has just ended."""
+        if self.scheduler is None or not self.scheduler.queue:
             return
-        sets = self.sets
-        if sets.unready_reason is not None:
-            self.scheduler.refuse_all(NotReady(sets.unready_reason))
+        serving = self.serving
+        if serving.unready_reason is not None:
+            self.scheduler.refuse_all(NotReady(serving.unready_reason))
         elif freed is None:
-            self.scheduler.step(sets.first.sample(), now)
-        elif freed in sets.first.members:
-            self.scheduler.step([freed, *sets.first.sample()], now)
+            self.scheduler.dispatch(serving.first_leg.sample(), now)
+        elif freed in serving.first_leg.as_set:
+            self.scheduler.dispatch([freed, *serving.first_leg.sample()], now)
 
-    def _first_policy(self) -> Policy:
-        return self._context if self.sets.disaggregated else self._aggregated
+    def _first_leg_policy(self) -> Policy:
+        return self._prefill_policy if self.serving.disaggregated else self._aggregated_policy
 
-    def _starters(self, ask: RoutingRequest, now: float) -> Pool:
-        return self.sets.starters(ask, self._ledger.breakers, now)
+    def _candidates_for(self, request: RoutingRequest, now: float) -> RankSet:
+        return self.serving.first_leg_candidates(request, self._ledger.breakers, now)
 
-    def _admit(self, scheduler: Scheduler, pool: Pool, now: float) -> None:
-        """Requests queued on workers count too: none is held here until a speed is known."""
-        queued = len(scheduler.line) + self._ledger.prefilling_by_model[self.model] - len(pool)
-        if queued >= self._settings.max_queue:
+    def _refuse_if_full(self, scheduler: Scheduler, candidates: RankSet, now: float) -> None:
+        """Requests that queue on workers count too, for none waits here until a speed is known."""
+        # One request on each rank is being prefilled, and the others wait behind it.
+        on_workers = self._ledger.prefilling_by_model[self.model] - len(candidates)
+        if len(scheduler.queue) + on_workers >= self._settings.max_queue:
             wait = min(
-                target.prefill.wait(now) + target.waiting * target.prefill.per_token
-                for target in pool.sample()
+                rank.prefill.wait(now) + rank.waiting_tokens * rank.prefill.per_token
+                for rank in candidates.sample()
             )
             raise QueueFull(max(1, min(ceil(wait), MAX_RETRY_AFTER)))
 
-    def _prefill_locally(self, ask: RoutingRequest, now: float) -> Placement | None:
-        """Skip the context leg if the generation worker holds nearly all of the prompt."""
-        if ask.aggregated_only or not self.sets.disaggregated:
+    def _prefill_locally(self, request: RoutingRequest, now: float) -> Placement | None:
+        """Skip the prefill leg if the chosen decode rank holds nearly all of the prompt."""
+        if request.aggregated_only or not self.serving.disaggregated:
             return None
-        avoid = ask.avoid | self._ledger.breakers.barred(now)[0]
-        for pairing, everyone in self.sets.generation.items():
-            if pairing[0] not in LOCAL_PREFILL_ENGINES & (ask.engines or LOCAL_PREFILL_ENGINES):
+        prompt, avoid = request.prompt, request.avoid | self._ledger.breakers.blocked(now)[0]
+        for pairing, ranks in self.serving.decode.items():
+            engine = pairing[0]
+            # Only with this kind of hand-off does a decode worker serve a request that has none.
+            if engine.can.handoff is not Handoff.PREFILL_FIRST:
                 continue
-            policy, pool = self._generation[pairing], everyone.without(avoid)
-            target = policy.pick(pool, ask.prompt, now)
-            hit = target.cache.hit(ask.prompt)
-            nearly_all = hit and ask.prompt.tokens - hit <= self._settings.max_local_prefill_length
-            if nearly_all and target.member.worker.id not in avoid:
-                booking = self._book(policy, pool, target, ask, now)
+            if request.engines and engine not in request.engines:
+                continue
+            policy, candidates = self._decode_policies[pairing], ranks.without(avoid)
+            rank = policy.pick(candidates, prompt, now)
+            hit = rank.cache.hit(prompt)
+            nearly_all = hit and prompt.tokens - hit <= self._settings.max_local_prefill_length
+            if nearly_all and rank.owner.worker.id not in avoid:
+                booking = self._book(policy, candidates, rank, request, now)
                 self._note_attempt(booking)
-                return Placement(None, booking, ask.prompt.tokens, 0.0)
+                return Placement(None, booking, prompt.tokens, 0.0)
         return None
 
-    def _bind(self, ask: RoutingRequest, pool: Pool, target: Target, now: float) -> Placement:
-        """Book both legs in one step."""
-        policy, tokens = self._first_policy(), ask.prompt.tokens
-        first = self._book(policy, pool, target, ask, now)
-        alone = target.decodes
+    def _book_legs(
+        self, request: RoutingRequest, candidates: RankSet, rank: Rank, now: float
+    ) -> Placement:
+        """Book the first leg on `rank` and, unless that rank decodes too, a decode leg."""
+        policy, tokens = self._first_leg_policy(), request.prompt.tokens
+        first = self._book(policy, candidates, rank, request, now)
+        alone = rank.decodes
         if policy.binds_late:
-            if ask.streamed or not alone:
+            if request.streamed or not alone:
                 first.time_prefill(tokens, self.model)
             else:
                 first.guess_prefill(tokens)
         if alone:
             self._note_attempt(first)
             return Placement(None, first, tokens, 0.0)
-        partners = self.sets.partners(target, ask, self._ledger.breakers, now)
-        assert partners is not None, "a context target starts requests only while it has partners"
-        second = self._book_partner(first, partners, ask, now)
+        partners = self.serving.decode_candidates(rank, request, self._ledger.breakers, now)
+        assert partners is not None, "a prefill rank is a candidate only while it has partners"
+        decode = self._book_decode(first, partners, request, now)
         self._note_attempt(first)
-        return Placement(first, second, tokens, 0.0, partial(self._change_partner, ask))
+        return Placement(first, decode, tokens, 0.0, partial(self._book_other_decode, request))
 
-    def _change_partner(self, ask: RoutingRequest, context: Booking) -> Booking | None:
-        now = self._ledger.host.now()
-        partners = self.sets.partners(context.target, ask, self._ledger.breakers, now)
-        if partners is None or partners.targets[0].member.worker.id in ask.avoid:
+    def _book_other_decode(self, request: RoutingRequest, prefill: Booking) -> Booking | None:
+        now, breakers = self._ledger.runtime.now(), self._ledger.breakers
+        partners = self.serving.decode_candidates(prefill.target, request, breakers, now)
+        # The candidates include a worker to avoid only if no other is left.
+        if partners is None or partners.ranks[0].owner.worker.id in request.avoid:
             return None
-        return self._book_partner(context, partners, ask, now)
+        return self._book_decode(prefill, partners, request, now)
 
-    def _book_partner(
-        self, context: Booking, partners: Pool, ask: RoutingRequest, now: float
+    def _book_decode(
+        self, prefill: Booking, candidates: RankSet, request: RoutingRequest, now: float
     ) -> Booking:
-        policy = self._generation[pairing_of(partners.targets[0])]
-        partner = self._book(policy, partners, policy.pick(partners, ask.prompt, now), ask, now)
-        context.pair = partner.pair = (context.worker.id, partner.worker.id)
-        self._note_attempt(partner)
-        return partner
+        policy = self._decode_policies[pairing_of(candidates.ranks[0])]
+        rank = policy.pick(candidates, request.prompt, now)
+        decode = self._book(policy, candidates, rank, request, now)
+        prefill.pair = decode.pair = (prefill.worker.id, decode.worker.id)
+        self._note_attempt(decode)
+        return decode
 
     def _book(
-        self, policy: Policy, pool: Pool, target: Target, ask: RoutingRequest, now: float
+        self, policy: Policy, candidates: RankSet, rank: Rank, request: RoutingRequest, now: float
     ) -> Booking:
-        prompt, tokens = ask.prompt, ask.prompt.tokens
-        if target.decodes:
-            tokens += max(0, min(ask.max_tokens or EXPECTED_OUTPUT_TOKENS, EXPECTED_OUTPUT_TOKENS))
-        booking = Booking(self._ledger, target, tokens, now)
+        prompt, tokens = request.prompt, request.prompt.tokens
+        if rank.decodes:
+            limit = request.max_tokens or EXPECTED_OUTPUT_TOKENS
+            tokens += max(0, min(limit, EXPECTED_OUTPUT_TOKENS))
+        booking = Booking(self._ledger, rank, tokens, now)
         if policy.reads_cache or self._settings.max_local_prefill_length:
-            booking.predicted_hit = target.cache.hit(prompt)
-            keys, renewed = target.cache.to_credit(prompt, booking.predicted_hit)
+            booking.predicted_hit = rank.cache.hit(prompt)
+            keys, renewed = rank.cache.keys_to_credit(prompt, booking.predicted_hit)
             if keys and policy.settings.track_routed_blocks:
                 booking.credit(keys, renewed)
-        policy.booked(pool, target, prompt, booking.predicted_hit, self._ledger.replicas)
+        policy.booked(candidates, rank, prompt, booking.predicted_hit, self._ledger.replicas)
         return booking
 
     def _note_attempt(self, booking: Booking) -> None:

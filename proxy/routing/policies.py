@@ -1,116 +1,122 @@
-"""The classic policies: each picks a target at once, by a rule that users know from elsewhere."""
+"""What a policy is, and the classic ones, which pick at once by rules known from other routers."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from operator import attrgetter
 from random import Random
 
-from proxy.routing.ranks import BY_NAME, Pool, Target
+from proxy.routing.ranks import BY_NAME, Rank, RankSet
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
-
-# In rounds, each as many picks as the pool has targets.
-MAX_TURNS_OWED = 2.0  # A newcomer gets its share from now on, and no flood to make up for the past.
-MAX_TURNS_AHEAD = 32.0
+from proxy.routing.tuning import MAX_TURNS_AHEAD, MAX_TURNS_OWED
 
 
 class Policy(ABC):
+    """Picks the rank for one leg. Its flags spare the proxy from gathering what it would ignore."""
+
     reads_prompt = False  # Whether it needs more than a guess at the prompt's length.
-    reads_cache = False
-    reads_load = True
-    binds_late = False
+    reads_cache = False  # Whether it needs the workers' cache feeds.
+    reads_load = True  # Whether it needs the other replicas' load feeds.
+    binds_late = False  # Whether its requests go through the scheduler, and so may be queued.
 
     def __init__(self, settings: PolicySettings, random: Random) -> None:
         self.settings = settings
         self._random = random
-        self._round = MAX_TURNS_OWED
+        self._round = MAX_TURNS_OWED  # The turns that each rank would have had with equal shares.
 
     @abstractmethod
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        """The best target of a pool that is not empty. Nothing is booked by asking."""
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        """The best of the candidates, of which there is at least one. This books nothing."""
 
-    def booked(self, pool: Pool, target: Target, prompt: Prompt, hit: int, replicas: int) -> None:
-        """Keep the rota that breaks ties: the target with the lowest `turn` has had least."""
-        self._round += 1 / len(pool.targets)
-        turn = max(target.turn, self._round - MAX_TURNS_OWED) + 1
-        target.turn = min(turn, self._round + MAX_TURNS_AHEAD)
+    def booked(
+        self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
+    ) -> None:
+        """Note that `rank` got a request. Ties go to the rank that has had the fewest `turns`."""
+        self._round += 1 / len(candidates.ranks)
+        turns = max(rank.turns, self._round - MAX_TURNS_OWED) + 1
+        rank.turns = min(turns, self._round + MAX_TURNS_AHEAD)
 
 
 class RoundRobin(Policy):
-    """Goes on from the name last picked, so the order survives any change to the pool."""
+    """Goes on from the name last picked, so the order survives any change to the candidates."""
 
     reads_load = False
     _last = ""
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        return pool.targets[bisect_right(pool.targets, self._last, key=BY_NAME) % len(pool.targets)]
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        ranks = candidates.ranks
+        return ranks[bisect_right(ranks, self._last, key=BY_NAME) % len(ranks)]
 
-    def booked(self, pool: Pool, target: Target, prompt: Prompt, hit: int, replicas: int) -> None:
-        self._last = target.name
+    def booked(
+        self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
+    ) -> None:
+        self._last = rank.name
 
 
-class Uniform(Policy):
+class RandomChoice(Policy):
     reads_load = False
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        return self._random.choice(pool.targets)
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        return self._random.choice(candidates.ranks)
 
 
 class LoadBalancing(Policy):
     def __init__(self, settings: PolicySettings, random: Random) -> None:
         super().__init__(settings, random)
         self.reads_prompt = self.reads_cache or settings.use_tokens
-        self._load = attrgetter("tokens" if settings.use_tokens else "active", "turn")
+        load = "active_tokens" if settings.use_tokens else "active_requests"
+        self._load = attrgetter(load, "turns")
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        return min(pool.targets, key=self._load)
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        return min(candidates.ranks, key=self._load)
 
 
 class PowerOfTwo(LoadBalancing):
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        return min(self._random.sample(pool.targets, min(2, len(pool))), key=self._load)
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        return min(self._random.sample(candidates.ranks, min(2, len(candidates))), key=self._load)
 
 
 class KvCacheAware(LoadBalancing):
-    """TensorRT-LLM's rule: the match, less a charge for each active request."""
+    """TensorRT-LLM's rule: the highest cache match, less a charge for each active request."""
 
     reads_cache = True
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        contenders = [*pool.contenders(prompt), min(pool.targets, key=attrgetter("active"))]
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        least_loaded = min(candidates.ranks, key=attrgetter("active_requests"))
+        shortlist = [*candidates.shortlist(prompt), least_loaded]
         if self.settings.load_cap is not None:
             cap = self.settings.load_cap * self.settings.max_batch_size
-            contenders = [target for target in contenders if target.active < cap] or contenders
-        return min(contenders, key=lambda target: (-self._score(target, prompt), target.turn))
+            shortlist = [rank for rank in shortlist if rank.active_requests < cap] or shortlist
+        return min(shortlist, key=lambda rank: (-self._score(rank, prompt), rank.turns))
 
-    def _score(self, target: Target, prompt: Prompt) -> float:
-        block_tokens = target.cache.block_tokens
-        matched = target.cache.hit(prompt) // block_tokens
+    def _score(self, rank: Rank, prompt: Prompt) -> float:
+        block_tokens = rank.cache.block_tokens
+        matched = rank.cache.hit(prompt) // block_tokens
         if self.settings.load_weight is not None:
-            return matched - self.settings.load_weight * target.active
-        padded = max(1, -(-prompt.tokens // block_tokens))
-        return matched / padded - target.active / self.settings.max_batch_size
+            return matched - self.settings.load_weight * rank.active_requests
+        prompt_blocks = max(1, -(-prompt.tokens // block_tokens))
+        return matched / prompt_blocks - rank.active_requests / self.settings.max_batch_size
 
 
 class CacheAware(LoadBalancing):
-    """SGLang's rule: balance when loads are far apart, else a good match, else the emptiest."""
+    """SGLang's rule: balance if loads are far apart, else a good match, else the emptiest cache."""
 
     reads_cache = True
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        loads = [target.active for target in pool]
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        loads = [rank.active_requests for rank in candidates]
         most, least = max(loads), min(loads)
         if (
             most - least > self.settings.balance_abs_threshold
             and most > least * self.settings.balance_rel_threshold
         ):
-            return super().pick(pool, prompt, now)
-        hits = {target: target.cache.hit(prompt) for target in pool.contenders(prompt)}
-        best = min(hits, key=lambda target: (-hits[target], target.active, target.turn))
+            return super().pick(candidates, prompt, now)
+        hits = {rank: rank.cache.hit(prompt) for rank in candidates.shortlist(prompt)}
+        best = min(hits, key=lambda rank: (-hits[rank], rank.active_requests, rank.turns))
         if hits[best] > self.settings.cache_threshold * prompt.tokens:
             return best
-        return min(hits, key=lambda target: (_blocks_held(target), target.turn))
+        return min(hits, key=lambda rank: (_blocks_held(rank), rank.turns))
 
 
-def _blocks_held(target: Target) -> int:
-    return target.cache.stored_blocks + target.cache.unconfirmed_blocks
+def _blocks_held(rank: Rank) -> int:
+    return rank.cache.stored_blocks + rank.cache.unconfirmed_blocks

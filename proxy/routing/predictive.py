@@ -1,166 +1,235 @@
-"""The default policy: what a request would cost on each target, to itself and to everyone else."""
+"""The default policy, which picks the rank where a request costs least, to itself and to others.
 
-from collections.abc import Iterable
+For the first leg, `Predictive` estimates in seconds how long the request would take to be prefilled
+on each rank, and adds a penalty for the uncached tokens, because a cache miss also delays the
+requests behind it. `Predictive.cost` is the formula, and `scheduler` decides when the request goes.
+For the decode leg, `PredictiveDecode` counts in KV tokens: those that the rank holds, plus the same
+penalty for those that it lacks.
+
+Cost alone would keep every prompt with a popular prefix, such as a system prompt, on the first rank
+that cached it. Yet copying the prefix is paid for only once. So `HotPrefixes` counts how many
+prompts branch off each prefix, and that has two effects. The penalty for a shared prefix is divided
+among the prompts that share it. And a rank that has had too few turns is given a prompt with a hot
+prefix even where it is not the cheapest.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from random import Random
 
 from msgspec.structs import replace
 
-from proxy.routing.hotspots import Hotspots
-from proxy.routing.policies import MAX_TURNS_OWED, Policy
-from proxy.routing.prefill_speed import PrefillClock
-from proxy.routing.ranks import Pool, Target
+from proxy.routing.policies import Policy
+from proxy.routing.prefill_speed import PrefillEstimator
+from proxy.routing.ranks import Rank, RankSet
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
-
-# A miss delays its own request once, and takes the same time from those behind it, who then miss
-# in turn. From 3 to 20 serves on light traffic; near saturation, 3 lets that cascade run away.
-MISS_TOLL = 6.0
-# On an aggregated worker a token being decoded costs far less than one being prefilled.
-DECODE_WEIGHT = 0.25
-GENERATION_SAMPLE = 3  # No idle target has to be found: the best of a few evens out a large pool.
-NEGLECTED_ROUNDS = MAX_TURNS_OWED + 1  # So a target gets at least half its share of hot prompts.
-STALE_ROUNDS = 20.0  # A target passed over this long is tried again, in case it has sped up.
-MAX_PRIVATE_SHARE = 0.25  # Of a hot prefix: what a conversation may lose by moving with it.
-# Where prompts are mostly cached, a conversation stays where it starts, and so its later turns will
-# queue there. By queueing theory, each waits its own time x utilization / (1 - utilization).
-MAX_FOLLOW_UPS = 5.0
-MAX_UTILIZATION = 0.8  # The estimate is rough, and the formula has no bound.
-# The average request is that of the cluster's last thirty, and of at least eight of this replica's.
-TRAFFIC_WEIGHT = 0.03
-MAX_TRAFFIC_WEIGHT = 0.125
+from proxy.routing.tuning import (
+    DECODE_SAMPLE_SIZE,
+    DECODE_WEIGHT,
+    HOT_BRANCHES,
+    MAX_BRANCH_POINTS,
+    MAX_FOLLOW_UPS,
+    MAX_HOT_PREFIXES,
+    MAX_PRIVATE_SHARE,
+    MAX_TRAFFIC_WEIGHT,
+    MAX_UTILIZATION,
+    MISS_PENALTY,
+    NEGLECTED_ROUNDS,
+    STALE_ROUNDS,
+    TRAFFIC_WEIGHT,
+)
 
 _PER_TOKEN = attrgetter("per_token")
 
 
 @dataclass(slots=True)
-class Quote:
-    """The tokens that one prompt would have to prefill on each target."""
+class UncachedTokens:
+    """How many tokens of one prompt each rank would have to compute."""
 
-    uncached: dict[Target, int]
-    elsewhere: int
-    tolled: int  # The most that it is charged for. Copying a shared prefix serves others too.
+    by_rank: dict[Rank, int]
+    elsewhere: int  # Assumed for the ranks that were not looked at.
+    max_penalized: int  # The prompt's length, less the other prompts' part of a shared prefix.
 
-    def on(self, target: Target) -> int:
-        return self.uncached.get(target, self.elsewhere)
+    def on(self, rank: Rank) -> int:
+        return self.by_rank.get(rank, self.elsewhere)
 
 
-class _Spreading(Policy):
-    """Cost alone would keep a hot prefix on one target, though copying it is paid for once."""
+class HotPrefixes:
+    """Finds the prefixes from which many different prompts branch off. Depths are in blocks.
+
+    A prompt branches off where its cache hit ends. One conversation matches deeper with each turn,
+    so it never counts twice at the same place.
+    """
+
+    def __init__(self) -> None:
+        # Both are keyed by the prefix's last block key. `_hot` has the least recently used first.
+        self._branches: dict[int, int] = {}
+        self._hot: dict[int, tuple[int, int]] = {}  # The depth, and the number of branches.
+
+    def count(self, keys: Sequence[int], depth: int, weight: int) -> None:
+        """Note a prompt whose cache hit ended at `depth`."""
+        if not depth:
+            return
+        key = keys[depth - 1]
+        if len(self._branches) >= MAX_BRANCH_POINTS:
+            self._branches = {key: branches for key, (_, branches) in self._hot.items()}
+        self._branches[key] = branches = self._branches.get(key, 0) + weight
+        if branches >= HOT_BRANCHES:
+            self._hot.pop(key, None)
+            self._hot[key] = depth, branches
+            if len(self._hot) > MAX_HOT_PREFIXES:
+                del self._hot[next(iter(self._hot))]
+
+    def longest_hot(self, keys: Sequence[int]) -> tuple[int, int]:
+        """The depth of a prompt's longest hot prefix, and how many prompts have shared it."""
+        longest = 0, 1
+        for key, prefix in self._hot.items():
+            if longest[0] < prefix[0] <= len(keys) and keys[prefix[0] - 1] == key:
+                longest = prefix
+        return longest
+
+    def shared(self, keys: Sequence[int], matched: int) -> tuple[int, int]:
+        """The depth of the prefix that a prompt shares with others, and how many share it.
+
+        That is its best cache hit, if others have branched off there too, or else its hot prefix.
+        """
+        if 0 < matched <= len(keys) and (others := self._branches.get(keys[matched - 1])):
+            return matched, others + 1
+        return self.longest_hot(keys)
+
+
+class _PrefixSpreading(Policy):
+    """What the policies for both legs share: counting cache misses, and spreading hot prefixes."""
 
     reads_prompt = reads_cache = True
 
     def __init__(self, settings: PolicySettings, random: Random) -> None:
         super().__init__(settings, random)
-        self._hotspots = Hotspots()
+        self._hot_prefixes = HotPrefixes()
 
-    def booked(self, pool: Pool, target: Target, prompt: Prompt, hit: int, replicas: int) -> None:
-        super().booked(pool, target, prompt, hit, replicas)
-        block_tokens = target.cache.block_tokens
-        # Each replica sees only its share of a prefix's uses.
-        self._hotspots.count(prompt.keys(block_tokens), hit // block_tokens, weight=replicas)
+    def booked(
+        self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
+    ) -> None:
+        super().booked(candidates, rank, prompt, hit, replicas)
+        block_tokens = rank.cache.block_tokens
+        # Each replica sees only its share of a prefix's uses, so one use stands for several.
+        self._hot_prefixes.count(prompt.keys(block_tokens), hit // block_tokens, weight=replicas)
 
-    def quote(self, prompt: Prompt, targets: list[Target]) -> Quote:
-        tokens, block_tokens = max(prompt.tokens, 1), targets[0].cache.block_tokens
-        uncached = {target: tokens - target.cache.hit(prompt) for target in targets}
-        matched = prompt.last_depth = (tokens - min(uncached.values())) // block_tokens
-        depth, branches = self._hotspots.shared(prompt.keys(block_tokens), matched)
+    def count_uncached(self, prompt: Prompt, ranks: list[Rank]) -> UncachedTokens:
+        tokens, block_tokens = max(prompt.tokens, 1), ranks[0].cache.block_tokens
+        by_rank = {rank: tokens - rank.cache.hit(prompt) for rank in ranks}
+        matched = prompt.last_depth = (tokens - min(by_rank.values())) // block_tokens
+        depth, branches = self._hot_prefixes.shared(prompt.keys(block_tokens), matched)
         shared = depth * block_tokens
-        return Quote(uncached, max(uncached.values()), tokens - shared + shared // branches)
+        return UncachedTokens(by_rank, max(by_rank.values()), tokens - shared + shared // branches)
 
-    def _neglected(self, best: Target, prompt: Prompt, quote: Quote) -> Target | None:
-        """A target that is short of work and could take this prompt for little but a hot prefix."""
+    def _neglected(self, best: Rank, prompt: Prompt, uncached: UncachedTokens) -> Rank | None:
+        """A rank that has had too few turns, if going there loses little but a hot prefix."""
         behind = [
-            target
-            for target in quote.uncached
-            if self._round - target.turn > NEGLECTED_ROUNDS and target.active <= best.active
+            rank
+            for rank in uncached.by_rank
+            if self._round - rank.turns > NEGLECTED_ROUNDS
+            and rank.active_requests <= best.active_requests
         ]
         if not behind or best in behind:
             return None
         block_tokens = best.cache.block_tokens
-        hot = self._hotspots.hot(prompt.keys(block_tokens))[0] * block_tokens
-        if not hot or prompt.tokens - quote.on(best) - hot > MAX_PRIVATE_SHARE * hot:
+        hot = self._hot_prefixes.longest_hot(prompt.keys(block_tokens))[0] * block_tokens
+        if not hot or prompt.tokens - uncached.on(best) - hot > MAX_PRIVATE_SHARE * hot:
             return None
-        return min(behind, key=lambda target: (target.active, target.turn))
+        return min(behind, key=lambda rank: (rank.active_requests, rank.turns))
 
 
-class PredictiveGeneration(_Spreading):
-    """Counts in KV tokens: those in use, and those that this request would add."""
+class PredictiveDecode(_PrefixSpreading):
+    """Picks the rank for a decode leg, by the KV tokens in use and those that it would add."""
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        quote = self.quote(prompt, pool.contenders(prompt, GENERATION_SAMPLE))
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        uncached = self.count_uncached(prompt, candidates.shortlist(prompt, DECODE_SAMPLE_SIZE))
         best = min(
-            quote.uncached,
-            key=lambda target: (target.tokens + MISS_TOLL * quote.on(target), target.turn),
+            uncached.by_rank,
+            key=lambda rank: (rank.active_tokens + MISS_PENALTY * uncached.on(rank), rank.turns),
         )
-        return self._neglected(best, prompt, quote) or best
+        return self._neglected(best, prompt, uncached) or best
 
 
-class Predictive(_Spreading):
-    """For the leg that prefills. Counts in seconds."""
+class Predictive(_PrefixSpreading):
+    """Picks the prefill or aggregated rank for a first leg, by a cost in seconds."""
 
     binds_late = True
 
     def __init__(self, settings: PolicySettings, random: Random) -> None:
         super().__init__(settings, random)
-        self._median = self._fastest = PrefillClock()  # Of the targets last compared.
-        self.typical = self._median.per_token
-        self._cached = self._computed = 0.0  # Tokens, of the average request.
-        self._follow_ups = 0.0  # The tokens that its later turns are expected to prefill.
+        self._median = self._fastest = PrefillEstimator()  # Of the ranks last compared.
+        self.typical_per_token = self._median.per_token
+        self._mean_cached = self._mean_computed = 0.0  # Tokens of the average request.
+        self._follow_up_tokens = 0.0  # What a request's later turns are expected to prefill.
 
-    def booked(self, pool: Pool, target: Target, prompt: Prompt, hit: int, replicas: int) -> None:
-        super().booked(pool, target, prompt, hit, replicas)
+    def booked(
+        self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
+    ) -> None:
+        super().booked(candidates, rank, prompt, hit, replicas)
         weight = min(TRAFFIC_WEIGHT * replicas, MAX_TRAFFIC_WEIGHT)
-        self._cached += weight * (hit - self._cached)
-        self._computed += weight * (prompt.tokens - hit - self._computed)
-        surplus = max(0.0, self._cached - self._computed)
-        self._follow_ups = min(surplus, MAX_FOLLOW_UPS * self._computed)
+        self._mean_cached += weight * (hit - self._mean_cached)
+        self._mean_computed += weight * (prompt.tokens - hit - self._mean_computed)
+        # The more of the average prompt is cached, the more turns a conversation must have.
+        surplus = max(0.0, self._mean_cached - self._mean_computed)
+        self._follow_up_tokens = min(surplus, MAX_FOLLOW_UPS * self._mean_computed)
 
-    def pick(self, pool: Pool, prompt: Prompt, now: float) -> Target:
-        return self.choose(prompt, self.quote(prompt, pool.contenders(prompt)), now)
+    def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
+        return self.choose(prompt, self.count_uncached(prompt, candidates.shortlist(prompt)), now)
 
-    def choose(self, prompt: Prompt, quote: Quote, now: float) -> Target:
-        self.compare_speeds(quote.uncached)
+    def choose(self, prompt: Prompt, uncached: UncachedTokens, now: float) -> Rank:
+        """The cheapest rank, unless a neglected one is idle and no slower."""
+        self.compare_speeds(uncached.by_rank)
         best = min(
-            quote.uncached,
-            key=lambda target: (self.cost(target, quote, target.waiting, now), target.turn),
+            uncached.by_rank,
+            key=lambda rank: (self.cost(rank, uncached, rank.waiting_tokens, now), rank.turns),
         )
-        other = self._neglected(best, prompt, quote)
+        other = self._neglected(best, prompt, uncached)
         if other and not other.prefill.requests and self._per_token(other) <= self._per_token(best):
             return other
         return best
 
-    def cost(self, target: Target, quote: Quote, waiting: int, now: float) -> float:
-        """`waiting` tokens, held in proxies for this target, would go first."""
-        uncached, clock = quote.on(target), target.prefill
-        busy = min(clock.utilization(now), MAX_UTILIZATION)
-        later = self._follow_ups * busy / (1 - busy)
-        own = clock.wait(now) + (waiting + uncached + later) * self._per_token(target)
-        others = MISS_TOLL * min(uncached, quote.tolled)
-        if target.decodes:
-            others += DECODE_WEIGHT * target.tokens
-        return own + others * self.typical
+    def cost(self, rank: Rank, uncached: UncachedTokens, tokens_ahead: int, now: float) -> float:
+        """The seconds that a prefill on `rank` costs its own conversation and all other requests.
 
-    def compare_speeds(self, targets: Iterable[Target]) -> None:
-        """What some targets have shown stands in for what the others have not shown yet."""
-        clocks = [target.prefill for target in targets]
-        known = sorted([clock for clock in clocks if clock.pace.samples], key=_PER_TOKEN)
-        if not known:
+        `tokens_ahead` are those of the requests, queued in any replica, that would go there first.
+        """
+        tokens, prefill = uncached.on(rank), rank.prefill
+        busy = min(prefill.utilization(now), MAX_UTILIZATION)
+        later_turns = self._follow_up_tokens * busy / (1 - busy)
+        own = prefill.wait(now) + (tokens_ahead + tokens + later_turns) * self._per_token(rank)
+        penalty_tokens = MISS_PENALTY * min(tokens, uncached.max_penalized)
+        if rank.decodes:
+            penalty_tokens += DECODE_WEIGHT * rank.active_tokens
+        return own + penalty_tokens * self.typical_per_token
+
+    def compare_speeds(self, ranks: Iterable[Rank]) -> None:
+        """Find the median and the fastest speed, and lend the median to ranks not yet timed.
+
+        If any of the ranks has been seen to queue requests, all are assumed to.
+        """
+        estimators = [rank.prefill for rank in ranks]
+        timed = sorted([each for each in estimators if each.pace.samples], key=_PER_TOKEN)
+        if not timed:
             return
-        self._median, self._fastest = known[len(known) // 2], known[0]
-        self.typical = self._median.per_token
-        queues = any(clock.pace.queues for clock in known)
-        for clock in clocks:
-            if not clock.pace.samples:
-                clock.resemble(self._median)
-            if queues and not clock.pace.queues:
-                clock.adopt(replace(clock.pace, queues=True))
+        self._median, self._fastest = timed[len(timed) // 2], timed[0]
+        self.typical_per_token = self._median.per_token
+        queues = any(each.pace.queues for each in timed)
+        for estimator in estimators:
+            if not estimator.pace.samples:
+                estimator.borrow_from(self._median)
+            if queues and not estimator.pace.queues:
+                estimator.adopt(replace(estimator.pace, queues=True))
 
-    def _per_token(self, target: Target) -> float:
-        """Its own speed counts only where it clearly differs, or noise would pick winners."""
-        clock = target.prefill
-        if not clock.pace.samples or self._round - target.turn > STALE_ROUNDS:
-            # Or it would never get the request that could prove it.
-            return self._fastest.per_token if self._fastest.unlike(self._median) else self.typical
-        return clock.per_token if clock.unlike(self._median) else self.typical
+    def _per_token(self, rank: Rank) -> float:
+        """A rank's own speed counts only where it clearly differs, or noise would pick winners."""
+        prefill = rank.prefill
+        if not prefill.pace.samples or self._round - rank.turns > STALE_ROUNDS:
+            # Assume the best of it, or it would never get the request that shows its speed.
+            if self._fastest.differs_from(self._median):
+                return self._fastest.per_token
+            return self.typical_per_token
+        return prefill.per_token if prefill.differs_from(self._median) else self.typical_per_token

@@ -1,31 +1,44 @@
-"""How fast a rank prefills, when it will be free, and how much work keeps it busy."""
+"""Estimates how fast a rank prefills, when it will be free, and how much work keeps it busy.
+
+Engines report none of this, so it is learned from the time that prefills take. A rank is modelled
+as a backlog of uncached tokens that drains at one speed. Sending a request moves the time at which
+the rank will be free further out, and each prefill that ends corrects that time.
+
+Each such prefill is also a sample for the rank's `Pace`. The sample is the time since the previous
+prefill ended, or since the rank was last idle, and not the request's latency. Time spent queueing
+on the worker thus does not count, and the speed can be learned under load. Latency serves two other
+ends. The best latencies seen tell how long a request would take alone, and one that takes far
+longer shows that the rank queues requests. And if requests take less of a busy rank's time than
+they would alone, the engine gains by batching them.
+
+The lead time follows from those. It is how long before the rank is free that it should be sent
+more: half of its shortest prefill, to hide the trip there, and more if it needs work to fill its
+batches. It is infinite until the rank is known to queue, so nothing is held back until then.
+"""
 
 from math import exp
 
 import msgspec
 
 from controlplane.feeds.load import Pace
-
-ASSUMED_SECONDS_PER_TOKEN = 1e-4  # Until a request has finished. Equal for all, so it ranks none.
-SLOWEST_SECONDS_PER_TOKEN = 0.01  # A CPU's pace.
-SLOWEST_SLOWDOWN = 10.0  # Attention makes a very long prompt this much dearer for each token.
-MIN_LEAD = 0.005  # Timers and load feeds cannot act faster than this.
-TIMING_NOISE = 0.015  # Seconds. A shorter delay may be the network's or our own.
-SAME_SPEED = 1.25  # Equal hardware measures this far apart on different prompts.
-
-# An idle rank shows its speed in one request. A batch finishes all at once, and needs averaging.
-IDLE_WEIGHT = 0.2
-BUSY_WEIGHT = 0.04
-BEST_CREEP = 1.02  # Lets a best case be forgotten, but only by requests that waited for nobody.
-# A fixed cost plus a cost for each token is at most twice the larger of the two.
-QUEUED_SLOWDOWN = 2.5
-# Batching shares a fixed cost between requests. At eight times that cost, a batch wastes 12%.
-BATCH_GAIN = 8.0
-NO_BATCHING = 1.05  # Up to here, requests that seem to overlap are noise in the timing.
-MEMORY = 12.0  # In prefills: for how long work counts towards a rank's utilization.
+from proxy.routing.tuning import (
+    ASSUMED_SECONDS_PER_TOKEN,
+    BATCH_GAIN,
+    BEST_CREEP,
+    BUSY_WEIGHT,
+    IDLE_WEIGHT,
+    MIN_LEAD,
+    NO_BATCHING,
+    QUEUED_SLOWDOWN,
+    SAME_SPEED,
+    SLOWEST_SECONDS_PER_TOKEN,
+    SLOWEST_SLOWDOWN,
+    TIMING_NOISE,
+    UTILIZATION_WINDOW,
+)
 
 
-class PrefillClock:
+class PrefillEstimator:
     """A rank's unfinished prefills from every replica, as work that drains at a learned speed."""
 
     __slots__ = (
@@ -35,34 +48,39 @@ class PrefillClock:
         "_utilization",
         "_utilization_at",
         "backlog",
-        "lead",
+        "lead_time",
         "pace",
         "per_token",
         "requests",
     )
 
     def __init__(self) -> None:
-        self.requests = 0
-        self.backlog = 0  # Uncached tokens.
+        self.requests = 0  # Sent, and not yet prefilled.
+        self.backlog = 0  # Their uncached tokens.
         self.pace = Pace()
-        self.per_token = ASSUMED_SECONDS_PER_TOKEN
-        self.lead = float("inf")  # Seconds of work that keep the rank busy; more can wait with us.
-        self._busy_since = 0.0  # The last finish, or the end of the last idle spell.
-        self._free_at = 0.0
-        self._overdue = 0.0
+        self.per_token = ASSUMED_SECONDS_PER_TOKEN  # Seconds.
+        self.lead_time = float("inf")  # The seconds of work that are enough to keep the rank busy.
+        self._busy_since = 0.0  # When a prefill last ended, or the rank stopped being idle.
+        self._free_at = 0.0  # When the work that it has been sent is expected to be done.
+        self._overdue = 0.0  # Seconds by which it has run late since a prefill last ended.
         self._utilization = self._utilization_at = 0.0
 
     @property
-    def opens_at(self) -> float:
-        """From when the rank should be sent more. It always comes, even if nothing finishes."""
-        return self._free_at - self.lead
+    def room_at(self) -> float:
+        """When the rank has room for more. That time comes even if no prefill is seen to end."""
+        return self._free_at - self.lead_time
 
     @property
     def slowest_per_token(self) -> float:
+        """The most seconds for each token that a sound rank could need."""
         return SLOWEST_SLOWDOWN * self.per_token if self.pace.samples else SLOWEST_SECONDS_PER_TOKEN
 
     def wait(self, now: float) -> float:
-        """Seconds before new work would start. Lateness is expected of each request ahead, too."""
+        """Seconds before new work would start.
+
+        If the rank is running late, each request ahead is expected to be as late, so that a stuck
+        rank looks ever worse.
+        """
         if now < self._free_at:
             return self._free_at - now + self._overdue * self.requests
         return (self._overdue + now - self._free_at) * self.requests
@@ -71,25 +89,27 @@ class PrefillClock:
         """The work that the rank has lately been given, as a share of its time."""
         if self.pace.busy <= 0:
             return 0.0
-        return self._utilization * exp((self._utilization_at - now) / (MEMORY * self.pace.busy))
+        age = now - self._utilization_at
+        return self._utilization * exp(-age / (UTILIZATION_WINDOW * self.pace.busy))
 
-    def expect(self, tokens: int, now: float) -> None:
-        """Allow time for work whose end we will not see."""
+    def reserve(self, tokens: int, now: float) -> None:
+        """Set time aside for these tokens. By itself, this is for work whose end we cannot see."""
         if self.pace.busy > 0:
-            share = tokens * self.per_token / (MEMORY * self.pace.busy)
+            share = tokens * self.per_token / (UTILIZATION_WINDOW * self.pace.busy)
             self._utilization, self._utilization_at = self.utilization(now) + share, now
         if self.requests and now > self._free_at:
             self._overdue += now - self._free_at
         self._free_at = max(self._free_at, now) + tokens * self.per_token
 
-    def refund(self, tokens: int, started: float, now: float) -> None:
-        """Expected work is over. If that is early, the rest of its time is free again."""
+    def unreserve(self, tokens: int, started: float, now: float) -> None:
+        """Give back what is left of the time that `reserve` set aside."""
         self._free_at -= max(0.0, started + tokens * self.per_token - now)
 
     def start(self, requests: int, tokens: int, now: float) -> None:
+        """Add to the backlog. The same amounts must later go to `finish` or `abandon`."""
         if not self.requests:
             self._busy_since, self._overdue = now, 0.0
-        self.expect(tokens, now)
+        self.reserve(tokens, now)
         self.requests += requests
         self.backlog += tokens
 
@@ -123,24 +143,26 @@ class PrefillClock:
         self.adopt(pace)
 
     def adopt(self, pace: Pace) -> None:
+        """Derive the speed and the lead time from `pace`, which may be another replica's."""
         self.pace = pace
         if pace.tokens > 0 and pace.busy > 0:
             self.per_token = pace.busy / pace.tokens
         # Holding requests back only helps on a rank where they would queue anyway.
         if pace.queues:
             saved_by_batching = max(0.0, pace.alone - NO_BATCHING * pace.busy)
-            self.lead = max(MIN_LEAD, pace.best_latency / 2 + BATCH_GAIN * saved_by_batching)
+            self.lead_time = max(MIN_LEAD, pace.best_latency / 2 + BATCH_GAIN * saved_by_batching)
 
-    def unlike(self, other: "PrefillClock") -> bool:
+    def differs_from(self, other: "PrefillEstimator") -> bool:
         """Whether speeds differ by more than a fixed cost for each request could explain."""
         ours, theirs = self.pace, other.pace
         if self is other or not theirs.tokens:
             return False
         fixed = min(ours.best_latency, theirs.best_latency, theirs.busy)
         size = ours.tokens / theirs.tokens
+        # What the other rank would take for our mean request, without a fixed cost and with one.
         low, high = sorted((size * theirs.busy, fixed + size * (theirs.busy - fixed)))
         return not low / SAME_SPEED - TIMING_NOISE < ours.busy < high * SAME_SPEED + TIMING_NOISE
 
-    def resemble(self, sibling: "PrefillClock") -> None:
+    def borrow_from(self, similar: "PrefillEstimator") -> None:
         """Start from what is known of a similar rank, until this one has a sample of its own."""
-        self.adopt(msgspec.structs.replace(sibling.pace, samples=0))
+        self.adopt(msgspec.structs.replace(similar.pace, samples=0))

@@ -1,80 +1,91 @@
-"""Workers as routing sees them: each data-parallel rank is a target, with a cache and a load."""
+"""Workers as routing sees them.
+
+A request is routed to one data-parallel rank of a worker, because each rank has a KV cache and a
+load of its own. A worker without data parallelism has a single rank.
+"""
 
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
-from proxy.routing.prefill_speed import PrefillClock
-from proxy.routing.prefix_index import Cache, Directory
+from proxy.routing.prefill_speed import PrefillEstimator
+from proxy.routing.prefix_index import PrefixIndex, RankCache
 from proxy.routing.requests import Prompt
+from proxy.routing.tuning import MAX_FULL_SCAN, SAMPLE_SIZE
 
 MAX_RANKS = 1024  # Beyond any real deployment, so that a bad record cannot exhaust memory.
-SMALL_POOL = 16  # Up to here a decision weighs every target.
-SAMPLE = 8  # In larger pools: with three quarters busy, nine draws in ten include an idle one.
 
 BY_NAME = attrgetter("name")
 
 
-class Member:
-    """One worker id. It outlives changes to its record, so that no count is lost to them."""
+class TrackedWorker:
+    """What routing keeps for one worker id. It outlives changes to the worker's record."""
 
-    __slots__ = ("held", "last_fault", "present", "progress", "targets", "worker")
+    __slots__ = ("bookings", "last_fault", "present", "progress", "ranks", "worker")
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.present = True  # False once it has left the view, while bookings remain.
-        self.held = 0  # This replica's bookings, finished prefills included.
-        self.progress = 0
-        self.last_fault: str | None = None  # It completes "The worker ...".
-        self.targets: list[Target] = []  # Never shrinks; `ranks` says how many are in use.
+        self.present = True  # False once it has left the cluster, while bookings remain.
+        self.bookings = 0  # This replica's that are not released, finished prefills included.
+        self.progress = 0  # Rises whenever this replica sees output from the worker.
+        self.last_fault: str | None = None  # It completes the sentence "The worker ...".
+        self.ranks: list[Rank] = []  # Never shrinks. The first `rank_count` are in use.
 
     @property
-    def ranks(self) -> int:
+    def rank_count(self) -> int:
         return min(max(self.worker.dp_ranks, 1), MAX_RANKS)
 
 
-class Target:
-    """One rank. Its counts are totals over every replica."""
+class Rank:
+    """One data-parallel rank of a worker. Its load is the total over every replica."""
 
     __slots__ = (
-        "active",
+        "active_requests",
+        "active_tokens",
         "cache",
-        "member",
+        "finished_prefills",
+        "index",
         "name",
-        "peers",
+        "owner",
+        "peer_loads",
         "prefill",
-        "prefills",
-        "rank",
-        "tokens",
-        "turn",
-        "waiting",
+        "turns",
+        "waiting_tokens",
     )
 
     def __init__(
-        self, member: Member, rank: int, directory: Directory["Target"], block_tokens: int
+        self, owner: TrackedWorker, index: int, prefixes: PrefixIndex["Rank"], block_tokens: int
     ) -> None:
-        self.member = member
-        self.rank = rank
-        self.name = f"{member.worker.id}@{rank}"
-        self.cache = Cache(self, directory, block_tokens)
-        self.prefill = PrefillClock()
-        self.active = 0
-        self.tokens = 0
-        self.waiting = 0
-        self.prefills = 0  # This replica's alone.
-        self.turn = 0.0  # See `Policy.booked`.
-        self.peers: dict[str, RankLoad] = {}
+        self.owner = owner
+        self.index = index
+        self.name = f"{owner.worker.id}@{index}"
+        self.cache = RankCache(self, prefixes, block_tokens)
+        self.prefill = PrefillEstimator()
+        self.active_requests = 0  # A prefill worker's stop counting once they are prefilled.
+        self.active_tokens = 0  # Their prompts, and their expected output if it decodes.
+        self.waiting_tokens = 0  # Uncached tokens of the queued requests that prefer this rank.
+        self.finished_prefills = 0  # Only this replica's.
+        self.turns = 0.0  # Breaks ties. See `Policy.booked`.
+        self.peer_loads: dict[str, RankLoad] = {}  # Each other replica's part of the totals.
 
     @property
     def decodes(self) -> bool:
-        return self.member.worker.role is not Role.PREFILL
+        return self.owner.worker.role is not Role.PREFILL
 
     def own_load(self) -> RankLoad:
-        clock = self.prefill
-        own = RankLoad(self.active, self.tokens, clock.requests, clock.backlog, self.waiting)
-        own.prefills, own.pace = self.prefills, clock.pace if clock.pace.samples else None
-        for peer in self.peers.values():
+        """This replica's part of the load, which is the totals less the peers' parts."""
+        prefill = self.prefill
+        own = RankLoad(
+            self.active_requests,
+            self.active_tokens,
+            prefill.requests,
+            prefill.backlog,
+            self.waiting_tokens,
+        )
+        own.prefills = self.finished_prefills
+        own.pace = prefill.pace if prefill.pace.samples else None
+        for peer in self.peer_loads.values():
             own.active -= peer.active
             own.tokens -= peer.tokens
             own.prefilling -= peer.prefilling
@@ -82,15 +93,17 @@ class Target:
             own.waiting -= peer.waiting
         return own
 
-    def take_peer_load(self, replica: str, load: RankLoad, now: float) -> None:
-        before = self.peers.get(replica) or RankLoad(prefills=load.prefills)
-        self.peers[replica] = load
-        self.active += load.active - before.active
-        self.tokens += load.tokens - before.tokens
-        self.waiting += load.waiting - before.waiting
+    def set_peer_load(self, replica: str, load: RankLoad, now: float) -> None:
+        """Replace another replica's part of the load with what it has just reported."""
+        before = self.peer_loads.get(replica) or RankLoad(prefills=load.prefills)
+        self.peer_loads[replica] = load
+        self.active_requests += load.active - before.active
+        self.active_tokens += load.tokens - before.tokens
+        self.waiting_tokens += load.waiting - before.waiting
         # Every replica builds on the latest estimate, so that together they keep a single one.
         if load.pace is not None and load.pace.samples > self.prefill.pace.samples:
             self.prefill.adopt(load.pace)
+        # A report holds counts and no events, so what happened is inferred from their change.
         requests, tokens = load.prefilling - before.prefilling, load.backlog - before.backlog
         if load.prefills > before.prefills:
             self.prefill.finish(-requests, -tokens, now)
@@ -100,50 +113,50 @@ class Target:
             self.prefill.abandon(-requests, -tokens)
 
     def drop_peer(self, replica: str, now: float) -> None:
-        if replica in self.peers:
-            self.take_peer_load(replica, RankLoad(), now)
-            del self.peers[replica]
+        if replica in self.peer_loads:
+            self.set_peer_load(replica, RankLoad(), now)
+            del self.peer_loads[replica]
 
 
-class Pool:
-    """Targets that could do the same job."""
+class RankSet:
+    """Ranks that could serve the same leg of a request, in the order of their names."""
 
-    def __init__(self, targets: Iterable[Target], directory: Directory[Target]) -> None:
-        self.targets = sorted(targets, key=BY_NAME)
-        self.members = set(self.targets)
-        self._directory = directory
+    def __init__(self, ranks: Iterable[Rank], prefixes: PrefixIndex[Rank]) -> None:
+        self.ranks = sorted(ranks, key=BY_NAME)
+        self.as_set = set(self.ranks)
+        self._prefixes = prefixes
         self._cursor = 0
-        self._narrowed: tuple[set[str], Pool] | None = None
+        self._last_without: tuple[set[str], RankSet] | None = None
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(self.ranks)
 
-    def __iter__(self) -> Iterator[Target]:
-        return iter(self.targets)
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(self.ranks)
 
-    def without(self, worker_ids: set[str]) -> "Pool":
-        """The rest of the pool, or all of it if nothing else is left."""
+    def without(self, worker_ids: set[str]) -> "RankSet":
+        """The ranks of all other workers, or the whole set if that would leave none."""
         if not worker_ids:
             return self
-        if self._narrowed is None or self._narrowed[0] != worker_ids:
-            rest = [target for target in self if target.member.worker.id not in worker_ids]
-            self._narrowed = set(worker_ids), Pool(rest, self._directory) if rest else self
-        return self._narrowed[1]
+        if self._last_without is None or self._last_without[0] != worker_ids:
+            rest = [rank for rank in self if rank.owner.worker.id not in worker_ids]
+            self._last_without = set(worker_ids), RankSet(rest, self._prefixes) if rest else self
+        return self._last_without[1]
 
-    def sample(self, size: int = SAMPLE) -> list[Target]:
-        """All of a small pool, or the next few of a large one."""
-        if len(self.targets) <= SMALL_POOL:
-            return self.targets
+    def sample(self, size: int = SAMPLE_SIZE) -> list[Rank]:
+        """All of a small set, or the next few of a large one, in rotation."""
+        if len(self.ranks) <= MAX_FULL_SCAN:
+            return self.ranks
         start = self._cursor
-        self._cursor = (start + size) % len(self.targets)
-        drawn = self.targets[start : start + size]
-        return drawn + self.targets[: size - len(drawn)]
+        self._cursor = (start + size) % len(self.ranks)
+        drawn = self.ranks[start : start + size]
+        return drawn + self.ranks[: size - len(drawn)]
 
-    def contenders(self, prompt: Prompt, size: int = SAMPLE) -> list[Target]:
-        """A sample that includes whoever is likely to hold most of the prompt."""
+    def shortlist(self, prompt: Prompt, size: int = SAMPLE_SIZE) -> list[Rank]:
+        """A sample, together with the ranks that are likely to hold most of the prompt."""
         drawn = self.sample(size)
-        if len(drawn) == len(self.targets):
+        if len(drawn) == len(self.ranks):
             return drawn
         keys = prompt.keys(drawn[0].cache.block_tokens)
-        holders = [target for target in self._directory.suggest(keys) if target in self.members]
+        holders = [rank for rank in self._prefixes.likely_holders(keys) if rank in self.as_set]
         return list(dict.fromkeys(holders + drawn))

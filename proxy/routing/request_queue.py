@@ -1,6 +1,7 @@
-"""Requests that wait in a proxy for room on a worker, in the order in which they should go.
+"""The requests that wait in a proxy for room on a rank, in the order in which they should go.
 
-Each replica also sees the head of its peers' queues, so together they act as a single queue.
+The queue also holds copies of the requests at the head of other replicas' queues, so that the
+scheduler can treat them all as a single queue.
 """
 
 from bisect import bisect_left, insort
@@ -9,84 +10,84 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 
-from proxy.routing.bookings import Ledger, Placement
+from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.errors import Refusal
-from proxy.routing.predictive import Quote
-from proxy.routing.ranks import Target
+from proxy.routing.predictive import UncachedTokens
+from proxy.routing.ranks import Rank
 from proxy.routing.requests import RoutingRequest
-
-HEAD = 12  # A step looks no deeper, so its cost does not depend on the length of the queue.
-HEAD_OF_TARGET = 2  # But also at the first who wait for a target that has room.
+from proxy.routing.tuning import QUEUE_HEAD, QUEUE_HEAD_PER_RANK
 
 _order = attrgetter("due", "serial")
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
-    """One of this replica's requests or, without an `ask`, a peer's."""
+class QueuedRequest:
+    """A request that waits in this replica, or a copy of one that waits in a peer."""
 
-    serial: int
-    due: float  # The earliest goes first. It never changes, so whoever waits moves up.
-    since: float
-    home: Target  # The one it waits for, and counts against.
-    quote: Quote
-    ask: RoutingRequest | None = None
-    ready_at: float = 0.0
-    yielded_at: float | None = None  # When room was first left for a peer's request.
-    outcome: Placement | Refusal | None = None
+    serial: int  # Identifies it within its replica.
+    due: float  # The earliest goes first. It is only a sort key, and nothing expires at that time.
+    queued_at: float
+    preferred: Rank  # The rank that it waits for. It counts in that rank's `waiting_tokens`.
+    uncached: UncachedTokens
+    request: RoutingRequest | None = None  # None for a peer's.
+    ready_at: float = 0.0  # The end of its dispatch delay.
+    yielded_at: float | None = None  # When room was first left for it. Only a peer's times out.
+    outcome: Placement | Refusal | None = None  # Set when the scheduler takes it off the queue.
     on_outcome: Callable[[], None] | None = None
-    line: "WaitingLine | None" = None
+    queue: "RequestQueue | None" = None
 
-    def give_up(self) -> None:
-        """Leave the line, or release the placement that came too late."""
-        if self.line is not None:
-            self.line.remove(self)
+    def cancel(self) -> None:
+        """Leave the queue, or release the placement if it has been given one already."""
+        if self.queue is not None:
+            self.queue.remove(self)
         elif isinstance(self.outcome, Placement):
             self.outcome.release()
 
 
-class WaitingLine:
-    def __init__(self, ledger: Ledger) -> None:
+class RequestQueue:
+    def __init__(self, ledger: BookingLedger) -> None:
         self._ledger = ledger
-        self._own: list[Waiter] = []
-        self._by_home: dict[Target, list[Waiter]] = {}
-        self._peers: dict[str, list[Waiter]] = {}
+        self._own: list[QueuedRequest] = []
+        self._by_rank: dict[Rank, list[QueuedRequest]] = {}  # The same ones, by preferred rank.
+        self._peer_heads: dict[str, list[QueuedRequest]] = {}
 
     def __len__(self) -> int:
+        """The number of this replica's own requests."""
         return len(self._own)
 
     @property
     def is_empty_everywhere(self) -> bool:
-        return not self._own and not self._peers
+        return not self._own and not self._peer_heads
 
-    def own_head(self) -> list[Waiter]:
-        return self._own[:HEAD]
+    def own_head(self) -> list[QueuedRequest]:
+        return self._own[:QUEUE_HEAD]
 
-    def head(self, with_room: Iterable[Target]) -> list[Waiter]:
-        """Who should be considered now, from every replica, in order."""
-        firsts = (self._by_home.get(target, ())[:HEAD_OF_TARGET] for target in with_room)
-        return sorted({*self.own_head(), *chain(*firsts, *self._peers.values())}, key=_order)
+    def merged_head(self, with_room: Iterable[Rank]) -> list[QueuedRequest]:
+        """Every replica's head, and our first requests for each rank with room, in order."""
+        firsts = (self._by_rank.get(rank, ())[:QUEUE_HEAD_PER_RANK] for rank in with_room)
+        return sorted({*self.own_head(), *chain(*firsts, *self._peer_heads.values())}, key=_order)
 
-    def add(self, waiter: Waiter) -> None:
-        waiter.line = self
-        insort(self._own, waiter, key=_order)
-        insort(self._by_home.setdefault(waiter.home, []), waiter, key=_order)
-        waiter.home.waiting += waiter.quote.on(waiter.home)
-        self._ledger.touch(waiter.home.member)
+    def add(self, queued: QueuedRequest) -> None:
+        queued.queue = self
+        insort(self._own, queued, key=_order)
+        insort(self._by_rank.setdefault(queued.preferred, []), queued, key=_order)
+        queued.preferred.waiting_tokens += queued.uncached.on(queued.preferred)
+        self._ledger.mark_changed(queued.preferred.owner)
 
-    def remove(self, waiter: Waiter) -> None:
-        waiter.line = None
-        neighbours = self._by_home[waiter.home]
-        for waiters in (self._own, neighbours):
-            del waiters[bisect_left(waiters, _order(waiter), key=_order)]
-        if not neighbours:
-            del self._by_home[waiter.home]
-        waiter.home.waiting -= waiter.quote.on(waiter.home)
-        self._ledger.touch(waiter.home.member)
+    def remove(self, queued: QueuedRequest) -> None:
+        queued.queue = None
+        same_rank = self._by_rank[queued.preferred]
+        for requests in (self._own, same_rank):
+            del requests[bisect_left(requests, _order(queued), key=_order)]
+        if not same_rank:
+            del self._by_rank[queued.preferred]
+        queued.preferred.waiting_tokens -= queued.uncached.on(queued.preferred)
+        self._ledger.mark_changed(queued.preferred.owner)
 
-    def take_peer_head(self, replica: str, waiters: list[Waiter]) -> None:
-        yielded = {old.serial: old.yielded_at for old in self._peers.pop(replica, ())}
-        for waiter in waiters:
-            waiter.yielded_at = yielded.get(waiter.serial)
-        if waiters:
-            self._peers[replica] = waiters
+    def set_peer_head(self, replica: str, head: list[QueuedRequest]) -> None:
+        """Replace the copies of a peer's requests, but remember how long room was left for each."""
+        yielded = {old.serial: old.yielded_at for old in self._peer_heads.pop(replica, ())}
+        for queued in head:
+            queued.yielded_at = yielded.get(queued.serial)
+        if head:
+            self._peer_heads[replica] = head

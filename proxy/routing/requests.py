@@ -17,18 +17,18 @@ class Prompt:
     def __init__(self, tokens: int, packed: bytes = b"", root: int = 0) -> None:
         """Without `packed` tokens, a prompt has a length but matches no cache."""
         self.tokens = tokens
-        self.last_depth = 0  # Most caches match as deep as the one before, so try that first.
+        self.last_depth = 0  # The blocks matched in the last cache. Most others match as many.
         self._packed = packed
         self._root = root
         self._keys: dict[int, list[int]] = {}
 
     @property
     def known_tokens(self) -> int:
-        """How many it holds, which may be fewer than it has."""
+        """How many tokens it keeps in memory, which may be fewer than its length."""
         return len(self._packed) // TOKEN_BYTES
 
     def keys(self, block_tokens: int) -> list[int]:
-        """The blocks that an engine could reuse. It always computes the last token itself."""
+        """The keys of the blocks that an engine could reuse, which never hold the last token."""
         keys = self._keys.get(block_tokens)
         if keys is None:
             keys = self._keys[block_tokens] = self._all_keys(block_tokens)
@@ -39,7 +39,7 @@ class Prompt:
         return block_keys(self._packed, block_tokens, self._root)
 
 
-UNREAD = Prompt(0)
+UNREAD = Prompt(0)  # Stands for a prompt that has yet to be read from the body.
 _TRUE = msgspec.Raw(b"true")
 
 
@@ -49,14 +49,14 @@ class RoutingRequest:
 
     fields: Mapping[str, msgspec.Raw]  # The top level of a body with one prompt.
     max_tokens: int | None = None
-    engines: frozenset[Engine] | None = None
+    engines: frozenset[Engine] | None = None  # If set, only these may serve it.
     aggregated_only: bool = False
-    avoid: set[str] = field(default_factory=set)  # Used only when no other worker is left.
+    avoid: set[str] = field(default_factory=set)  # Ids of workers to use only as a last resort.
 
     prompt: Prompt = UNREAD
-    first_asked: float | None = None  # A retry keeps its place in the queue.
+    first_asked: float | None = None  # When it arrived, so that a retry keeps its place in line.
 
     @property
     def streamed(self) -> bool:
-        """If not, a worker that serves it alone shows no first token."""
+        """Whether the answer is streamed. If not, the time of its first token cannot be seen."""
         return self.fields.get("stream") == _TRUE

@@ -1,16 +1,25 @@
-"""One replica's routing state, and the events that change it."""
+"""One replica's routing state, and the events that change it.
+
+The `Router` tracks every worker and its ranks, and has a `ModelRouter` for each model. Four kinds
+of event reach it: a change in membership (`apply`), a change in a worker's KV cache
+(`apply_cache_changes`), a request (`place`), and a reason to look at the queues again (`wake`).
+Other replicas' load comes in through `sharing`, and the progress of a request through its bookings.
+
+Every method returns without waiting. Time and timers come from the `Runtime`, so the same code runs
+in the proxy, in tests and in the simulation.
+"""
 
 from random import Random
 
 from controlplane.feeds.cache import CacheChanges
 from controlplane.registry.view import Update
 from controlplane.workers import Worker
-from proxy.routing.bookings import Host, Ledger, Placement
+from proxy.routing.bookings import BookingLedger, Placement, Runtime
 from proxy.routing.errors import NotReady
 from proxy.routing.model_router import ModelRouter
-from proxy.routing.prefix_index import Directory
-from proxy.routing.ranks import Member, Target
-from proxy.routing.request_queue import Waiter
+from proxy.routing.prefix_index import PrefixIndex
+from proxy.routing.ranks import Rank, TrackedWorker
+from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import RoutingSettings
 
@@ -18,119 +27,126 @@ ANY_MODEL = ""  # A worker whose record names no model serves every one.
 
 
 class Router:
-    def __init__(self, settings: RoutingSettings, host: Host, random: Random | None = None) -> None:
+    def __init__(
+        self, settings: RoutingSettings, runtime: Runtime, random: Random | None = None
+    ) -> None:
         self.settings = settings
-        self.revision = 0
-        self.members: dict[str, Member] = {}  # Also those that have left but are still booked.
-        self.targets: dict[str, Target] = {}  # By name.
-        self.services: dict[str, ModelRouter] = {}
-        self.ledger = Ledger(host, self.wake)
-        self._host = host
+        self.revision = 0  # Of the store, as far as it has been applied.
+        self.workers: dict[str, TrackedWorker] = {}  # Also those that left but are still booked.
+        self.ranks: dict[str, Rank] = {}  # By name.
+        self.models: dict[str, ModelRouter] = {}
+        self.ledger = BookingLedger(runtime, self.wake)
+        self._runtime = runtime
         self._random = random or Random()
-        self._directory: Directory[Target] = Directory()
-        self._departed: set[Member] = set()
+        self._prefixes: PrefixIndex[Rank] = PrefixIndex()
+        self._departed: set[TrackedWorker] = set()
 
-    def place(self, model: str, ask: RoutingRequest) -> Placement | Waiter:
-        """Book workers now, or queue the request. A waiter may already have its outcome."""
-        return self.serving(model).place(ask, self._host.now())
+    def place(self, model: str, request: RoutingRequest) -> Placement | QueuedRequest:
+        """Book workers now, or queue the request. A queued one may already have its outcome."""
+        return self.for_model(model).place(request, self._runtime.now())
 
-    def serving(self, model: str) -> ModelRouter:
-        service = self.services.get(model) or self.services.get(ANY_MODEL)
-        if service is None:
+    def for_model(self, model: str) -> ModelRouter:
+        model_router = self.models.get(model) or self.models.get(ANY_MODEL)
+        if model_router is None:
             raise NotReady(f"model {model} has no worker" if model else "no worker has joined")
-        return service
+        return model_router
 
-    def wake(self, freed: Target | None = None) -> None:
-        for service in self.services.values():
-            if service.scheduler is not None and service.scheduler.line:
-                service.reschedule(freed, self._host.now())
+    def wake(self, freed: Rank | None = None) -> None:
+        """Run a pass over every queue. `freed` is a rank on which a prefill has just ended."""
+        for model_router in self.models.values():
+            if model_router.scheduler is not None and model_router.scheduler.queue:
+                model_router.reschedule(freed, self._runtime.now())
 
     @property
     def queued(self) -> int:
-        return sum(len(each.scheduler.line) for each in self.services.values() if each.scheduler)
+        return sum(len(each.scheduler.queue) for each in self.models.values() if each.scheduler)
 
     def apply(self, update: Update) -> None:
         self.revision = update.revision
         for worker_id in update.departures:
-            if (member := self.members.get(worker_id)) and member.present:
-                self._leave_services(member)
-                member.present = False
-                self._departed.add(member)
+            if (tracked := self.workers.get(worker_id)) and tracked.present:
+                self._leave_models(tracked)
+                tracked.present = False
+                self._departed.add(tracked)
                 self.ledger.breakers.forget(worker_id)
         for worker in update.workers:
-            self._admit(worker)
+            self._add_or_update(worker)
         self.wake()
-        self.services = {
-            model: service
-            for model, service in self.services.items()
-            if any(member.worker.model == model for member in service.members.values())
-            or (service.scheduler and service.scheduler.line)
+        self.models = {
+            model: model_router
+            for model, model_router in self.models.items()
+            if any(tracked.worker.model == model for tracked in model_router.workers.values())
+            or (model_router.scheduler and model_router.scheduler.queue)
         }
         self._forget_departed()
         counts = self.ledger.prefilling_by_model
         for model in [model for model, count in counts.items() if not count]:
             del counts[model]
 
-    def take_cache_changes(self, worker_id: str, changes: CacheChanges, snapshot: bool) -> None:
-        member = self.members.get(worker_id)
-        if member is None:
+    def apply_cache_changes(self, worker_id: str, changes: CacheChanges, snapshot: bool) -> None:
+        tracked = self.workers.get(worker_id)
+        if tracked is None:
             return
-        for target in member.targets:
-            if changes.block_tokens > 0 and changes.block_tokens != target.cache.block_tokens:
-                target.cache.clear()
-                target.cache.block_tokens = changes.block_tokens
+        for rank in tracked.ranks:
+            if changes.block_tokens > 0 and changes.block_tokens != rank.cache.block_tokens:
+                rank.cache.clear()  # Keys made at another block size match nothing.
+                rank.cache.block_tokens = changes.block_tokens
             elif snapshot:
-                target.cache.forget_stored()
-        for rank in changes.ranks:
-            if 0 <= rank.rank < len(member.targets):
-                member.targets[rank.rank].cache.apply(rank, snapshot)
+                rank.cache.forget_stored()
+        for of_rank in changes.ranks:
+            if 0 <= of_rank.rank < len(tracked.ranks):
+                tracked.ranks[of_rank.rank].cache.apply(of_rank, snapshot)
 
-    def _admit(self, worker: Worker) -> None:
-        member = self.members.get(worker.id)
-        if member is None:
-            member = self.members[worker.id] = Member(worker)
-        elif member.present:
-            self._leave_services(member, staying=worker.model == member.worker.model)
-        member.worker, member.present = worker, True
-        self._departed.discard(member)
-        service = self._service(worker.model)
-        for rank in range(len(member.targets), member.ranks):
-            self._add_target(member, rank)
-        for target in member.targets:
-            target.cache.capacity_tokens = worker.cache_tokens
-        for joined in self.services.values() if worker.model == ANY_MODEL else [service]:
-            joined.members[worker.id] = member
-            joined.members_changed()
+    def _add_or_update(self, worker: Worker) -> None:
+        tracked = self.workers.get(worker.id)
+        if tracked is None:
+            tracked = self.workers[worker.id] = TrackedWorker(worker)
+        elif tracked.present:
+            self._leave_models(tracked, staying=worker.model == tracked.worker.model)
+        tracked.worker, tracked.present = worker, True
+        self._departed.discard(tracked)
+        model_router = self._ensure_model(worker.model)
+        for index in range(len(tracked.ranks), tracked.rank_count):
+            self._add_rank(tracked, index)
+        for rank in tracked.ranks:
+            rank.cache.capacity_tokens = worker.cache_tokens
+        for joined in self.models.values() if worker.model == ANY_MODEL else [model_router]:
+            joined.workers[worker.id] = tracked
+            joined.workers_changed()
 
-    def _add_target(self, member: Member, rank: int) -> None:
-        block_tokens = self.settings.of_role(member.worker.role).tokens_per_block
-        target = Target(member, rank, self._directory, block_tokens)
-        # Replicas that broke their first ties alike would all pick the same target.
-        target.turn = self._random.random()
-        member.targets.append(target)
-        self.targets[target.name] = target
+    def _add_rank(self, tracked: TrackedWorker, index: int) -> None:
+        block_tokens = self.settings.of_role(tracked.worker.role).tokens_per_block
+        rank = Rank(tracked, index, self._prefixes, block_tokens)
+        # Replicas that broke their first ties alike would all pick the same rank.
+        rank.turns = self._random.random()
+        tracked.ranks.append(rank)
+        self.ranks[rank.name] = rank
 
-    def _service(self, model: str) -> ModelRouter:
-        if model not in self.services:
-            service = ModelRouter(model, self.settings, self.ledger, self._directory, self._random)
-            if anyone := self.services.get(ANY_MODEL):
-                service.members.update(anyone.members)
-            self.services[model] = service
-        return self.services[model]
+    def _ensure_model(self, model: str) -> ModelRouter:
+        if model not in self.models:
+            new = ModelRouter(model, self.settings, self.ledger, self._prefixes, self._random)
+            if any_model := self.models.get(ANY_MODEL):
+                new.workers.update(any_model.workers)
+            self.models[model] = new
+        return self.models[model]
 
-    def _leave_services(self, member: Member, staying: bool = False) -> None:
-        for service in self.services.values():
-            if member.worker.id in service.members:
-                service.members_changed()
+    def _leave_models(self, tracked: TrackedWorker, staying: bool = False) -> None:
+        """Take a worker out of its models. If it is `staying`, only tell them that it changed."""
+        for model_router in self.models.values():
+            if tracked.worker.id in model_router.workers:
+                model_router.workers_changed()
                 if not staying:
-                    del service.members[member.worker.id]
+                    del model_router.workers[tracked.worker.id]
 
     def _forget_departed(self) -> None:
-        """One that returns while it still has bookings, as after a lost lease, keeps its counts."""
-        for member in [member for member in self._departed if not member.held]:
-            self._departed.remove(member)
-            del self.members[member.worker.id]
-            for target in member.targets:
-                target.cache.close()
-                del self.targets[target.name]
-            self.ledger.touch(member)
+        """Drop the workers that have left and have no bookings.
+
+        One that returns while it still has bookings, as after a lost lease, so keeps its counts.
+        """
+        for tracked in [tracked for tracked in self._departed if not tracked.bookings]:
+            self._departed.remove(tracked)
+            del self.workers[tracked.worker.id]
+            for rank in tracked.ranks:
+                rank.cache.close()
+                del self.ranks[rank.name]
+            self.ledger.mark_changed(tracked)

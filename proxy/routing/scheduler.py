@@ -1,153 +1,212 @@
-"""Late binding: a request waits in the proxy, free to change its mind, until a target has room."""
+"""Decides when a request is sent to be prefilled, and to which rank.
+
+A request that queues on a worker is stuck there, even if another worker falls idle. So a rank is
+sent only enough work to keep it busy, and other requests wait in the proxy, where they can still
+change ranks. This is called late binding, and only the `predictive` policy uses it. The scheduler
+chooses the rank for the first leg, which is a prefill rank or an aggregated one. The decode rank is
+chosen at the moment of dispatch and is never waited for. A queued request books neither.
+
+Where it goes. Each candidate rank has a cost in seconds (`Predictive.cost`), and the cheapest is
+the request's preferred rank:
+
+    cost = the time until the rank has prefilled what it has been sent
+         + the time to prefill the queued requests that would go there first
+         + the time to prefill this prompt's uncached tokens there
+         + MISS_PENALTY x the time for those tokens, for the delay that a miss causes to others
+         + the expected wait of the conversation's later turns
+         + on an aggregated rank, a charge for the tokens that it is decoding
+
+When it waits. A rank has room when its unfinished prefills are expected to end within its lead
+time (`PrefillEstimator.room_at`). Ranks always have room until one has been seen to queue requests.
+A new request is dispatched at once if its preferred rank has room and no replica has a request
+queued. Otherwise it joins the queue. It also joins it, for at most MAX_DISPATCH_DELAY, if others
+may want the same room because a candidate is prefilling or there are several replicas. A burst is
+then sorted before the last free ranks are taken, and replicas hear of each other's requests.
+
+In what order. The queue is sorted by `due`, which is the arrival plus PATIENCE x the request's own
+prefill time. Short requests thus overtake long ones, but `due` never changes, so none starves.
+
+How it leaves. A pass (`dispatch`) runs when a request is queued, a prefill ends, a load report
+arrives, the workers change or a timer fires. In order of `due`, each request near the front
+compares its preferred rank with the ranks that have room. If the cheapest has room, the request's
+cache hits are looked up again, and it is dispatched unless that shows a busy rank to be cheaper.
+Otherwise it stays, its tokens count against its preferred rank for the requests behind it, and
+they get their turn. The time that a request has waited is added to the cost of ranks without room,
+so in the end it accepts a cache miss on an idle rank rather than wait for a stuck one.
+
+How replicas cooperate. There is no leader and no lock. Each replica reports its load and the front
+of its queue to the others (`sharing`), and each runs the same pass over all of those requests.
+Where a peer's request would win some room, this replica leaves the room for the peer to use, for at
+most MAX_YIELD. Together they act as one queue. A late report costs a worse choice, and no more.
+
+The constants, with their reasons, are in `tuning`.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 from math import inf
 
-from proxy.routing.bookings import Ledger, Placement
+from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.errors import Refusal
-from proxy.routing.predictive import Predictive, Quote
-from proxy.routing.ranks import BY_NAME, Pool, Target
-from proxy.routing.request_queue import Waiter, WaitingLine
+from proxy.routing.predictive import Predictive, UncachedTokens
+from proxy.routing.ranks import BY_NAME, Rank, RankSet
+from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest
-
-# Shorter requests overtake one for at most this many times its own prefill, so none starves.
-PATIENCE = 2.0
-# Where others may want the same room, a request lingers briefly. A burst is then sorted before the
-# last free targets are taken, and replicas hear of each other's requests before they collide.
-MAX_LINGER = 0.01  # Seconds: about two trips of a load report between busy replicas.
-LINGER_SHARE = 0.1  # Of its own prefill, so that a short request loses little.
-MIN_LINGER = 0.001  # No timer is finer.
-MAX_YIELD = 0.05  # Seconds that room is left for a peer which does not take it.
-REVIEW_PERIOD = 0.02  # Age alone can make an idle target worth a miss, and no event tells of that.
+from proxy.routing.tuning import (
+    DISPATCH_DELAY_SHARE,
+    MAX_DISPATCH_DELAY,
+    MAX_YIELD,
+    MIN_DISPATCH_DELAY,
+    PATIENCE,
+    REVIEW_PERIOD,
+)
 
 
 class Scheduler:
+    """Schedules the requests for one model in one replica."""
+
     def __init__(
         self,
         policy: Predictive,
-        ledger: Ledger,
-        starters: Callable[[RoutingRequest, float], Pool],
-        bind: Callable[[RoutingRequest, Pool, Target, float], Placement],
+        ledger: BookingLedger,
+        candidates_for: Callable[[RoutingRequest, float], RankSet],
+        book: Callable[[RoutingRequest, RankSet, Rank, float], Placement],
     ) -> None:
-        self.line = WaitingLine(ledger)
+        """`candidates_for` gives the ranks that may take a first leg, and `book` books all legs."""
+        self.queue = RequestQueue(ledger)
         self._policy = policy
         self._ledger = ledger
-        self._starters = starters
-        self._bind = bind
+        self._candidates_for = candidates_for
+        self._book = book
         self._serials = count()
 
     def submit(
-        self, ask: RoutingRequest, since: float, pool: Pool, now: float
-    ) -> Placement | Waiter:
-        quote = self._policy.quote(ask.prompt, pool.contenders(ask.prompt))
-        home = self._policy.choose(ask.prompt, quote, now)
-        prefill = quote.on(home) * self._policy.typical
-        linger = self._linger(prefill, quote) if home.prefill.pace.queues else 0.0
-        if not linger and _has_room(home, now) and self.line.is_empty_everywhere:
-            return self._bind(ask, pool, home, now)
-        due = since + PATIENCE * prefill
-        waiter = Waiter(next(self._serials), due, now, home, quote, ask, ready_at=now + linger)
-        self.line.add(waiter)
-        self.step([home, *pool.sample()], now)
-        return waiter
+        self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
+    ) -> Placement | QueuedRequest:
+        """Place the request at once, or queue it and run a pass, which may place it already."""
+        uncached = self._policy.count_uncached(request.prompt, candidates.shortlist(request.prompt))
+        preferred = self._policy.choose(request.prompt, uncached, now)
+        prefill_time = uncached.on(preferred) * self._policy.typical_per_token
+        delay = self._delay(prefill_time, uncached) if preferred.prefill.pace.queues else 0.0
+        if not delay and _has_room(preferred, now) and self.queue.is_empty_everywhere:
+            return self._book(request, candidates, preferred, now)
+        due = arrived_at + PATIENCE * prefill_time
+        queued = QueuedRequest(
+            next(self._serials), due, now, preferred, uncached, request, ready_at=now + delay
+        )
+        self.queue.add(queued)
+        self.dispatch([preferred, *candidates.sample()], now)
+        return queued
 
-    def step(self, targets: list[Target], now: float) -> None:
-        """Give what room `targets`, and the targets that the head waits for, have."""
-        while self.line:
-            in_view = dict.fromkeys(targets + [waiter.home for waiter in self.line.own_head()])
-            self._policy.compare_speeds(in_view)  # Or a newcomer would have room for everyone.
-            with_room = [target for target in in_view if _has_room(target, now)]
+    def dispatch(self, ranks: list[Rank], now: float) -> None:
+        """Dispatch queued requests to the ranks that have room, and set a timer for the rest.
+
+        It looks at `ranks`, and at the ranks that the requests at the front of the queue prefer.
+        """
+        while self.queue:
+            in_view = dict.fromkeys(ranks + [queued.preferred for queued in self.queue.own_head()])
+            # A new rank must first borrow a speed, or it would seem to have room for everyone.
+            self._policy.compare_speeds(in_view)
+            with_room = [rank for rank in in_view if _has_room(rank, now)]
             with_room.sort(key=BY_NAME)  # So that every replica breaks ties alike.
-            waiting = len(self.line)
-            wake = self._share_out(with_room, now) if with_room else inf
-            if len(self.line) == waiting:
-                opens = (target.prefill.opens_at for target in in_view)
-                wake = min(wake, *(when if when > now else now + REVIEW_PERIOD for when in opens))
-                self._ledger.host.wake_at(wake)
+            length = len(self.queue)
+            wake = self._fill_room(with_room, now) if with_room else inf
+            if len(self.queue) == length:
+                times = (rank.prefill.room_at for rank in in_view)
+                wake = min(wake, *(when if when > now else now + REVIEW_PERIOD for when in times))
+                self._ledger.runtime.wake_at(wake)
                 return
 
     def refuse_all(self, refusal: Refusal) -> None:
-        while self.line:
-            for waiter in self.line.own_head():
-                self._settle(waiter, refusal)
+        while self.queue:
+            for queued in self.queue.own_head():
+                self._resolve(queued, refusal)
 
-    def _linger(self, prefill: float, quote: Quote) -> float:
-        linger = min(LINGER_SHARE * prefill, MAX_LINGER)
-        busy = any(target.prefill.requests for target in quote.uncached)
+    def _delay(self, prefill_time: float, uncached: UncachedTokens) -> float:
+        """How long a new request stays queued even if there is room, which others may want too."""
+        delay = min(DISPATCH_DELAY_SHARE * prefill_time, MAX_DISPATCH_DELAY)
+        busy = any(rank.prefill.requests for rank in uncached.by_rank)
         contested = busy or self._ledger.replicas > 1
-        return linger if contested and linger >= MIN_LINGER else 0.0
+        return delay if contested and delay >= MIN_DISPATCH_DELAY else 0.0
 
-    def _share_out(self, with_room: list[Target], now: float) -> float:
-        """Let each waiter in turn take the room that suits it. Says when to look again."""
+    def _fill_room(self, with_room: list[Rank], now: float) -> float:
+        """Let each request in turn take a rank with room. Returns when a delay next ends."""
         wake = inf
-        ahead: dict[Target, int] = defaultdict(int)
-        for waiter in self.line.head(with_room):
-            target = self._consider(waiter, with_room, ahead, now)
-            if target is None:
-                ahead[waiter.home] += waiter.quote.on(waiter.home)
+        tokens_ahead: dict[Rank, int] = defaultdict(int)  # Of the requests that chose to wait.
+        for queued in self.queue.merged_head(with_room):
+            rank = self._choose_room(queued, with_room, tokens_ahead, now)
+            if rank is None:
+                tokens_ahead[queued.preferred] += queued.uncached.on(queued.preferred)
                 continue
-            if waiter.ask is not None and waiter.ready_at <= now:
-                self._send(waiter, waiter.ask, target, now)
-                full = not _has_room(target, now)
+            if queued.request is not None and queued.ready_at <= now:
+                self._place(queued, queued.request, rank, now)
+                full = not _has_room(rank, now)
             else:
-                # Leave the room for a peer's request, or for ours once it has lingered.
-                waiter.yielded_at = waiter.yielded_at or now
-                wake = min(wake, waiter.ready_at) if waiter.ask else wake
-                full = waiter.quote.on(target) * target.prefill.per_token > target.prefill.lead
+                # Leave the room for a peer's request, or for ours once its delay is over.
+                queued.yielded_at = queued.yielded_at or now
+                wake = min(wake, queued.ready_at) if queued.request else wake
+                full = queued.uncached.on(rank) * rank.prefill.per_token > rank.prefill.lead_time
             if full:
-                with_room.remove(target)
+                with_room.remove(rank)
                 if not with_room:
                     break
         return wake
 
-    def _consider(
-        self, waiter: Waiter, with_room: list[Target], ahead: dict[Target, int], now: float
-    ) -> Target | None:
-        """The target with room that the waiter should take, unless it does better to wait."""
+    def _choose_room(
+        self,
+        queued: QueuedRequest,
+        with_room: list[Rank],
+        tokens_ahead: dict[Rank, int],
+        now: float,
+    ) -> Rank | None:
+        """The rank with room that the request should take, or None if it does better to wait."""
 
-        def cost(target: Target) -> float:
-            # Age counts, as the estimate was too hopeful, but not against another's waiters.
-            spare = target in with_room and (target is waiter.home or not target.waiting)
-            age = 0.0 if spare else now - waiter.since
-            return self._policy.cost(target, waiter.quote, ahead[target], now) + age
+        def cost(rank: Rank) -> float:
+            # A long wait shows that the estimate was too hopeful, so it counts against waiting on.
+            # It gives no claim to a rank that other requests are waiting for.
+            available = rank in with_room and (rank is queued.preferred or not rank.waiting_tokens)
+            waited = 0.0 if available else now - queued.queued_at
+            return self._policy.cost(rank, queued.uncached, tokens_ahead[rank], now) + waited
 
-        if waiter.ask is None:
-            best = min([waiter.home, *with_room], key=cost)
-            overdue = waiter.yielded_at is not None and now > waiter.yielded_at + MAX_YIELD
+        if queued.request is None:  # It is a peer's, so we only predict what the peer will do.
+            best = min([queued.preferred, *with_room], key=cost)
+            overdue = queued.yielded_at is not None and now > queued.yielded_at + MAX_YIELD
             return best if best in with_room and not overdue else None
         try:
-            pool = self._starters(waiter.ask, now)
+            candidates = self._candidates_for(queued.request, now)
         except Refusal as refusal:
-            self._settle(waiter, refusal)
+            self._resolve(queued, refusal)
             return None
-        options = [target for target in (waiter.home, *with_room) if target in pool.members]
-        if waiter.home in pool.members:
+        options = [rank for rank in (queued.preferred, *with_room) if rank in candidates.as_set]
+        if queued.preferred in candidates.as_set:
             best = min(options, key=cost)
             if best not in with_room:
                 return None
-            if now < waiter.ready_at:
+            if now < queued.ready_at:
                 return best
-        # Caches have changed since it was quoted.
-        options = list(dict.fromkeys(options + pool.contenders(waiter.ask.prompt)))
-        self.line.remove(waiter)
-        waiter.quote = self._policy.quote(waiter.ask.prompt, options)
-        waiter.home = min(options, key=cost)
-        self.line.add(waiter)
-        return waiter.home if waiter.home in with_room else None
+        # It is about to leave, or its preferred rank is no longer a candidate. The caches may have
+        # changed while it waited, so its hits are looked up again.
+        options = list(dict.fromkeys(options + candidates.shortlist(queued.request.prompt)))
+        self.queue.remove(queued)
+        queued.uncached = self._policy.count_uncached(queued.request.prompt, options)
+        queued.preferred = min(options, key=cost)
+        self.queue.add(queued)
+        return queued.preferred if queued.preferred in with_room else None
 
-    def _send(self, waiter: Waiter, ask: RoutingRequest, target: Target, now: float) -> None:
-        placement = self._bind(ask, self._starters(ask, now), target, now)
-        placement.queued = now - waiter.since
-        self._settle(waiter, placement)
+    def _place(
+        self, queued: QueuedRequest, request: RoutingRequest, rank: Rank, now: float
+    ) -> None:
+        placement = self._book(request, self._candidates_for(request, now), rank, now)
+        placement.queued = now - queued.queued_at
+        self._resolve(queued, placement)
 
-    def _settle(self, waiter: Waiter, outcome: Placement | Refusal) -> None:
-        self.line.remove(waiter)
-        waiter.outcome = outcome
-        if waiter.on_outcome is not None:
-            waiter.on_outcome()
+    def _resolve(self, queued: QueuedRequest, outcome: Placement | Refusal) -> None:
+        self.queue.remove(queued)
+        queued.outcome = outcome
+        if queued.on_outcome is not None:
+            queued.on_outcome()
 
 
-def _has_room(target: Target, now: float) -> bool:
-    return target.prefill.opens_at <= now
+def _has_room(rank: Rank, now: float) -> bool:
+    return rank.prefill.room_at <= now

@@ -18,7 +18,7 @@ class PolicyName(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class PolicySettings:
-    """One role's policy. The arguments keep the names and defaults that their origins gave them."""
+    """One role's policy. Arguments taken from other routers keep their names and defaults."""
 
     name: PolicyName = PolicyName.PREDICTIVE
     tokens_per_block: int = 32  # For workers whose KV events do not say.
@@ -40,14 +40,15 @@ class PolicySettings:
 class MinimalInstances:
     """How many workers of each role a disaggregated model needs before it is served."""
 
-    context: int = 1
-    generation: int = 1
+    context: int = 1  # Prefill workers.
+    generation: int = 1  # Decode workers.
 
 
 @dataclass(frozen=True, slots=True)
 class RoutingSettings:
-    context: PolicySettings = PolicySettings()  # Also chooses among a mix of first-leg roles.
-    generation: PolicySettings = PolicySettings()
+    # The prefill policy. Where aggregated workers serve beside pairs, it chooses among them too.
+    context: PolicySettings = PolicySettings()
+    generation: PolicySettings = PolicySettings()  # The decode policy.
     aggregated: PolicySettings = PolicySettings()
     tokenizer: str | None = None  # For every model; otherwise each worker's record names one.
     max_queue: int = 16_384  # Above the 10,000 streams that one replica is sized for.

@@ -1,28 +1,34 @@
-"""Turns a router's state into load reports, and its peers' reports into state."""
+"""Turns a router's state into load reports, and other replicas' reports into its state.
+
+A report has three parts: the replica's own load on each rank, the blocks of the prompts that it has
+just routed, and the requests at the head of its queues, which the feed calls claims. Times are sent
+relative to the moment of the report, because replicas share no clock.
+"""
 
 from collections.abc import Iterable
 
 from controlplane.feeds.cache import pack_keys, unpack_keys
 from controlplane.feeds.load import Claim, LoadReport, Routed, WorkerLoad
 from controlplane.workers import Worker
-from proxy.routing.predictive import Quote
-from proxy.routing.ranks import Member
-from proxy.routing.request_queue import Waiter
+from proxy.routing.predictive import UncachedTokens
+from proxy.routing.ranks import TrackedWorker
+from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.router import Router
 
 MAX_SNAPSHOT_HISTORY = 1 << 18  # Block keys: 2 MB for a new reader, in a few milliseconds.
 
 
 def snapshot(router: Router) -> LoadReport:
-    """Includes routing history, which a replica that starts late can learn nowhere else."""
-    router.ledger.host_knows = False  # It may have ignored the news, while nobody was reading.
-    report = _report(router, router.members.values())
-    room = MAX_SNAPSHOT_HISTORY if router.settings.shared_load else 0
-    for target in router.targets.values():
-        if 0 < target.cache.unconfirmed_blocks <= room:
-            keys = target.cache.unconfirmed()
-            room -= len(keys)
-            report.routed.append(Routed(target.member.worker.id, target.rank, pack_keys(keys)))
+    """The whole load, with the routing history, which a new replica can learn nowhere else."""
+    # The runtime ignores changes while the feed has no reader, so it must be told of the next one.
+    router.ledger.runtime_notified = False
+    report = _report(router, router.workers.values())
+    keys_left = MAX_SNAPSHOT_HISTORY if router.settings.shared_load else 0
+    for rank in router.ranks.values():
+        if 0 < rank.cache.unconfirmed_blocks <= keys_left:
+            keys = rank.cache.unconfirmed()
+            keys_left -= len(keys)
+            report.routed.append(Routed(rank.owner.worker.id, rank.index, pack_keys(keys)))
     return report
 
 
@@ -31,88 +37,93 @@ def delta(router: Router) -> LoadReport:
     ledger = router.ledger
     report = _report(router, ledger.changed)
     report.routed = [
-        Routed(target.member.worker.id, target.rank, pack_keys(keys))
-        for target, keys in ledger.routed
+        Routed(rank.owner.worker.id, rank.index, pack_keys(keys)) for rank, keys in ledger.routed
     ]
-    ledger.forget_news()
+    ledger.clear_changes()
     return report
 
 
-def absorb(router: Router, replica: str, report: LoadReport) -> None:
-    now = router.ledger.host.now()
+def apply_report(router: Router, replica: str, report: LoadReport) -> None:
+    now = router.ledger.runtime.now()
     for worker_id, load in report.workers.items():
-        _take_load(router, replica, worker_id, load)
+        _apply_load(router, replica, worker_id, load)
     for worker_id in report.gone:
-        if member := router.members.get(worker_id):
-            for target in member.targets:
-                target.drop_peer(replica, now)
+        if tracked := router.workers.get(worker_id):
+            for rank in tracked.ranks:
+                rank.drop_peer(replica, now)
     for routed in report.routed:
-        if holder := router.targets.get(f"{routed.worker}@{routed.rank}"):
+        if holder := router.ranks.get(f"{routed.worker}@{routed.rank}"):
             holder.cache.credit(unpack_keys(routed.keys))
-    _take_claims(router, replica, report.claims, now)
+    _apply_claims(router, replica, report.claims, now)
     router.wake()
 
 
 def catch_up(router: Router, replica: str, known: LoadReport, workers: Iterable[Worker]) -> None:
-    """A peer may have heard of a worker, and booked it, before we did."""
+    """Count the load that a peer had reported on these workers before we heard of them."""
     for worker in workers:
         if load := known.workers.get(worker.id):
-            _take_load(router, replica, worker.id, load)
+            _apply_load(router, replica, worker.id, load)
 
 
-def lapse(router: Router, replica: str) -> None:
-    """Drop everything that a replica had booked."""
-    now = router.ledger.host.now()
-    for target in router.targets.values():
-        target.drop_peer(replica, now)
-    _take_claims(router, replica, [], now)
+def drop_peer(router: Router, replica: str) -> None:
+    """Stop counting everything that a replica had booked or queued."""
+    now = router.ledger.runtime.now()
+    for rank in router.ranks.values():
+        rank.drop_peer(replica, now)
+    _apply_claims(router, replica, [], now)
     router.wake()
 
 
-def _report(router: Router, members: Iterable[Member]) -> LoadReport:
+def _report(router: Router, workers: Iterable[TrackedWorker]) -> LoadReport:
     report = LoadReport(router.revision)
-    for member in members:
-        if current := router.members.get(member.worker.id):
-            ranks = [target.own_load() for target in current.targets]
-            report.workers[current.worker.id] = WorkerLoad(current.held, current.progress, ranks)
+    for tracked in workers:
+        if current := router.workers.get(tracked.worker.id):
+            loads = [rank.own_load() for rank in current.ranks]
+            load = WorkerLoad(current.bookings, current.progress, loads)
+            report.workers[current.worker.id] = load
         else:
-            report.gone.append(member.worker.id)
-    now = router.ledger.host.now()
-    for model, service in router.services.items():
-        if service.scheduler is not None:
-            report.claims += [
-                _claim(model, each, now) for each in service.scheduler.line.own_head()
-            ]
+            report.gone.append(tracked.worker.id)
+    now = router.ledger.runtime.now()
+    for model, model_router in router.models.items():
+        if model_router.scheduler is not None:
+            head = model_router.scheduler.queue.own_head()
+            report.claims += [_claim(model, queued, now) for queued in head]
     return report
 
 
-def _claim(model: str, waiter: Waiter, now: float) -> Claim:
-    quote = waiter.quote
-    better = {
-        target.name: tokens for target, tokens in quote.uncached.items() if tokens < quote.elsewhere
-    }
-    due_in, age = waiter.due - now, now - waiter.since
+def _claim(model: str, queued: QueuedRequest, now: float) -> Claim:
+    uncached = queued.uncached
+    better = {rank.name: n for rank, n in uncached.by_rank.items() if n < uncached.elsewhere}
     return Claim(
-        model, waiter.serial, due_in, age, waiter.home.name, better, quote.elsewhere, quote.tolled
+        model=model,
+        serial=queued.serial,
+        due_in=queued.due - now,
+        age=now - queued.queued_at,
+        home=queued.preferred.name,
+        uncached=better,
+        uncached_elsewhere=uncached.elsewhere,
+        tolled=uncached.max_penalized,
     )
 
 
-def _take_load(router: Router, replica: str, worker_id: str, load: WorkerLoad) -> None:
-    if member := router.members.get(worker_id):
-        for target, rank_load in zip(member.targets, load.ranks, strict=False):
-            target.take_peer_load(replica, rank_load, router.ledger.host.now())
+def _apply_load(router: Router, replica: str, worker_id: str, load: WorkerLoad) -> None:
+    if tracked := router.workers.get(worker_id):
+        for rank, rank_load in zip(tracked.ranks, load.ranks, strict=False):
+            rank.set_peer_load(replica, rank_load, router.ledger.runtime.now())
 
 
-def _take_claims(router: Router, replica: str, claims: list[Claim], now: float) -> None:
-    targets = router.targets
-    for model, service in router.services.items():
-        if service.scheduler is None:
+def _apply_claims(router: Router, replica: str, claims: list[Claim], now: float) -> None:
+    ranks = router.ranks
+    for model, model_router in router.models.items():
+        if model_router.scheduler is None:
             continue
-        waiters = []
+        head = []
         for claim in claims:
-            if claim.model == model and claim.home in targets:
-                better = {targets[name]: n for name, n in claim.uncached.items() if name in targets}
-                quote = Quote(better, claim.uncached_elsewhere, claim.tolled)
-                due, since = now + claim.due_in, now - claim.age
-                waiters.append(Waiter(claim.serial, due, since, targets[claim.home], quote))
-        service.scheduler.line.take_peer_head(replica, waiters)
+            if claim.model == model and claim.home in ranks:
+                better = {ranks[name]: n for name, n in claim.uncached.items() if name in ranks}
+                uncached = UncachedTokens(better, claim.uncached_elsewhere, claim.tolled)
+                due, queued_at = now + claim.due_in, now - claim.age
+                head.append(
+                    QueuedRequest(claim.serial, due, queued_at, ranks[claim.home], uncached)
+                )
+        model_router.scheduler.queue.set_peer_head(replica, head)

@@ -18,7 +18,7 @@ from devengine import SIMULATED_TOKENIZER
 from proxy.placement import NotReady, Placer, RoutingRequest, RoutingSettings, UnknownModel, models
 from proxy.placement.report_timer import ReportTimer
 from proxy.prompts import load_tokenizer
-from proxy.routing.ranks import Member
+from proxy.routing.ranks import TrackedWorker
 from proxy.routing.settings import PolicyName, PolicySettings
 from tests.harness import eventually
 from tests.proxy.routing.rig import worker
@@ -51,10 +51,10 @@ async def start(stack, *workers, name="one", **settings) -> tuple[Placer, Replic
 
 
 def place(placer, prompt="Hello"):
-    ask = RoutingRequest(
+    request = RoutingRequest(
         {"prompt": msgspec.Raw(msgspec.json.encode(prompt)), "stream": msgspec.Raw(b"true")}
     )
-    return placer.place(placer.resolve("m"), ask)
+    return placer.place(placer.resolve("m"), request)
 
 
 def rank(placer, name):
@@ -82,7 +82,7 @@ async def test_a_model_whose_workers_are_away_is_not_answered_by_another():
         with pytest.raises(NotReady):
             await place(placer)
         placer.apply(Update(revision=3, workers=(worker("a2"),)))
-        assert (await placer.place(model, RoutingRequest({}))).generation.worker.id == "a2"
+        assert (await placer.place(model, RoutingRequest({}))).decode.worker.id == "a2"
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ async def test_requests_are_routed_by_text_while_a_tokenizer_loads(monkeypatch):
     async with AsyncExitStack() as stack:
         placer, _ = await start(stack, worker("a0"), worker("a1"))
         one, two = [await place(placer, " river" * 100) for _ in range(2)]
-        assert one.generation.worker == two.generation.worker
-        assert two.generation.predicted_hit > 0
+        assert one.decode.worker == two.decode.worker
+        assert two.decode.predicted_hit > 0
         downloaded.set()
         await eventually(lambda: placer.resolve("m").tokenizer)
         assert (await place(placer, " river" * 100)).prompt_tokens == 100
@@ -210,4 +210,4 @@ async def test_a_lone_replica_keeps_nothing_of_workers_that_have_left():
 
 def remembered():
     gc.collect()
-    return sum(type(each) in (Member, WorkerActivity) for each in gc.get_objects())
+    return sum(type(each) in (TrackedWorker, WorkerActivity) for each in gc.get_objects())

@@ -51,7 +51,7 @@ def renderer(source):
 @given(st.lists(st.tuples(st.lists(messages, max_size=4), st.booleans()), max_size=10))
 def test_every_turn_has_the_keys_of_the_whole_chat(template, turns):
     render = renderer(TEMPLATES[template])
-    cache, chat = chats.Chats(TurnCache(encode, "|"), render), []
+    cache, chat = chats.ChatCache(TurnCache(encode, "|"), render), []
     for news, with_tools in turns:
         chat += news
         fields = {"messages": raw(chat), "tools": raw([{}] if with_tools else None)}
@@ -62,7 +62,7 @@ def test_every_turn_has_the_keys_of_the_whole_chat(template, turns):
 
 def test_the_middle_of_a_chat_is_rendered_once_unless_the_chat_is_forgotten(monkeypatch):
     render, rendered = renderer(TEMPLATES["plain"]), []
-    cache = chats.Chats(
+    cache = chats.ChatCache(
         TurnCache(encode, "|"), lambda f: rendered.append(render(f)) or rendered[-1]
     )
     chat = [{"role": role, "content": str(i)} for i in range(20) for role in ("user", "assistant")]

@@ -90,7 +90,7 @@ def test_the_next_turn_tokenizes_only_what_is_new_and_old_turns_are_forgotten(mo
     cache.prompt("|one|two", 0)
     cache.prompt("|one|two|three", 0)
     assert encoded == ["", "|one", "|two", "|three"]
-    monkeypatch.setattr(turns, "GENERATION_TOKENS", 1000)
+    monkeypatch.setattr(turns, "HALF_CACHE_TOKENS", 1000)
     for number in range(100):
         cache.prompt(f"|{number}", 0)
     cache.prompt("|one", 0)

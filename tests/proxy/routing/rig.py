@@ -15,8 +15,8 @@ from proxy.routing import sharing
 from proxy.routing.bookings import Placement
 from proxy.routing.requests import Prompt, RoutingRequest
 from proxy.routing.router import Router
-from proxy.routing.scheduler import MAX_LINGER
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
+from proxy.routing.tuning import MAX_DISPATCH_DELAY
 
 BLOCK = 16
 SECONDS_PER_TOKEN = 0.001
@@ -39,7 +39,7 @@ def worker(name: str, **fields) -> Worker:
     return Worker(id=name, url=f"http://{name}", role=ROLES[name[0]], **{"model": "m"} | fields)
 
 
-def ask(tokens=None, streamed=True, **options) -> RoutingRequest:
+def routing_request(tokens=None, streamed=True, **options) -> RoutingRequest:
     tokens = fresh(100) if tokens is None else tokens
     fields = {"stream": msgspec.Raw(msgspec.json.encode(streamed))}
     return RoutingRequest(fields, prompt=Prompt(len(tokens), pack_tokens(tokens)), **options)
@@ -79,19 +79,19 @@ class Rig:
     def leave(self, *names):
         self.router.apply(Update(revision=1, departures=dict.fromkeys(names, Departure.LEFT)))
 
-    def target(self, name, rank=0):
-        return self.router.targets[f"{name}@{rank}"]
+    def rank(self, name, index=0):
+        return self.router.ranks[f"{name}@{index}"]
 
     def place(self, tokens=None, model="m", **fields):
-        """A placement, or a waiter that has none yet."""
-        placed = self.router.place(model, ask(tokens, **fields))
+        """A placement, or a queued request that has none yet."""
+        placed = self.router.place(model, routing_request(tokens, **fields))
         return placed if isinstance(placed, Placement) else placed.outcome or placed
 
     def send(self, tokens=None, **fields) -> Placement:
-        """For a request that finds room, though it may linger first."""
+        """For a request that finds room, though it may be delayed first."""
         placed = self.place(tokens, **fields)
         if not isinstance(placed, Placement):
-            self.advance(MAX_LINGER)
+            self.advance(MAX_DISPATCH_DELAY)
         return getattr(placed, "outcome", placed)
 
     def serve(self, tokens=None, seconds=0.0, **fields) -> Placement:
@@ -108,25 +108,25 @@ class Rig:
         self.tell(name, RankChanges(rank, stored=pack_keys(keys_of(tokens))))
 
     def tell(self, name, changes: RankChanges, snapshot=False):
-        self.router.take_cache_changes(name, CacheChanges(BLOCK, [changes]), snapshot)
+        self.router.apply_cache_changes(name, CacheChanges(BLOCK, [changes]), snapshot)
 
     def teach(self, name, seconds_per_token=SECONDS_PER_TOKEN):
         """Show the router that this worker prefills one request at a time, at this speed."""
-        others = set(self.router.members) - {name}
+        others = set(self.router.workers) - {name}
         for placement in [self.place(fresh(20), avoid=others) for _ in range(5)]:
             self.advance(20 * seconds_per_token)
             self.finish(placement)
 
     def report_to(self, other: "Rig", name="peer"):
         packed = msgspec.msgpack.encode(sharing.delta(self.router))
-        sharing.absorb(other.router, name, msgspec.msgpack.decode(packed, type=LoadReport))
+        sharing.apply_report(other.router, name, msgspec.msgpack.decode(packed, type=LoadReport))
 
     def assert_idle(self):
-        assert self.router.queued == self.router.ledger.prefilling == 0
-        assert all(member.held == 0 for member in self.router.members.values())
-        for target in self.router.targets.values():
-            counts = target.active, target.tokens, target.waiting
-            assert (*counts, target.prefill.requests, target.prefill.backlog) == (0,) * 5
+        assert self.router.queued == sum(self.router.ledger.prefilling_by_model.values()) == 0
+        assert all(tracked.bookings == 0 for tracked in self.router.workers.values())
+        for rank in self.router.ranks.values():
+            counts = rank.active_requests, rank.active_tokens, rank.waiting_tokens
+            assert (*counts, rank.prefill.requests, rank.prefill.backlog) == (0,) * 5
 
 
 def replicas(names: str, **options) -> tuple[Rig, Rig]:

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from proxy.routing.breakers import Breakers, Fault, Leg
+from proxy.routing.breakers import Breakers, LegInfo, TripReason
 from tests.proxy.routing.rig import Rig, first
 
 POLICIES = ["predictive", "round_robin", "load_balancing"]
@@ -13,12 +13,12 @@ def state(rig, name):
 
 
 def fail(rig, name, **how):
-    placement = rig.place(avoid=set(rig.router.members) - {name})
+    placement = rig.place(avoid=set(rig.router.workers) - {name})
     placement.release()
     placement.decode.failed(**how)
 
 
-def traffic(rig, is_bad, failing_leg="generation", requests=60) -> Counter:
+def traffic(rig, is_bad, failing_leg="decode", requests=60) -> Counter:
     """Counts attempts by pair. A failed one is retried, and reported once that has succeeded."""
     attempts = Counter()
     for _ in range(requests):
@@ -27,7 +27,7 @@ def traffic(rig, is_bad, failing_leg="generation", requests=60) -> Counter:
             placement = rig.serve(avoid=avoid, seconds=0.001)
             pair = first(placement), placement.decode.worker.id
             attempts[pair] += 1
-            if failing_leg == "generation" or not is_bad(*pair):
+            if failing_leg == "decode" or not is_bad(*pair):
                 placement.prefill.succeeded()
             if not is_bad(*pair):
                 placement.decode.succeeded()
@@ -41,16 +41,16 @@ def traffic(rig, is_bad, failing_leg="generation", requests=60) -> Counter:
     return attempts
 
 
-@pytest.mark.parametrize("fault", [Fault.UNREACHABLE, Fault.STALL])
-def test_a_certain_failure_steers_traffic_away_at_once_and_then_allows_one_trial(fault):
+@pytest.mark.parametrize("reason", [TripReason.UNREACHABLE, TripReason.STALL])
+def test_a_certain_failure_steers_traffic_away_at_once_and_then_allows_one_trial(reason):
     rig = Rig("a0 a1", "round_robin")
-    fail(rig, "a0", certain=True, stalled=fault is Fault.STALL)
-    rig.advance(0.9 * fault.value)
+    fail(rig, "a0", certain=True, stalled=reason is TripReason.STALL)
+    rig.advance(0.9 * reason.value)
     assert {first(rig.serve()) for _ in range(4)} == {"a1"}
-    rig.advance(0.2 * fault.value)
+    rig.advance(0.2 * reason.value)
     assert state(rig, "a0") == "half_open"
     [trial] = [each for each in (rig.serve() for _ in range(6)) if first(each) == "a0"]
-    trial.generation.succeeded()
+    trial.decode.succeeded()
     assert state(rig, "a0") == "closed"
 
 
@@ -60,7 +60,7 @@ def test_a_failed_trial_doubles_the_cool_off_but_requests_already_in_flight_do_n
     rig.advance(0.1)
     for placement in in_flight[1:]:
         placement.decode.failed(certain=True)
-    in_flight[0].generation.succeeded()
+    in_flight[0].decode.succeeded()
     assert state(rig, "a0") == "open"
     rig.advance(1.1)
     assert state(rig, "a0") == "half_open"
@@ -72,7 +72,7 @@ def test_a_failed_trial_doubles_the_cool_off_but_requests_already_in_flight_do_n
 def test_errors_open_a_breaker_only_when_they_come_in_a_row():
     rig = Rig("a0")
     for _ in range(2):
-        rig.serve().generation.succeeded()
+        rig.serve().decode.succeeded()
         fail(rig, "a0", certain=False)
         fail(rig, "a0", certain=False)
     assert state(rig, "a0") == "closed"
@@ -89,7 +89,7 @@ def test_a_role_whose_breakers_are_all_open_is_still_used():
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("failing_leg", ["context", "generation"])
+@pytest.mark.parametrize("failing_leg", ["prefill", "decode"])
 @pytest.mark.parametrize("bad_pair", [("c0", "g0"), ("c0", "g1")])
 def test_one_bad_pair_is_avoided_and_both_its_workers_stay_in_use(policy, failing_leg, bad_pair):
     rig = Rig("c0 c1 g0 g1", policy)
@@ -109,27 +109,27 @@ def test_a_bad_worker_is_charged_and_its_partners_are_not(policy, culprit, names
     assert all(state(rig, name) == "closed" for name in names.split() if name != culprit)
 
 
-def test_a_context_worker_that_reaches_no_partner_is_passed_over():
+def test_a_prefill_worker_that_reaches_no_partner_is_passed_over():
     rig = Rig("c0 c1 g0", "round_robin")
-    assert traffic(rig, lambda context, _: context == "c0")["c0", "g0"] == 2
+    assert traffic(rig, lambda prefill, _: prefill == "c0")["c0", "g0"] == 2
 
 
 def test_paused_streams_open_a_breaker_only_if_they_go_on_and_nothing_ends_well():
     breakers = Breakers()
     for now in (0, 0, 0, 9):
-        breakers.paused(Leg("w", None, now), now)
-    breakers.succeeded(Leg("w", None, 9))
-    breakers.paused(Leg("w", None, 12), 12)
+        breakers.paused(LegInfo("w", None, now), now)
+    breakers.succeeded(LegInfo("w", None, 9))
+    breakers.paused(LegInfo("w", None, 12), 12)
     assert breakers.state("w", 12) == "closed"
-    breakers.paused(Leg("w", None, 22), 22)
+    breakers.paused(LegInfo("w", None, 22), 22)
     assert breakers.state("w", 22) == "open"
 
 
-def test_a_worker_that_keeps_failing_after_its_first_token_is_barred_ever_longer():
+def test_a_worker_that_keeps_failing_after_its_first_token_is_blocked_ever_longer():
     breakers, now = Breakers(), 0
     for cool_off in (10, 20, 40):
-        breakers.started(Leg("w", None, now))
+        breakers.started(LegInfo("w", None, now))
         assert breakers.state("w", now) == "closed"
-        breakers.failed(Leg("w", None, now), Fault.STALL, now)
+        breakers.failed(LegInfo("w", None, now), TripReason.STALL, now)
         assert breakers.state("w", now + cool_off - 1) == "open"
         now += cool_off

@@ -14,7 +14,7 @@ def test_only_workers_of_one_model_engine_and_pairing_are_paired():
     kinds = [{}, {"engine": Engine.VLLM}, {"pairing": "tp2"}, {"model": "other"}]
     rig.join(*(worker(f"{role}{n}", **kind) for role in "cg" for n, kind in enumerate(kinds)))
     rig.join(worker("c-unpaired", engine=Engine.SGLANG))
-    pairs = {(first(p), p.generation.worker.id) for p in (rig.serve() for _ in range(12))}
+    pairs = {(first(p), p.decode.worker.id) for p in (rig.serve() for _ in range(12))}
     assert pairs == {("c0", "g0"), ("c1", "g1"), ("c2", "g2")}
 
 
@@ -42,7 +42,7 @@ def test_minimal_instances_count_workers_and_not_ranks():
     with pytest.raises(NotReady, match="1 of the 2 context workers"):
         rig.place()
     rig.join(worker("c1"))
-    assert rig.serve().context
+    assert rig.serve().prefill
 
 
 def test_aggregated_workers_serve_beside_pairs_and_on_when_a_role_empties():
@@ -67,12 +67,12 @@ def test_a_worker_that_names_no_model_serves_every_model():
     assert (first(rig.serve()), first(rig.serve(model="other"))) == ("c0", "c1")
 
 
-def test_ranks_are_targets():
+def test_each_rank_is_routed_to_by_itself():
     rig = Rig("g0", "round_robin")
     rig.join(worker("c0", dp_ranks=3))
     placements = [rig.serve() for _ in range(6)]
     assert Counter(placement.prefill.rank for placement in placements) == {0: 2, 1: 2, 2: 2}
-    assert placements[0].generation.rank is None
+    assert placements[0].decode.rank is None
 
 
 @pytest.mark.parametrize("policy", PolicyName)
@@ -89,13 +89,13 @@ def test_counts_survive_a_changed_record_and_a_return_under_the_same_id():
     rig.join(worker("a0", labels={"zone": "b"}))
     rig.leave("a0")
     rig.join(worker("a0"))
-    assert rig.router.members["a0"].held == rig.target("a0").active == 20
+    assert rig.router.workers["a0"].bookings == rig.rank("a0").active_requests == 20
     for placement in held * 2:
         placement.release()
     rig.assert_idle()
 
 
-def test_generation_moves_only_to_a_worker_that_has_not_failed():
+def test_decode_moves_only_to_a_worker_that_has_not_failed():
     rig, avoid = Rig("c0 g0 g1"), set()
     placement = rig.place(avoid=avoid)
     avoid.add(placement.decode.worker.id)

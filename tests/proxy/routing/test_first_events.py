@@ -5,7 +5,7 @@ import pytest
 from controlplane.kv_events import CacheRelay
 from controlplane.kv_events.events import Cleared, Stored
 from controlplane.tokens.blocks import pack_tokens
-from tests.proxy.routing.rig import Rig, ask, fresh, keys_of, worker
+from tests.proxy.routing.rig import Rig, fresh, keys_of, routing_request, worker
 
 BLOCK = 32
 
@@ -19,12 +19,12 @@ class Pair:
     """An agent's relay, feeding a router that has just sent a prompt to each of two ranks."""
 
     def __init__(self):
-        self.rig, self.relay, self._prompt = Rig(), CacheRelay(), ask(fresh(100)).prompt
+        self.rig, self.relay, self._prompt = Rig(), CacheRelay(), routing_request(fresh(100)).prompt
         self.rig.join(worker("a0", dp_ranks=2))
-        self.relay.feed.publish = lambda delta: self.rig.router.take_cache_changes(
+        self.relay.feed.publish = lambda delta: self.rig.router.apply_cache_changes(
             "a0", delta, snapshot=False
         )
-        self._caches = [self.rig.target("a0", rank).cache for rank in range(2)]
+        self._caches = [self.rig.rank("a0", rank).cache for rank in range(2)]
         for cache in self._caches:
             cache.block_tokens = BLOCK
             cache.credit(self._prompt.keys(BLOCK))

@@ -11,7 +11,7 @@ CACHE_POLICIES = ["predictive", "kv_cache_aware", "cache_aware"]
 
 
 def load(rig, name, requests):
-    return [rig.place([1], avoid=set(rig.router.members) - {name}) for _ in range(requests)]
+    return [rig.place([1], avoid=set(rig.router.workers) - {name}) for _ in range(requests)]
 
 
 @pytest.mark.parametrize("policy", EVEN_POLICIES)
@@ -52,10 +52,10 @@ def test_load_is_requests_or_tokens(use_tokens, expected):
     assert first(rig.place()) == expected
 
 
-def test_a_context_worker_stops_counting_a_request_that_it_has_prefilled():
+def test_a_prefill_worker_stops_counting_a_request_that_it_has_prefilled():
     rig = Rig("c0 g0", "load_balancing")
-    rig.place().context.prefilled()
-    assert (rig.target("c0").active, rig.router.members["c0"].held) == (0, 1)
+    rig.place().prefill.prefilled()
+    assert (rig.rank("c0").active_requests, rig.router.workers["c0"].bookings) == (0, 1)
 
 
 @pytest.mark.parametrize("policy", CACHE_POLICIES)
@@ -64,7 +64,7 @@ def test_a_prompt_goes_to_the_longest_match(policy, workers):
     rig, tokens = Rig(" ".join(f"a{n}" for n in range(workers)), policy), fresh(200 * BLOCK)
     rig.store("a1", tokens[: 80 * BLOCK])
     rig.store("a2", tokens[: 190 * BLOCK])
-    booking = rig.place(tokens).generation
+    booking = rig.place(tokens).decode
     assert (booking.worker.id, booking.predicted_hit) == ("a2", 190 * BLOCK)
 
 
@@ -143,7 +143,7 @@ def test_a_few_prompts_with_one_prefix_stay_together_but_a_hot_one_spreads():
     placements = [rig.serve(system + fresh(2 * BLOCK)) for _ in range(200)]
     assert len({first(placement) for placement in placements[:15]}) == 1
     assert max(Counter(map(first, placements)).values()) < 1.2 * 50
-    assert max(Counter(each.generation.worker.id for each in placements).values()) < 1.2 * 100
+    assert max(Counter(each.decode.worker.id for each in placements).values()) < 1.2 * 100
 
 
 def test_a_long_conversation_is_not_mistaken_for_a_hot_prefix():
@@ -164,7 +164,7 @@ def test_a_long_conversation_is_not_mistaken_for_a_hot_prefix():
         (Engine.SGLANG, 4 * BLOCK, 5, False),
     ],
 )
-def test_the_context_leg_is_skipped_when_generation_lacks_little(engine, cached, new, alone):
+def test_the_prefill_leg_is_skipped_when_decode_lacks_little(engine, cached, new, alone):
     rig, known = Rig(max_local_prefill_length=20), fresh(cached)
     rig.join(*(worker(name, engine=engine) for name in ("c0", "g0", "g1")))
     rig.store("g1", known)

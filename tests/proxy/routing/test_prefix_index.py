@@ -6,15 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
-from proxy.routing.keyset import KeySet
-from proxy.routing.prefix_index import BULK_KEYS
-from tests.proxy.routing.rig import BLOCK, Rig, ask, fresh, keys_of, worker
+from proxy.routing.prefix_index import BULK_KEYS, KeySet
+from tests.proxy.routing.rig import BLOCK, Rig, fresh, keys_of, routing_request, worker
 
 KEYS = st.sampled_from([0, 2**60, 2**64 - 1, *(Random(n).getrandbits(64) for n in range(30))])
 
 
 def hit(rig, tokens, name="a0"):
-    return rig.target(name).cache.hit(ask(tokens).prompt)
+    return rig.rank(name).cache.hit(routing_request(tokens).prompt)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -36,11 +35,11 @@ def test_a_key_set_behaves_as_a_set(steps):
 @given(st.integers(0, 200), st.lists(st.integers(0, 200), min_size=1, max_size=4))
 def test_a_hit_is_whole_blocks_and_never_the_last_token(length, stored_lengths):
     rig, tokens = Rig("a0 a1 a2 a3"), fresh(200)
-    prompt = ask(tokens[:length]).prompt
+    prompt = routing_request(tokens[:length]).prompt
     for number, stored in enumerate(stored_lengths):
         rig.store(f"a{number}", tokens[:stored])
         expected = max(0, min(stored, length - 1)) // BLOCK * BLOCK
-        assert rig.target(f"a{number}").cache.hit(prompt) == expected
+        assert rig.rank(f"a{number}").cache.hit(prompt) == expected
 
 
 @pytest.mark.parametrize("blocks", [10, 2 * BULK_KEYS])
@@ -49,7 +48,7 @@ def test_a_routed_prompt_counts_at_once_and_until_its_blocks_are_removed(blocks)
     rig.serve(tokens)
     assert hit(rig, tokens) == blocks * BLOCK
     rig.store("a0", tokens)
-    assert rig.target("a0").cache.unconfirmed_blocks == 0
+    assert rig.rank("a0").cache.unconfirmed_blocks == 0
     rig.tell("a0", RankChanges(0, removed=pack_keys(keys_of(tokens)[4:])))
     assert hit(rig, tokens) == 4 * BLOCK
     rig.tell("a0", RankChanges(0, cleared=True))
@@ -78,21 +77,21 @@ def test_history_is_as_large_as_the_cache_and_keeps_what_is_in_use():
         rig.serve(fresh(100))
         rig.serve(busy)
     assert (hit(rig, idle), hit(rig, busy)) == (0, 96)
-    assert rig.target("a0").cache.unconfirmed_blocks < 160
+    assert rig.rank("a0").cache.unconfirmed_blocks < 160
 
 
 def test_the_feed_sets_the_block_size_and_unknown_ranks_are_ignored():
     rig, tokens = Rig("a0"), fresh(200)
-    rig.router.take_cache_changes("a0", CacheChanges(64, [RankChanges(5, True)]), snapshot=True)
+    rig.router.apply_cache_changes("a0", CacheChanges(64, [RankChanges(5, True)]), snapshot=True)
     rig.serve(tokens[:150])
     assert hit(rig, tokens) == 128
 
 
-def test_a_worker_that_leaves_takes_its_blocks_out_of_the_directory():
+def test_a_worker_that_leaves_takes_its_blocks_out_of_the_index():
     rig, tokens = Rig("a0 a1"), fresh(100 * BLOCK)
     rig.store("a0", tokens[: 50 * BLOCK])
     rig.serve(tokens)
-    directory = rig.router._directory
-    assert directory.suggest(keys_of(tokens))
+    index = rig.router._prefixes
+    assert index.likely_holders(keys_of(tokens))
     rig.leave("a0")
-    assert not directory.suggest(keys_of(tokens))
+    assert not index.likely_holders(keys_of(tokens))

@@ -8,18 +8,18 @@ from benchmarks.routing import workloads
 from benchmarks.routing.simulation import EngineModel, Simulation
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady, QueueFull, Refusal
-from proxy.routing.request_queue import Waiter
+from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.settings import PolicyName
 from tests.proxy.routing.rig import BLOCK, Rig, first, fresh, replicas, worker
 
 
 def busy(names="c0 g0", **settings) -> tuple[Rig, list[Placement]]:
-    """Each context worker is known to queue, and has ten seconds of work."""
+    """Each prefill worker is known to queue, and has ten seconds of work."""
     rig = Rig(names, **settings)
-    context = [name for name in names.split() if name[0] == "c"]
-    for name in context:
+    prefill = [name for name in names.split() if name[0] == "c"]
+    for name in prefill:
         rig.teach(name)
-    running = [rig.send(fresh(10_000)) for _ in context]
+    running = [rig.send(fresh(10_000)) for _ in prefill]
     rig.advance(0.5)
     return rig, running
 
@@ -27,7 +27,7 @@ def busy(names="c0 g0", **settings) -> tuple[Rig, list[Placement]]:
 def test_a_waiting_request_books_neither_leg_and_short_ones_go_first():
     rig, [running] = busy()
     long, short = rig.place(fresh(1000)), rig.place(fresh(100))
-    assert rig.router.members["g0"].held == 1
+    assert rig.router.workers["g0"].bookings == 1
     rig.advance(9)
     rig.finish(running)
     assert long.outcome is None
@@ -45,11 +45,11 @@ def test_a_long_request_is_not_overtaken_for_ever():
 
 def test_a_waiting_request_takes_whichever_worker_comes_free():
     rig, running = busy("c0 c1 g0")
-    waiter = rig.place()
-    [other] = [each for each in running if each.context.target is not waiter.home]
+    queued = rig.place()
+    [other] = [each for each in running if each.prefill.target is not queued.preferred]
     other.release()
     rig.advance(0.1)
-    assert first(waiter.outcome) == first(other)
+    assert first(queued.outcome) == first(other)
 
 
 def test_a_request_waits_for_the_worker_that_holds_its_prompt():
@@ -58,10 +58,10 @@ def test_a_request_waits_for_the_worker_that_holds_its_prompt():
     rig.teach("c1")
     rig.store("c0", history)
     rig.place(fresh(500), avoid={"c1"})
-    waiter = rig.place(history + fresh(BLOCK))
-    assert isinstance(waiter, Waiter)
+    queued = rig.place(history + fresh(BLOCK))
+    assert isinstance(queued, QueuedRequest)
     rig.advance(0.6)
-    assert first(waiter.outcome) == "c0"
+    assert first(queued.outcome) == "c0"
 
 
 def test_those_who_wait_for_a_worker_count_against_it():
@@ -71,14 +71,14 @@ def test_those_who_wait_for_a_worker_count_against_it():
     rig.store("c0", system)
     for _ in range(15):
         rig.place(system + fresh(200))
-    assert rig.target("c1").active + rig.target("c1").waiting > 0
+    assert rig.rank("c1").active_requests + rig.rank("c1").waiting_tokens > 0
 
 
 def test_requests_leave_at_the_learned_speed_even_if_nothing_is_answered():
     rig, _ = busy()
-    waiters = [rig.place(fresh(100)) for _ in range(50)]
+    queued_requests = [rig.place(fresh(100)) for _ in range(50)]
     rig.advance(15)
-    assert all(waiter.outcome for waiter in waiters)
+    assert all(queued.outcome for queued in queued_requests)
 
 
 def test_nothing_is_held_back_from_a_worker_that_answers_in_parallel():
@@ -94,41 +94,41 @@ def test_nothing_is_held_back_from_a_worker_that_answers_in_parallel():
 def test_an_answer_that_is_not_streamed_holds_no_budget_and_teaches_no_speed():
     rig = Rig("a0")
     rig.teach("a0")
-    speed = rig.target("a0").prefill.per_token
+    speed = rig.rank("a0").prefill.per_token
     decoding = rig.place(streamed=False)
     rig.advance(0.2)
     assert isinstance(rig.place(), Placement)
     decoding.release()
-    assert rig.target("a0").prefill.per_token == speed
+    assert rig.rank("a0").prefill.per_token == speed
 
 
 def test_an_unstreamed_answer_that_ends_early_frees_its_worker():
     rig = Rig("a0")
     rig.teach("a0")
     rig.serve(fresh(10_000), seconds=0.5, streamed=False)
-    assert rig.target("a0").prefill.wait(rig.time) == pytest.approx(0)
+    assert rig.rank("a0").prefill.wait(rig.time) == pytest.approx(0)
 
 
 def test_a_full_queue_refuses_new_requests_but_not_retries():
     rig, _ = busy(max_queue=5)
-    waiters = [rig.place() for _ in range(5)]
+    queued_requests = [rig.place() for _ in range(5)]
     with pytest.raises(QueueFull) as refusal:
         rig.place()
     assert refusal.value.retry_after in (10, 11)
-    waiters.append(rig.place(first_asked=rig.time - 1))
-    for waiter in waiters:
-        waiter.give_up()
+    queued_requests.append(rig.place(first_asked=rig.time - 1))
+    for queued in queued_requests:
+        queued.cancel()
     assert rig.place().outcome is None
 
 
-def test_waiters_move_to_a_newcomer_and_fail_when_a_role_empties():
+def test_queued_requests_move_to_a_newcomer_and_fail_when_a_role_empties():
     rig, _ = busy()
-    waiters = [rig.place(fresh(5000)) for _ in range(30)]
+    queued_requests = [rig.place(fresh(5000)) for _ in range(30)]
     rig.join(worker("c1"))
     rig.advance(0.2)
-    assert [first(waiter.outcome) for waiter in waiters if waiter.outcome] == ["c1"]
+    assert [first(queued.outcome) for queued in queued_requests if queued.outcome] == ["c1"]
     rig.leave("g0")
-    assert all(isinstance(waiter.outcome, NotReady) for waiter in waiters[1:])
+    assert all(isinstance(queued.outcome, NotReady) for queued in queued_requests[1:])
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -174,8 +174,8 @@ def _pass_time(rigs, seconds):
 
 
 def _end(rig, placed, random):
-    if isinstance(placed, Waiter):
-        placed.give_up()
+    if isinstance(placed, QueuedRequest):
+        placed.cancel()
     elif random.random() < 0.2:
         placed.decode.failed(certain=random.random() < 0.5)
         placed.release()

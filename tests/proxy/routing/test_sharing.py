@@ -1,5 +1,5 @@
 from proxy.routing import sharing
-from proxy.routing.scheduler import MAX_YIELD, REVIEW_PERIOD
+from proxy.routing.tuning import MAX_YIELD, REVIEW_PERIOD
 from tests.proxy.routing.rig import Rig, first, fresh, replicas, worker
 
 
@@ -10,8 +10,8 @@ def test_a_peers_bookings_count_until_it_releases_them_or_lapses():
     assert {first(ours.serve()) for _ in range(4)} == {"a1"}
     held[0].release()
     theirs.report_to(ours)
-    assert ours.target("a0").active == 2
-    sharing.lapse(ours.router, "peer")
+    assert ours.rank("a0").active_requests == 2
+    sharing.drop_peer(ours.router, "peer")
     ours.assert_idle()
 
 
@@ -39,9 +39,9 @@ def test_what_a_peer_has_routed_is_credited_even_by_a_replica_that_starts_late()
     (ours, theirs), late, tokens = replicas("a0 a1 a2"), Rig("a0 a1 a2"), fresh(100)
     chosen = first(theirs.serve(tokens, avoid={"a0", "a1"}))
     theirs.report_to(ours)
-    sharing.absorb(late.router, "peer", sharing.snapshot(theirs.router))
+    sharing.apply_report(late.router, "peer", sharing.snapshot(theirs.router))
     for rig in (ours, late):
-        booking = rig.place(tokens).generation
+        booking = rig.place(tokens).decode
         assert (booking.worker.id, booking.predicted_hit) == (chosen, 96)
 
 
