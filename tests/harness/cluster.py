@@ -24,6 +24,8 @@ class Cluster:
         self.etcd = etcd or Etcd(logs, host=host)
         self.workers: list[Worker] = []
         self.proxies: list[Proxy] = []
+        # Another copy of Muster, such as a release, for the processes that are added from now on.
+        self.source: Path | None = None
         self._host = host
         self._secret = secret
         self._processes: list[Process] = []
@@ -175,7 +177,8 @@ class Cluster:
 
     def _spawn(self, name: str, *arguments, env=None, under=()) -> Process:
         command = [*under, *muster(*arguments)]
-        self._processes.append(Process(command, self.logs, name=name, env=env))
+        # `python -m muster` runs the source in its working directory.
+        self._processes.append(Process(command, self.logs, name=name, env=env, cwd=self.source))
         return self._processes[-1]
 
     def _url(self, port: int) -> str:
