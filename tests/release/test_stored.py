@@ -51,12 +51,12 @@ def released_part(current, released):
 def test_status_says_what_the_release_said(replay, restored):
     command = muster("status", "--json", "--etcd", restored.etcd.url)
     shown = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (shown.returncode, shown.stderr) == (0, "")
     status, released = json.loads(shown.stdout), replay.sample.status
     assert released_part(status, released) == released
     assert [len(status[rows]) for rows in ("workers", "proxies", "evictions")] == [
         len(released[rows]) for rows in ("workers", "proxies", "evictions")
     ]
-    assert (shown.returncode, shown.stderr) == (0, "")
 
 
 def test_a_proxy_learns_the_workers_caches_and_load_that_the_release_knew(replay, restored):
