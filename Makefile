@@ -7,7 +7,7 @@ RESULTS ?= .results
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help up test test-local test-compose test-real lint chaos bench docs lock setup etcd
+.PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
 .PHONY: bench-overhead bench-scale bench-routing
 
 help: ## List these targets
@@ -29,6 +29,9 @@ test-compose: .venv/.dev ## Run the compose stacks under load, or say why not
 test-real: setup ## Run against real vLLM on the CPU; installs about 6 GB
 	scripts/get-vllm
 	$(BIN)/pytest -rA --show-capture=stdout tests/real $(ARGS)
+
+test-upgrade: setup ## Run the last release beside this tree, under load; needs git history
+	$(BIN)/pytest -rA --show-capture=stdout tests/release/upgrade $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the import rules
 	$(BIN)/ruff check
