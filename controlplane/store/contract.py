@@ -14,9 +14,9 @@ class StoreError(Exception):
 
     reason: ClassVar[str] = "unavailable"  # The label in metrics.
 
-    def __init__(self, message: str, *, public: str | None = None) -> None:
-        super().__init__(message)
-        self.public = public or message  # The same without addresses, for clients to see.
+    def __init__(self, *args: object, public: str | None = None) -> None:
+        super().__init__(*args)
+        self.public = public or str(self)  # The same without addresses, for clients to see.
 
 
 class StoreRefusal(StoreError):

@@ -106,13 +106,14 @@ class Booking:
         if ledger.replicas > 1 and len(ledger.routed) < MAX_UNSHARED_PROMPTS:
             ledger.routed.append((self.target, keys))
 
-    def time_prefill(self, prompt_tokens: int, model: str) -> None:
+    def time_prefill(self, prompt_tokens: int, model: str | None = None) -> None:
         """Count in the rank's prefill backlog until `prefilled` or `release`."""
         self._uncached = max(1, prompt_tokens - self.predicted_hit)
         self._found_idle = not self.target.prefill.requests
         self.target.prefill.start(1, self._uncached, self._started)
-        self._model = model  # Meanwhile it counts against this model's queue limit.
-        self._ledger.prefilling_by_model[model] += 1
+        # Meanwhile it counts against this model's queue limit.
+        self._model = self.worker.model if model is None else model
+        self._ledger.prefilling_by_model[self._model] += 1
 
     def guess_prefill(self, prompt_tokens: int) -> None:
         """Assume that the prefill takes its expected time, for no first token will be seen."""
@@ -240,6 +241,6 @@ class Placement:
         self.decode.release()
 
     # The names of release 0.1.0.
-    context = property(attrgetter("prefill"))
-    generation = property(attrgetter("decode"))
+    context = property(attrgetter("prefill"), lambda self, new: setattr(self, "prefill", new))
+    generation = property(attrgetter("decode"), lambda self, new: setattr(self, "decode", new))
     move_generation = move_decode

@@ -12,10 +12,10 @@ from controlplane.feeds import follow
 from controlplane.feeds.cache import CacheChanges
 from controlplane.feeds.load import LoadReport
 from tests.harness import Cluster, eventually, muster, wait_until
+from tests.harness.scrapes import Scrape
 from tests.release.pinned import releases
 from tests.release.stored.replay import Replay
 from tests.release.stored.sample import Sample, bodies
-from tests.telemetry.scrapes import Scrape
 
 
 @pytest.fixture(scope="module", params=releases(), ids=lambda folder: folder.name)

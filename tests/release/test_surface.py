@@ -11,22 +11,7 @@ SURFACES = {
     folder.name: yaml.safe_load((folder / "surface.yaml").read_text()) for folder in releases()
 }
 KINDS = [(release, kind) for release in SURFACES for kind in SURFACES[release] if kind != "python"]
-
-# Still to be mended in the product.
-BROKEN = {
-    "controlplane.store:LeaseLost": "it took any arguments, and now takes exactly one message",
-    "controlplane.store:StoreError": "it took any arguments, and now takes exactly one message",
-    "proxy.placement:Booking.time_prefill": "it has a new required parameter, `model`",
-}
-NAMES = [
-    pytest.param(
-        release,
-        name,
-        marks=pytest.mark.xfail(name in BROKEN, reason=BROKEN.get(name, ""), strict=True),
-    )
-    for release in SURFACES
-    for name in SURFACES[release]["python"]
-]
+NAMES = [(release, name) for release in SURFACES for name in SURFACES[release]["python"]]
 
 
 @pytest.fixture(scope="module")

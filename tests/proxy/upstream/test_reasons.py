@@ -52,7 +52,9 @@ def test_so_are_those_of_either_role(stage, proxy, engine, role):
     [(b"9", 9), (b"1e99", 3600), (b"-1", 1), (b"soon", 1), (b"nan", 1), (b"\xff", 1)],
 )
 def test_any_retry_after_becomes_a_usable_one(header, seconds):
-    assert WorkerError.from_body(429, b"", header).classify(WORKER).client_error.retry_after == seconds
+    assert (
+        WorkerError.from_body(429, b"", header).classify(WORKER).client_error.retry_after == seconds
+    )
 
 
 def test_retry_after_may_be_a_date():

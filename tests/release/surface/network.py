@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.harness import Cluster, Process, Service, free_port, http, muster, wait_until
-from tests.telemetry.scrapes import Scrape
+from tests.harness.scrapes import Scrape
 
 SECRET, API_KEY = "the-cluster-secret", "the-api-key"
 

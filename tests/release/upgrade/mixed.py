@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 from tests.harness import Cluster, Process, Proxy, Service, Worker, muster, wait_until
+from tests.harness.scrapes import Scrape
 from tests.release.pinned import ROOT
 from tests.release.surface.files import modules
-from tests.telemetry.scrapes import Scrape
 
 SECRET = "the-cluster-secret"
 ENGINE_FLAGS = ("--decode-seconds-per-token", 0.01)
