@@ -1,20 +1,21 @@
 """The reading end of a feed.
 
-It sits on httptools and not on httpx: a proxy holds a connection for each worker and reads a
-delta for each request in the cluster. httpx is quadratic in the one and slow at the other.
+A feed is one endless HTTP response: a snapshot, then numbered deltas, with heartbeats when nothing
+changes. `follow` decodes it and hands each body to a `Reader`. Every failure has the same cure,
+whether it is a gap, a silence or a closed connection: connect again and start from a new snapshot.
 """
 
 import asyncio
 import logging
+import math
 import time
 from typing import Generic, NoReturn, Protocol, TypeVar
 
-import httptools
 import httpx
 
 from controlplane.backoff import Backoff
 from controlplane.feeds import wire
-from controlplane.net.serving import tls_context
+from controlplane.net.connection import HttpConnection
 
 log = logging.getLogger(__name__)
 
@@ -48,35 +49,36 @@ async def follow(
     backoff = Backoff(FIRST_RETRY, LAST_RETRY)
     last_reason = None
     while True:
-        connection = _Connection(wire.FeedDecoder(frame_type, max_frame_bytes), reader)
+        connection = _FeedConnection(wire.FeedDecoder(frame_type, max_frame_bytes), reader)
         reason = await connection.read(url, secret)
         if connection.synced:
             reader.lost()
             log.debug("Lost the feed at %s: %s", url, reason)
         elif reason != last_reason:
             # A refusal is routine while a worker leaves. Anything else needs an operator.
-            level = logging.WARNING if connection.answered else logging.DEBUG
+            level = logging.WARNING if connection.received_bytes else logging.DEBUG
             log.log(level, "Cannot follow the feed at %s: %s", url, reason)
         last_reason = reason
         await asyncio.sleep(backoff.next_delay())
 
 
-class _Connection(asyncio.Protocol, Generic[T]):
+class _FeedConnection(HttpConnection, Generic[T]):
     """One response. Its frames reach the reader straight from the socket's callback."""
 
+    max_head_bytes = math.inf  # The silence limit ends an endless head.
+
     def __init__(self, decoder: wire.FeedDecoder[T], reader: Reader[T]) -> None:
-        self.answered = False
-        self.synced = False
+        super().__init__()
+        self.synced = False  # The reader has had this connection's snapshot.
         self._decoder = decoder
         self._reader = reader
-        self._parser = httptools.HttpResponseParser(self)
         self._heard = time.monotonic()
         self._ended: asyncio.Future[str] = asyncio.Future()
 
     async def read(self, url: str, secret: str | None) -> str:
         """Read until the feed ends, and say why it did."""
         try:
-            transport = await self._request(httpx.URL(url), secret)
+            await self._request(httpx.URL(url), secret)
         except (OSError, OverflowError, UnicodeError, ValueError, httpx.InvalidURL) as error:
             return f"cannot connect: {error!r}"
         try:
@@ -87,57 +89,48 @@ class _Connection(asyncio.Protocol, Generic[T]):
                 await asyncio.wait([self._ended], timeout=patience)
             return self._ended.result()
         finally:
-            transport.abort()
+            self.close()
 
-    async def _request(self, url: httpx.URL, secret: str | None) -> asyncio.Transport:
-        secure = url.scheme == "https"
+    async def _request(self, url: httpx.URL, secret: str | None) -> None:
+        tls = url.scheme == "https"
+        self.expect_response()
         async with asyncio.timeout(wire.SILENCE_LIMIT):
-            transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: self,
-                url.host,
-                url.port or (443 if secure else 80),
-                ssl=tls_context() if secure else None,
-            )
+            await self.dial(url.host, url.port or (443 if tls else 80), tls=tls)
         login = f"authorization: Bearer {secret}\r\n".encode() if secret else b""
-        transport.write(
+        self.transport.write(
             b"GET %b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % (url.raw_path, url.netloc, login)
         )
-        return transport
 
-    def data_received(self, data: bytes) -> None:
-        if self._ended.done():
-            return
-        self.answered = True
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:
-            cause = error.__context__
-            if not isinstance(cause, wire.FeedBroken):
-                log.error("A feed's reader failed", exc_info=cause)
-            self._end(str(cause))
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._end(f"not an HTTP feed: {error}")
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._end("the connection closed")
-
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
+    def head_received(self, status: int) -> None:
         if status != 200:
             hint = "; check --cluster-secret" if status == 401 else ""
-            raise wire.FeedBroken(f"status {status}{hint}")
+            self._end(f"status {status}{hint}")
 
-    def on_body(self, data: bytes) -> None:
-        self._heard = time.monotonic()  # Headers without end are as good as silence.
-        for body in self._decoder.decode(data):
-            if self.synced:
-                self._reader.apply(body)
-            else:
-                self.synced = True
-                self._reader.reset(body)
+    def body_received(self, data: bytes) -> None:
+        if self._ended.done():
+            return
+        self._heard = time.monotonic()  # Only the body counts, so endless headers are silence.
+        try:
+            for body in self._decoder.decode(data):
+                if self.synced:
+                    self._reader.apply(body)
+                else:
+                    self.synced = True
+                    self._reader.reset(body)
+        except Exception as error:
+            if not isinstance(error, wire.FeedBroken):
+                log.exception("A feed's reader failed")
+            self._end(str(error))
 
-    def on_message_complete(self) -> None:
+    def response_ended(self) -> None:
         self._end("the publisher ended it")
+
+    def response_malformed(self, problem: str) -> None:
+        self._end(f"not an HTTP feed: {problem}")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._end("the connection closed")
 
     def _end(self, reason: str) -> None:
         if not self._ended.done():

@@ -1,39 +1,39 @@
 """Asking a server for its health, over one connection that is kept open.
 
-This is not httpx because a monitor asks a thousand servers: httpx's pool takes time quadratic in
-its connections, and cannot tell us that an idle one has closed, which is how a kill first shows.
+`Prober.ask` sends `GET /health` and turns the reply, or the lack of one, into a `Finding`. Between
+probes, `Prober.rest` watches the idle connection. The kernel closes a killed server's connections
+at once, so a hang-up brings the next probe forward, and that probe finds the port refused.
 """
 
 import asyncio
 import errno
-from typing import Self, cast
+from typing import Self
 from urllib.parse import urlsplit
-
-import httptools
 
 from controlplane.health.rules import NO_REPLY, Finding, ProbeResult
 from controlplane.net.causes import root_cause
-from controlplane.net.serving import tls_context
+from controlplane.net.connection import HttpConnection
 from controlplane.net.urls import host_and_port
 
-# Lets a dying process close its listener too, and bounds the rate for servers that always hang up.
+# The pause between a hang-up and the next probe. It lets a dying process close its listener too,
+# and limits the rate of probes to a server that always hangs up.
 _AFTER_HANG_UP = 0.2
 
 _MAX_REPLY_BYTES = 2**20  # A health reply is a few bytes. An endless one is cut here.
 
-# These say that we have run short, and nothing about the server.
+# These errors mean that this process is short of resources. They say nothing about the server.
 OUR_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Prober:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.finding = Finding(ProbeResult.UNASKED)  # Of the latest probe.
+        self.finding = Finding(ProbeResult.UNASKED)  # What the latest probe found.
         parts = urlsplit(url)
         self._host, self._port = host_and_port(url)
-        self._tls = tls_context() if parts.scheme == "https" else None
+        self._tls = parts.scheme == "https"
         login = f"authorization: Bearer {api_key}\r\n" if api_key else ""
         self._request = f"GET /health HTTP/1.1\r\nhost: {parts.netloc}\r\n{login}\r\n".encode()
-        self._connection: _Connection | None = None
+        self._connection: _ProbeConnection | None = None
 
     async def ask(self, timeout: float) -> ProbeResult:
         try:
@@ -48,7 +48,7 @@ class Prober:
 
     async def rest(self, seconds: float) -> None:
         """Wait for the next probe, which is due early if the server hangs up."""
-        if self._connection is None or not self._connection.reusable:
+        if self._connection is None or not self._connection.keep_alive:
             await asyncio.sleep(seconds)
         elif await self._connection.closes_within(seconds):
             await asyncio.sleep(min(seconds, _AFTER_HANG_UP))
@@ -66,68 +66,56 @@ class Prober:
 
     async def _status(self) -> int | None:
         kept = self._connection
-        # A server may close an idle connection just as we use it, so only a new one's word counts.
-        if kept and kept.reusable and (status := await kept.exchange(self._request)):
+        # A server may close an idle connection just as we use it, so that is no sign of failure.
+        if kept and kept.keep_alive and (status := await kept.probe(self._request)):
             return status
         self.close()
-        _, self._connection = await asyncio.get_running_loop().create_connection(
-            _Connection, self._host, self._port, ssl=self._tls
-        )
-        return await self._connection.exchange(self._request)
+        connection = _ProbeConnection()
+        await connection.dial(self._host, self._port, tls=self._tls)
+        self._connection = connection
+        return await connection.probe(self._request)
 
 
-class _Connection(asyncio.Protocol):
+class _ProbeConnection(HttpConnection):
     def __init__(self) -> None:
-        self.reusable = False
-        self._closed = False
+        super().__init__()
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)
-        self._status: int | None = None
-        self._received = 0
+        self._latest_status: int | None = None  # Unlike `status`, this may be a 1xx.
         self._waiter: asyncio.Future[None] | None = None
 
-    async def exchange(self, request: bytes) -> int | None:
+    async def probe(self, request: bytes) -> int | None:
         """The reply's status, or None if the connection ended without one."""
-        self._status, self._received, self.reusable = None, 0, False
-        if not self._closed:
+        self.expect_response()
+        self._latest_status = None
+        if self.is_open:
             self._waiter = self._loop.create_future()
-            self._transport.write(request)
+            self.transport.write(request)
             await self._waiter
-        return self._status
+        return self._latest_status
 
     async def closes_within(self, seconds: float) -> bool:
-        if not self._closed:
+        if self.is_open:
             self._waiter = self._loop.create_future()
             timer = self._loop.call_later(seconds, self._wake)
             await self._waiter
             timer.cancel()
-        return self._closed
-
-    def close(self) -> None:
-        self._closed = True
-        self._transport.abort()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        return not self.is_open
 
     def data_received(self, data: bytes) -> None:
-        self._received += len(data)
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.close()
-        if self._received > _MAX_REPLY_BYTES:
+        super().data_received(data)
+        if self.received_bytes > _MAX_REPLY_BYTES:
             self.close()
 
-    def connection_lost(self, _: Exception | None) -> None:
-        self._closed = True
+    def head_received(self, status: int) -> None:
+        self._latest_status = status
+        if status < 200:  # An interim response is enough to show that the server is alive.
+            self._wake()
+
+    def response_ended(self) -> None:
         self._wake()
 
-    def on_headers_complete(self) -> None:
-        self._status = self._parser.get_status_code()
-
-    def on_message_complete(self) -> None:
-        self.reusable = self._parser.should_keep_alive()
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
         self._wake()
 
     def _wake(self) -> None:
@@ -143,7 +131,7 @@ def _meaning_of_reply(status: int | None) -> Finding:
 
 
 def _meaning_of_error(error: Exception) -> Finding:
-    """Of one that came before there was a connection."""
+    """What a failure to connect says about the server."""
     # For a name with several addresses, asyncio joins the errors into one that has only their text.
     if isinstance(error, ConnectionRefusedError) or f"[Errno {errno.ECONNREFUSED}]" in str(error):
         return Finding(ProbeResult.REFUSED)

@@ -7,7 +7,6 @@ from time import monotonic
 from urllib.parse import urlsplit
 
 from controlplane.health.probes import OUR_FAULT
-from controlplane.net.serving import tls_context
 from controlplane.workers import Worker
 from proxy.descriptors import Descriptors
 from proxy.upstream.connection import Connection
@@ -126,15 +125,13 @@ class ConnectionPool:
             await asyncio.sleep(SHORTAGE_PAUSE_SECONDS)
 
     async def _open(self) -> Connection:
-        tls = tls_context() if self._tls else None
+        connection = Connection(self)
         async with asyncio.timeout(self._connect_timeout):
-            transport, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(self), self._host, self._port, ssl=tls
-            )
+            await connection.dial(self._host, self._port, tls=self._tls)
         if self.evicted or not connection.is_open:
             connection.close()
             raise WorkerFault(self.worker, Cause.UNREACHABLE, "went away")
-        _probe_when_quiet(transport.get_extra_info("socket"))
+        _probe_when_quiet(connection.transport.get_extra_info("socket"))
         self._connections.add(connection)
         self._descriptors.open += 1
         return connection
