@@ -49,6 +49,7 @@ bench-scale: setup ## 100 and 1,000 workers, 10,000 streams, large bodies
 	$(BIN)/python -m benchmarks.routing scale
 	$(BIN)/python -m benchmarks.registry
 	$(BIN)/python -m benchmarks.registry --stock
+	$(BIN)/python -m benchmarks.clients
 
 bench-routing: setup ## TTFT and cache hits; TRACE=path adds a trace in Mooncake's format
 	$(if $(TRACE),,@echo "Skipping the trace, since no TRACE=path was given")
