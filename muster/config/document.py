@@ -4,7 +4,6 @@ Values are taken as text and converted by the type of the flag that they stand f
 is a port like `8000`, and a key such as `0123` is not turned into a number.
 """
 
-import codecs
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +14,10 @@ import yaml
 
 MAX_BYTES = 2**22  # Room for 100,000 workers. A larger file was named by mistake.
 
+# A file without a byte-order mark is read in the first of these that fits. Windows-1252 leaves five
+# bytes undefined, which comments in other legacy encodings may hold. Windows-1256 defines all 256
+# and has the same ASCII and punctuation, so such a file opens and no encoding is ever guessed.
+_ENCODINGS = ("utf-8", "windows-1252", "windows-1256")
 _NULL = "tag:yaml.org,2002:null"
 _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 
@@ -114,6 +117,9 @@ def _compose(path: Path) -> yaml.MappingNode:
 
 
 def _read(path: Path) -> str:
+    # Imported here, since it takes a tenth of a second and most proxies are given no file.
+    from bs4.dammit import UnicodeDammit
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -121,12 +127,9 @@ def _read(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: the file is larger than {MAX_BYTES} bytes")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:  # Saved on Windows, with an accent in some comment.
-        return data.decode("cp1252", errors="replace")
+    if not data:
+        raise ConfigError(f"{path}: the file is empty")
+    return UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> ConfigError:

@@ -105,6 +105,14 @@ AS_SAVED = {
     "utf-8 with a mark": FULL.encode("utf-8-sig"),
     "utf-16": FULL.encode("utf-16"),
     "windows-1252": f"# café\n{FULL}".encode("cp1252"),
+    "utf-16, big-endian": f"\ufeff{FULL}".encode("utf-16-be"),
+    "utf-32": FULL.encode("utf-32"),
+    "a comment in shift-jis": f"# 設定、ポート。\n{FULL}".encode("shift-jis"),
+    "a comment in windows-1250": f"# síť\n{FULL}".encode("cp1250"),
+    "a comment of every high byte": b"# %b\n%b" % (bytes(range(128, 256)), FULL.encode()),
+    "a comment that names an encoding": f"# <?xml encoding='cp037'?> é\n{FULL}".encode("cp1252"),
+    "no-break spaces in windows-1252": FULL.replace(": ", ":\u00a0").encode("cp1252"),
+    "an end-of-file character": f"{FULL}\x1a",
     "crlf": FULL.replace("\n", "\r\n"),
     "no-break spaces": FULL.replace(": ", ":\u00a0"),
     "upper case": FULL.upper().replace("/MODELS/TINY", "/models/tiny"),
@@ -119,6 +127,12 @@ AS_SAVED = {
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_files_read_the_same_however_they_were_saved(parse, form):
     assert parse(c=AS_SAVED[form]) == parse(c=FULL)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_value_keeps_its_accents(parse, encoding):
+    text = f"internal_request_auth_key: clé€ñ\n{WORKERS}"
+    assert parse(c=text.encode(encoding)).upstream.handoff_key == "clé€ñ"
 
 
 def test_flags_and_variables_win_over_files(parse, monkeypatch):
@@ -198,6 +212,8 @@ def test_upstreams_variables(parse, monkeypatch):
         ({"c": "disagg_cluster: {cluster_name: a}"}, "disagg_cluster.cluster_uri: it is missing"),
         ({"c": "a:\n\tb: 1"}, "indent with spaces"),
         ({"c": ""}, "c.yaml: the file is empty"),
+        ({"c": "".encode("utf-8-sig")}, "c.yaml: the file is empty"),
+        ({"c": bytes(range(256))}, "c.yaml: this is not a YAML file"),
         ({"c": "- a"}, "c.yaml: expected one YAML document"),
         ({"m": "server_type: consul"}, "m.yaml, line 1: server_type: 'consul' is not"),
         ({"m": "server_type: etcd\nca_cert: none.pem"}, "m.yaml, line 2: ca_cert: File 'none.pem'"),
