@@ -35,6 +35,11 @@ class Capabilities:
     ignore_model_name: bool = False  # Workers that give different names may serve the same model.
     keep_perf_metrics: bool = False  # It has `/perf_metrics` and `/steady_clock_offset`.
 
+    # Its KV events
+    poll_kv_events: bool = False  # They are read from `/kv_cache_events`, and not from ZMQ.
+    # Its releases whose events have no `medium` hash each page alone, so those are of no use.
+    send_unchained_hashes: bool = False
+
     # Its completions
     take_token_ids: bool = False  # As a prompt.
     default_max_tokens: int | None = None  # None if there is no limit, or none that we know of.
@@ -67,6 +72,7 @@ class Engine(StrEnum):
         handoff=Handoff.PREFILL_FIRST,
         ignore_model_name=True,
         keep_perf_metrics=True,
+        poll_kv_events=True,
         take_token_ids=True,
         extra_fields=frozenset({"add_special_tokens"}),
         send_finish_reason=True,
@@ -76,6 +82,7 @@ class Engine(StrEnum):
         handoff=Handoff.DUAL_DISPATCH,
         native_api="sglang",
         report_role=True,
+        send_unchained_hashes=True,
         take_token_ids=True,
         default_max_tokens=16,
         extra_fields=frozenset({"do_sample"}),

@@ -59,7 +59,7 @@ class HttpEngine:
             await asyncio.sleep(backoff.next_delay())
 
     async def down(self, found: Found, worker_id: str) -> str:
-        if found.facts.engine is Engine.SGLANG:
+        if found.facts.engine.can.report_role:
             return await race(self._failure(worker_id), self._role_switch(found))
         return await self._failure(worker_id)
 

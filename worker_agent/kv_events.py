@@ -12,7 +12,6 @@ from typing import NoReturn
 
 import httpx
 
-from controlplane.capabilities import Engine
 from controlplane.detection import EngineInfo
 from controlplane.feeds.activity import Activity
 from controlplane.health.probes import Prober
@@ -29,8 +28,8 @@ _VIGIL = Timing(interval=0.5)  # No engine restarts so fast that it would never 
 
 
 def has_events(facts: EngineInfo) -> bool:
-    """Whether it may have: TensorRT-LLM does not say, and shows only by sending some."""
-    return facts.engine is Engine.TRTLLM or bool(facts.event_sources)
+    """Whether the engine may send KV events. One that is polled does not say in advance."""
+    return facts.engine.can.poll_kv_events or bool(facts.event_sources)
 
 
 class EventReader:
@@ -88,7 +87,7 @@ class EventReader:
     async def _read(self, found: Found) -> None:
         facts = found.facts
         try:
-            if facts.engine is Engine.TRTLLM:
+            if facts.engine.can.poll_kv_events:
                 await self._poll(found.url)
             else:
                 host, _ = host_and_port(found.url)

@@ -1,5 +1,7 @@
 """What an engine says about itself: which one it is, and what it serves."""
 
+from types import ModuleType
+
 import httpx
 
 from controlplane.capabilities import Engine
@@ -12,12 +14,11 @@ Facts = EngineInfo  # Its name in release 0.1.0.
 
 __all__ = ["DetectionError", "EngineInfo", "EventSource", "Facts", "NoAnswer", "detect"]
 
-_ENGINES = {
-    Engine.VLLM: vllm,
-    Engine.SGLANG: sglang,
-    Engine.TRTLLM: trtllm,
-    Engine.LIGHTLLM: lightllm,
+# Tried in this order. An engine needs no module here: it is then named with `--engine`.
+_DETECTORS: dict[Engine, ModuleType] = {
+    module.ENGINE: module for module in (vllm, sglang, trtllm, lightllm)
 }
+_DEFAULT_ENGINE = Engine.OPENAI  # For a server that none of them recognizes.
 
 
 async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = None) -> EngineInfo:
@@ -26,13 +27,13 @@ async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = No
     card = await server.model_card()
     engine = engine or await _identify(server)
     facts = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
-    if engine in _ENGINES:
-        facts = await _ENGINES[engine].describe(server, facts)
+    if engine in _DETECTORS:
+        facts = await _DETECTORS[engine].describe(server, facts)
     return facts
 
 
 async def _identify(server: Server) -> Engine:
-    for engine, module in _ENGINES.items():
+    for engine, module in _DETECTORS.items():
         if await module.recognize(server):
             return engine
-    return Engine.OPENAI
+    return _DEFAULT_ENGINE

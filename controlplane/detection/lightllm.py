@@ -2,8 +2,11 @@
 
 import msgspec
 
+from controlplane.capabilities import Engine
 from controlplane.detection.info import DetectionError, EngineInfo
 from controlplane.detection.server import Server
+
+ENGINE = Engine.LIGHTLLM
 
 
 class _ModelName(msgspec.Struct):

@@ -2,10 +2,13 @@
 
 import msgspec
 
+from controlplane.capabilities import Engine
 from controlplane.detection.info import DetectionError, EngineInfo, EventSource, sources_by_rank
 from controlplane.detection.server import Server
 from controlplane.net.urls import authority
 from controlplane.workers import Role
+
+ENGINE = Engine.SGLANG
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "null": Role.AGGREGATED}
 

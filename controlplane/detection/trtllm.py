@@ -4,8 +4,11 @@ from typing import Any
 
 import msgspec
 
+from controlplane.capabilities import Engine
 from controlplane.detection.info import EngineInfo
 from controlplane.detection.server import Server
+
+ENGINE = Engine.TRTLLM
 
 
 class ServerInfo(msgspec.Struct):

@@ -4,8 +4,11 @@ import re
 
 import msgspec
 
+from controlplane.capabilities import Engine
 from controlplane.detection.info import EngineInfo, EventSource
 from controlplane.detection.server import Server
+
+ENGINE = Engine.VLLM
 
 _CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)  # One for each rank.
 _NUMERIC_LABEL = re.compile(r'(\w+)="(\d+)"')

@@ -79,7 +79,7 @@ def _named(packed: msgspec.Raw, engine: Engine) -> dict[str, Any]:
     names = _ARRAY_FIELDS.get(str(raw[0]) if raw else "", ("type",))
     fields = dict(zip(names, raw, strict=False))
     # SGLang chained its hashes before it added `medium`.
-    if engine is Engine.SGLANG and "token_ids" in fields and "medium" not in fields:
+    if engine.can.send_unchained_hashes and "token_ids" in fields and "medium" not in fields:
         raise UnchainedHashes
     return fields
 

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from controlplane.capabilities import Engine
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.net.urls import host_and_port
 from controlplane.registry import keys, records
@@ -260,7 +259,7 @@ async def read_roster(store: Store, cluster_name: str | None = None) -> Roster:
 
 def is_read_by_leader(worker: Worker) -> bool:
     """Whether the leading monitor reads this worker's KV events, for want of an agent."""
-    return worker.source is not Source.AGENT and worker.engine is Engine.TRTLLM
+    return worker.source is not Source.AGENT and worker.engine.can.poll_kv_events
 
 
 def address_of(url: str) -> Address:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 import uvloop
 
+from controlplane.capabilities import Engine, Handoff
 from devengine import DEFAULT_MODEL, host
 from devengine.core.model import ModelUnavailable
 from devengine.settings import Settings
@@ -108,7 +109,7 @@ def _check(settings: Settings) -> None:
     if settings.release and settings.release not in releases:
         known = ", ".join(releases) or "none to choose from"
         raise click.BadParameter(f"{settings.engine} has {known}", param_hint="--release")
-    if settings.engine == "openai" and settings.role != "aggregated":
+    if Engine(settings.engine).can.handoff is Handoff.NONE and settings.role != "aggregated":
         raise click.BadParameter("a plain OpenAI server is always aggregated", param_hint="--role")
     if max(settings.port, settings.bootstrap_port) + settings.workers - 1 > HIGHEST_PORT:
         raise click.BadParameter(f"ports end at {HIGHEST_PORT}", param_hint="--workers")

@@ -5,7 +5,7 @@ import signal
 
 import click
 
-from controlplane.capabilities import Engine
+from controlplane.capabilities import Engine, Handoff
 from controlplane.net import serving
 from controlplane.workers import Role
 from devengine import DEFAULT_MODEL
@@ -48,7 +48,7 @@ def command(
     """
     _require_free(port)
     workers = {Role.PREFILL: context, Role.DECODE: generation}
-    if engine == Engine.OPENAI:
+    if Engine(engine).can.handoff is Handoff.NONE:
         workers = {Role.AGGREGATED: context + generation}
     served = SIMULATED if simulated else _fetch(model)
     shape = cluster.Shape(workers, proxies, port, Engine(engine), served, proxy_flags)

@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from controlplane.capabilities import Engine
 from controlplane.workers import Role
 from muster.flags.shared import SECONDS, flag, flags
 from worker_agent.lightllm.greeting import PROTOCOLS
@@ -43,8 +42,8 @@ def take_bridge_settings(options: dict[str, Any]) -> BridgeSettings | None:
     port = options.pop("bridge_port")
     rest = {name: options.pop(f"bridge_{name}") for name in ("http_port", "protocol", "timeout")}
     engine, role = options["engine"], options["role"]
-    if port and (engine not in (None, Engine.LIGHTLLM) or role is Role.AGGREGATED):
+    if port and ((engine and not engine.can.need_bridge) or role is Role.AGGREGATED):
         raise click.UsageError("--bridge-port is for LightLLM's prefill and decode workers.")
-    if port or (engine is Engine.LIGHTLLM and role in (Role.PREFILL, Role.DECODE)):
+    if port or (engine and engine.can.need_bridge and role in (Role.PREFILL, Role.DECODE)):
         return BridgeSettings(master_port=port or MASTER_PORT, **rest)
     return None

@@ -44,7 +44,7 @@ class Plan:
         """An engine and its agent."""
         identity = ("--engine", engine, "--role", role)
         weights = ("--model", model.folder) if model.folder else ("--simulated",)
-        master_port = self._free_port() if engine is Engine.LIGHTLLM else None
+        master_port = self._free_port() if engine.can.need_bridge else None
         devengine = self._muster(
             name,
             *("devengine", *identity, *weights, "--served-model-name", model.name),
