@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import psutil
 
-from muster.descriptors import raise_descriptor_limit
+from controlplane.net.serving import raise_descriptor_limit
 from tests.harness import Cluster, Worker, wait_until
 
 SETTLE = 15.0  # For first connections, and for readers of KV events to slow down.

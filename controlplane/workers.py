@@ -68,3 +68,12 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     def address(self) -> str:
         """Host and port, as they stand in the URL."""
         return urlsplit(self.url).netloc
+
+
+class Replica(msgspec.Struct, frozen=True, kw_only=True):
+    """One proxy process."""
+
+    id: str
+    url: str  # The public API.
+    admin_url: str  # The load feed, metrics and admin routes.
+    probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.

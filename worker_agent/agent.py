@@ -22,10 +22,10 @@ from controlplane.registry.drain import ORDER_WAIT, last_of_their_role, until_un
 from controlplane.registry.registration import Registration
 from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError
-from controlplane.store.persistence import persist
+from controlplane.store.recovery import persist
 from controlplane.tasks import alongside, race
 from controlplane.workers import State, Worker
-from worker_agent.duty import Duty
+from worker_agent.drain import Duty
 from worker_agent.engine import EngineLink, Found, OpenOutlook
 from worker_agent.kv_events import EventReader, has_events
 from worker_agent.settings import AgentSettings

@@ -1,17 +1,38 @@
 """The seam between an agent and the engine beside it."""
 
+import asyncio
+import logging
+import math
+import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
+import httpx
 from starlette.routing import BaseRoute
 
-from controlplane.detection import EngineInfo
-from controlplane.registry.outlook import Outlook
+from controlplane.backoff import Backoff
+from controlplane.capabilities import Engine
+from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
+from controlplane.health import rules as health
+from controlplane.health.probes import Prober
+from controlplane.health.rules import Finding, ProbeResult
+from controlplane.health.witness import Witnesses
+from controlplane.registry.cluster_view import Outlook
+from controlplane.tasks import race
+
+log = logging.getLogger(__name__)
+
 
 # Opens a view of the cluster's load. It is dear, so an agent keeps one only while it has a need.
 OpenOutlook = Callable[[], AbstractAsyncContextManager[Outlook]]
+
+
+TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
+START_PAUSES = (0.05, 0.5)  # An engine that has loaded for minutes should not then stand idle.
+REMINDER_PERIOD = 30.0  # Between log lines about an engine that is still starting.
+ROLE_CHECK_PERIOD = 15.0  # SGLang can switch roles while it runs, and tells no one.
 
 
 @dataclass(frozen=True)
@@ -34,3 +55,91 @@ class EngineLink(Protocol):
 
     async def down(self, found: Found, worker_id: str) -> str:
         """Wait until the engine that was found has failed, and say how."""
+
+
+class HttpEngine:
+    routes: Sequence[BaseRoute] = ()
+
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        url: str,
+        engine: Engine | None,
+        api_key: str | None,
+        open_outlook: OpenOutlook,
+        witnesses: Witnesses | None = None,
+    ) -> None:
+        self._client = client
+        self._url = url
+        self._engine = engine
+        self._api_key = api_key
+        self._open_outlook = open_outlook
+        self._witnesses = witnesses or Witnesses(None, candidates=list)
+
+    async def up(self) -> Found:
+        backoff, reminded = Backoff(*START_PAUSES), -math.inf
+        while True:
+            try:
+                return await self._find()
+            except NoAnswer as reason:
+                if time.monotonic() - reminded > REMINDER_PERIOD:
+                    log.info("Waiting for the engine: %s", reason)
+                    reminded = time.monotonic()
+            await asyncio.sleep(backoff.next_delay())
+
+    async def down(self, found: Found, worker_id: str) -> str:
+        if found.facts.engine.can.report_role:
+            return await race(self._failure(worker_id), self._role_switch(found))
+        return await self._failure(worker_id)
+
+    async def _find(self) -> Found:
+        with Prober(self._url, self._api_key) as prober:
+            if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
+                raise NoAnswer(f"{self._url}: {prober.finding}")
+        return Found(self._url, await detect(self._client, self._url, self._engine))
+
+    async def _failure(self, worker_id: str) -> str:
+        """Proxies can overrule us, since the fault may lie between this agent and its engine."""
+        with Prober(self._url, self._api_key) as prober:
+            while True:
+                seen = await self._witnesses.examine(
+                    prober, worker_id, TIMING.timeout, suspect=False
+                )
+                if seen.finding.answer is ProbeResult.REFUSED:
+                    return str(seen.finding)
+                ailing = seen.own.answer is not ProbeResult.WELL
+                if ailing and (verdict := await self._judge(prober, worker_id)):
+                    return str(verdict)
+                await prober.rest(TIMING.interval)
+
+    async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
+        """Busy is not dead: follow a suspect's requests until it is either well or stuck."""
+        state, overruled = health.Health(), False
+        async with self._open_outlook() as outlook:
+            requests = outlook.activity.of(worker_id)
+            while True:
+                asked_at = time.monotonic()
+                seen = await self._witnesses.examine(
+                    prober, worker_id, TIMING.timeout, suspect=True
+                )
+                if seen.own.answer is ProbeResult.WELL:
+                    return None
+                if seen.finding.answer is ProbeResult.WELL and not overruled:
+                    log.warning("Proxies reach the engine, although from here %s", seen.own)
+                    overruled = True
+                # Only a monitor can see whether the others are silent too, so it rules first.
+                observation = health.Observation(
+                    seen.finding.answer, asked_at, requests.progressed_at, doubtful=True
+                )
+                state = health.step(state, observation, time.monotonic(), TIMING)
+                if not state.alive:
+                    return seen.finding
+                await prober.rest(TIMING.interval)
+
+    async def _role_switch(self, found: Found) -> str:
+        role = found.facts.role
+        while role is found.facts.role:
+            await asyncio.sleep(ROLE_CHECK_PERIOD)
+            with suppress(DetectionError):
+                role = (await detect(self._client, self._url, found.facts.engine)).role
+        return f"its role is now {role}"

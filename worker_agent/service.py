@@ -6,14 +6,12 @@ import logging
 from starlette.applications import Starlette
 
 from controlplane.net import serving
-from controlplane.registry.outlook import Lookout
+from controlplane.registry.cluster_view import Lookout
 from controlplane.store import StoreSettings, connect
 from controlplane.tasks import Job, alongside, race
-from worker_agent.admin import Admin
+from worker_agent.admin import Admin, AgentMetrics
 from worker_agent.agent import Agent
-from worker_agent.engine import EngineLink
-from worker_agent.http_engine import HttpEngine
-from worker_agent.metrics import AgentMetrics
+from worker_agent.engine import EngineLink, HttpEngine
 from worker_agent.settings import AgentSettings
 from worker_agent.supervisor import Supervisor
 

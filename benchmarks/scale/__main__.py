@@ -17,7 +17,7 @@ from benchmarks.scale.mirroring import mirroring
 from benchmarks.scale.processes import shared_port
 from benchmarks.scale.stage import staged, wait_for_caches, wait_for_tokenizers
 from benchmarks.scale.streams import open_streams
-from muster.descriptors import raise_descriptor_limit
+from controlplane.net.serving import raise_descriptor_limit
 from tests.harness.process import clean_up_on_sigterm
 
 REPLICAS = 3

@@ -1,6 +1,7 @@
 """What the page asks of the monitor. These routes serve the page alone, and change with it."""
 
 import asyncio
+import logging
 import math
 import random
 import time
@@ -13,20 +14,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from controlplane.dashboard.drains import Drains
 from controlplane.dashboard.page import page_routes
+from controlplane.dashboard.prompt import Trial, TrialError, run_trial
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, Series
-from controlplane.dashboard.trial import Trial, TrialError, run_trial
 from controlplane.feeds.figures import FIGURES_PATH, Figures
 from controlplane.monitor import Monitor
 from controlplane.net.serving import control_client
 from controlplane.overview import Overview, gather
-from controlplane.overview.readings import ask_all
-from controlplane.registry.drain import DrainError, Operator, last_of_their_role
+from controlplane.overview.reports import ask_all
+from controlplane.registry.drain import DRAIN_TIMEOUT, DrainError, Operator, last_of_their_role
 from controlplane.store import Store, StoreError
 from controlplane.workers import Worker
 
 T = TypeVar("T")
+
+
+log = logging.getLogger(__name__)
+
 
 MAX_BODY_BYTES = 1024 * 1024  # More than anyone pastes into a box.
 
@@ -124,3 +128,49 @@ def _action(path: str, kind: type[T], act: Callable[[T], Awaitable[object]]) -> 
 def _json(body: object, status: int = 200) -> Response:
     headers = {"cache-control": "no-store"}
     return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+class Drains:
+    """At most one task for each worker, and each for at most `DRAIN_TIMEOUT`."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.waiting_for: dict[str, list[str]] = {}  # By worker id.
+        self._operator = operator
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def begin(self, worker: Worker) -> None:
+        """Returns once the worker takes no new work. Raises `DrainError` or `StoreError`."""
+        if worker.id not in self._tasks:
+            begun = asyncio.get_running_loop().create_future()
+            self._tasks[worker.id] = asyncio.create_task(self._drain(worker, begun))
+            await begun
+
+    async def undo(self, worker: Worker) -> None:
+        if task := self._tasks.get(worker.id):
+            task.cancel()
+            await asyncio.wait([task])
+        await self._operator.undrain(worker)
+
+    async def aclose(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _drain(self, worker: Worker, begun: asyncio.Future[None]) -> None:
+        def report(waiting_for: list[str]) -> None:
+            self.waiting_for[worker.id] = waiting_for
+            if not begun.done():
+                begun.set_result(None)
+
+        try:
+            async with asyncio.timeout(DRAIN_TIMEOUT):
+                await self._operator.drain(worker, report)
+        except TimeoutError:
+            log.warning("%s is still draining after %g s", worker.id, DRAIN_TIMEOUT)
+        except (DrainError, StoreError) as error:
+            log.warning("Draining failed: %s", error)
+            if not begun.done():
+                begun.set_exception(error)
+        finally:
+            report([])
+            del self._tasks[worker.id], self.waiting_for[worker.id]

@@ -6,8 +6,8 @@ import httpx
 
 from controlplane.capabilities import Engine
 from controlplane.detection import lightllm, sglang, trtllm, vllm
+from controlplane.detection.client import Server
 from controlplane.detection.info import DetectionError, EngineInfo, EventSource, NoAnswer
-from controlplane.detection.server import Server
 from controlplane.workers import Role
 
 Facts = EngineInfo  # Its name in release 0.1.0.

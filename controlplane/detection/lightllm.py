@@ -3,8 +3,8 @@
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection.client import Server
 from controlplane.detection.info import DetectionError, EngineInfo
-from controlplane.detection.server import Server
 
 ENGINE = Engine.LIGHTLLM
 

@@ -3,8 +3,8 @@
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection.client import Server
 from controlplane.detection.info import DetectionError, EngineInfo, EventSource, sources_by_rank
-from controlplane.detection.server import Server
 from controlplane.net.urls import authority
 from controlplane.workers import Role
 

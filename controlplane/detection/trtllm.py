@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection.client import Server
 from controlplane.detection.info import EngineInfo
-from controlplane.detection.server import Server
 
 ENGINE = Engine.TRTLLM
 

@@ -5,8 +5,8 @@ import re
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection.client import Server
 from controlplane.detection.info import EngineInfo, EventSource
-from controlplane.detection.server import Server
 
 ENGINE = Engine.VLLM
 

@@ -13,7 +13,7 @@ import msgspec
 from controlplane.feeds.cache import MAX_RANKS, check_keys
 from controlplane.feeds.follower import follow
 from controlplane.feeds.wire import FeedBroken
-from controlplane.registry.view import Replica
+from controlplane.workers import Replica
 
 LOAD_FEED_PATH = "/feeds/load"
 

@@ -13,7 +13,7 @@ import msgspec
 
 from controlplane.backoff import Backoff
 from controlplane.detection import DetectionError
-from controlplane.detection.server import Server
+from controlplane.detection.client import Server
 from controlplane.detection.trtllm import server_info
 from controlplane.feeds.cache import MAX_RANKS
 from controlplane.kv_events.events import Cleared, Event, Removed, Stored

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from controlplane.registry import keys, records
+from controlplane.registry import records
 from controlplane.registry.records import Leader
 from controlplane.registry.registration import FAREWELL_TIMEOUT
-from controlplane.store import Put, Store
-from controlplane.store.persistence import Lease, Watch, persist
+from controlplane.store import Put, Store, keys
+from controlplane.store.recovery import Lease, Watch, persist
 from controlplane.tasks import Job, alongside, race
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, field
 
 from controlplane.monitor.election import Election
-from controlplane.registry import keys, records
+from controlplane.registry import records
 from controlplane.registry.records import Eviction
 from controlplane.registry.registration import NOTICE_TTL
 from controlplane.registry.roster import Record, Roster
-from controlplane.store import LeaseLost, Put, Store, StoreFull
+from controlplane.store import LeaseLost, Put, Store, StoreFull, keys
 from controlplane.workers import Source
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from controlplane.feeds.load import ClusterLoad
 from controlplane.monitor.caches import Caches
 from controlplane.monitor.election import Election
 from controlplane.monitor.history import History
-from controlplane.monitor.reach import Reach
+from controlplane.monitor.reachability import Reach
 from controlplane.registry.membership import Membership
 from controlplane.registry.view import Departure
 from controlplane.store.write_check import writes_failing_metric

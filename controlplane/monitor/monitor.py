@@ -7,6 +7,7 @@ or all of them are isolated from the workers, each of them is: dead workers must
 import asyncio
 import secrets
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import msgspec
@@ -17,30 +18,38 @@ from starlette.routing import Route
 from controlplane.feeds.activity import Activity
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.feeds.load import ClusterLoad
+from controlplane.health.rules import Timing
 from controlplane.health.witness import Witnesses
 from controlplane.monitor import upkeep
-from controlplane.monitor.bulletin import Bulletin
 from controlplane.monitor.caches import Caches
 from controlplane.monitor.election import Election
 from controlplane.monitor.evictions import Evictor
+from controlplane.monitor.health_checks import Rounds
 from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
-from controlplane.monitor.reach import Reach
-from controlplane.monitor.rounds import Rounds
-from controlplane.monitor.settings import MonitorSettings
-from controlplane.registry import keys
+from controlplane.monitor.reachability import Bulletin, Reach
 from controlplane.registry.membership import Membership
 from controlplane.registry.records import Leader
 from controlplane.registry.roster import is_read_by_leader
-from controlplane.registry.view import Replica, Update
-from controlplane.store import Store, StoreRefusal
-from controlplane.store.persistence import persist
+from controlplane.registry.view import Update
+from controlplane.store import Store, StoreRefusal, keys
+from controlplane.store.recovery import persist
 from controlplane.tasks import Job, Pulse, TaskPerKey, alongside
-from controlplane.workers import Worker
+from controlplane.workers import Replica, Worker
 
 # Each review walks the whole roster, so a burst of changes shares one.
 _REVIEW_SPACING = 0.1
 _UPKEEP_PERIOD = 60.0  # Notices grow old without any change to tell of it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorSettings:
+    secret: str | None = field(default=None, repr=False)
+    worker_api_key: str | None = field(default=None, repr=False)
+    cluster_name: str | None = None
+    timing: Timing = field(default_factory=Timing)
+    # Outlasts an etcd election. It is also how long a dead leader goes unreplaced.
+    lease_ttl: int = 5
 
 
 class Monitor:
@@ -94,7 +103,13 @@ class Monitor:
     async def _make_rounds(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
             rounds = Rounds(
-                group, self._evictor, self._activity, self._witnesses, self.reach, self.settings
+                group,
+                self._evictor,
+                self._activity,
+                self._witnesses,
+                self.reach,
+                self.settings.timing,
+                self.settings.worker_api_key,
             )
 
             async def review() -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from controlplane.monitor.election import Election
-from controlplane.registry import keys, parking, records
+from controlplane.registry import parking, records
 from controlplane.registry.membership import GRACE
 from controlplane.registry.records import Epoch, Malformed
 from controlplane.registry.roster import Roster, address_of
-from controlplane.store import Entry, Put, Store, StoreFull
+from controlplane.store import Entry, Put, Store, StoreFull, keys
 from controlplane.workers import Source
 
 log = logging.getLogger(__name__)

@@ -3,21 +3,29 @@
 import asyncio
 import hmac
 import ipaddress
+import resource
 import signal
 import socket
 import ssl
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
+import msgspec
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from controlplane.net.urls import authority
+
+T = TypeVar("T")
+
 
 BACKLOG = 2048  # Every replica reconnects to every feed at once after a restart.
 CLOSE_GRACE = 0.5  # For a reply that is already written to leave a closing listener.
@@ -26,6 +34,9 @@ KEEPALIVE_EXPIRY = 4.0  # Engines and uvicorn close an idle connection after 5 s
 
 # Addresses reserved for documentation. They select the default route and never get a packet.
 _ELSEWHERE = {socket.AF_INET: "192.0.2.1", socket.AF_INET6: "2001:db8::1"}
+
+
+MAX_BODY_BYTES = 2**21  # For a control request. etcd's own limit is 1.5 MiB.
 
 
 class ListenError(Exception):
@@ -187,3 +198,21 @@ async def _close(server: uvicorn.Server) -> None:
         connection.transport.abort()
     for task in state.tasks:
         task.cancel()
+
+
+async def read_body(request: Request, kind: type[T]) -> T:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is longer than {MAX_BODY_BYTES} bytes")
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HTTPException(400, f"bad body: {error}") from None
+
+
+def raise_descriptor_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS has no hard limit, and refuses to lift the soft.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

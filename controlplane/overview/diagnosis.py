@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from controlplane.overview.readings import Reading, WorkerReading
+from controlplane.overview.reports import Reading, WorkerReading
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreDenied, StoreError, StoreFull
 from controlplane.workers import State

@@ -8,11 +8,10 @@ import msgspec
 
 from controlplane.capabilities import Engine
 from controlplane.overview import diagnosis
-from controlplane.overview.readings import STATE_PATH, Answers, Reading, WorkerReading, ask_all
+from controlplane.overview.reports import STATE_PATH, Answers, Reading, WorkerReading, ask_all
 from controlplane.registry.roster import Roster
-from controlplane.registry.view import Replica
 from controlplane.store import StoreError
-from controlplane.workers import Role, State, Worker
+from controlplane.workers import Replica, Role, State, Worker
 
 # From best to worst. Where replicas disagree, the worst is shown.
 _BREAKERS = ("closed", "half_open", "open")

@@ -11,8 +11,9 @@ import msgspec
 from controlplane.net.causes import root_cause
 from controlplane.net.serving import CONTROL_TIMEOUT, control_client
 from controlplane.net.urls import base_url
-from controlplane.registry import agentless, parking
-from controlplane.registry.outlook import Outlook, open_outlook
+from controlplane.registry import parking
+from controlplane.registry.cluster_view import Outlook, open_outlook
+from controlplane.registry.registration import set_agentless_state
 from controlplane.registry.roster import Address, address_of
 from controlplane.store import Store
 from controlplane.workers import Role, State, Worker
@@ -127,7 +128,7 @@ class Operator:
 
     async def undrain(self, worker: Worker) -> None:
         if worker.agent_url is None:
-            await agentless.set_state(self.store, worker.id, State.SERVING)
+            await set_agentless_state(self.store, worker.id, State.SERVING)
             return
         async with control_client(self.secret) as client:
             status = await _call(client, "POST", worker, "/undrain", wait=CONTROL_TIMEOUT)
@@ -139,7 +140,7 @@ class Operator:
         return _address(name) is not None and await parking.lift(self.store, base_url(name))
 
     async def _drain_agentless(self, worker: Worker, report: Report) -> None:
-        revision = await agentless.set_state(self.store, worker.id, State.DRAINING)
+        revision = await set_agentless_state(self.store, worker.id, State.DRAINING)
         async with open_outlook(self.store, self.secret, self.cluster_name) as outlook:
             states = outlook.membership.roster.states
 
@@ -149,7 +150,7 @@ class Operator:
 
             await until_idle(outlook, worker.id, revision, check_and_report)
         _check_still_wanted(worker, states.get(worker.id))
-        await agentless.set_state(self.store, worker.id, State.PARKED)
+        await set_agentless_state(self.store, worker.id, State.PARKED)
 
 
 def _check_still_wanted(worker: Worker, state: State | None) -> None:

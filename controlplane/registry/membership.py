@@ -8,14 +8,13 @@ from typing import NoReturn
 
 from controlplane.health import rules as health
 from controlplane.health.probes import Prober
-from controlplane.registry import keys
 from controlplane.registry.roster import Roster
-from controlplane.registry.view import Replica, Update
-from controlplane.store import Changes, Store, StoreError
-from controlplane.store.persistence import Watch
+from controlplane.registry.view import Update
+from controlplane.store import Changes, Store, StoreError, keys
+from controlplane.store.recovery import Watch
 from controlplane.store.write_check import WriteCheck
 from controlplane.tasks import TaskPerKey
-from controlplane.workers import Worker
+from controlplane.workers import Replica, Worker
 
 log = logging.getLogger(__name__)
 

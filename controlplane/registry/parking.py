@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 
 from controlplane.net.urls import authority
-from controlplane.registry import keys, records
+from controlplane.registry import records
 from controlplane.registry.records import Malformed, Parking
 from controlplane.registry.roster import Roster, address_of
-from controlplane.store import Put, Store
+from controlplane.store import Put, Store, keys
 from controlplane.workers import State
 
 log = logging.getLogger(__name__)

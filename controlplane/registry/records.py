@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from controlplane.net.urls import authority, base_url, host_and_port
-from controlplane.registry import keys
-from controlplane.registry.view import Replica
-from controlplane.workers import Role, Source, State, Worker
+from controlplane.store import keys
+from controlplane.workers import Replica, Role, Source, State, Worker
 
 T = TypeVar("T")
 

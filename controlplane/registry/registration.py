@@ -8,13 +8,12 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from controlplane.registry import keys, parking, records
-from controlplane.registry.records import Eviction, Malformed
-from controlplane.registry.view import Replica
-from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull
-from controlplane.store.persistence import Lease, Watch, persist
+from controlplane.registry import parking, records
+from controlplane.registry.records import Eviction, Malformed, Marking
+from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull, keys
+from controlplane.store.recovery import Lease, Watch, persist
 from controlplane.tasks import alongside
-from controlplane.workers import State, Worker
+from controlplane.workers import Replica, State, Worker
 
 log = logging.getLogger(__name__)
 
@@ -184,3 +183,18 @@ async def announce(store: Store, replica: Replica, ttl: int = LEASE_TTL) -> NoRe
             await presence.keep()
     finally:
         await presence.end(keys.LEFT + key, records.FAREWELL)
+
+
+async def enlist(store: Store, worker: Worker) -> None:
+    """Add a worker that a flag or a file names. A monitor evicts and restores it from then on."""
+    await store.commit({keys.WORKERS + worker.id: Put(records.encode_worker(worker))})
+
+
+async def set_agentless_state(store: Store, worker_id: str, state: State) -> int:
+    """Drain, park or undrain a worker, and return the revision from which that holds.
+
+    The state has a key of its own, since a stock record may be signed, or on its worker's lease.
+    """
+    revision = await store.commit({keys.STATES + worker_id: Put(records.encode(Marking(state)))})
+    assert revision is not None  # Nothing was expected.
+    return revision

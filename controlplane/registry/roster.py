@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.net.urls import host_and_port
-from controlplane.registry import keys, records
-from controlplane.registry.mirror import Absence, Mirror
+from controlplane.registry import records
 from controlplane.registry.records import Eviction, Leader, Malformed, Marking, MonitorTrouble
-from controlplane.registry.view import Departure, Replica, Update
-from controlplane.store import Changes, Entry, Store
-from controlplane.workers import Source, State, Worker
+from controlplane.registry.store_copy import Absence, Mirror
+from controlplane.registry.view import Departure, Update
+from controlplane.store import Changes, Entry, Store, keys
+from controlplane.workers import Replica, Source, State, Worker
 
 T = TypeVar("T")
 Address = tuple[str, int]

@@ -4,16 +4,9 @@ from enum import StrEnum
 
 import msgspec
 
-from controlplane.workers import Worker
+from controlplane.workers import Replica, Worker
 
-
-class Replica(msgspec.Struct, frozen=True, kw_only=True):
-    """One proxy process."""
-
-    id: str
-    url: str  # The public API.
-    admin_url: str  # The load feed, metrics and admin routes.
-    probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.
+__all__ = ["Departure", "Replica", "Update"]
 
 
 class Departure(StrEnum):

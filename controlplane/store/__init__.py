@@ -1,6 +1,6 @@
 """Where membership is kept: etcd, or the built-in store."""
 
-from controlplane.store.contract import (
+from controlplane.store.interface import (
     Changes,
     Entry,
     LeaseLost,

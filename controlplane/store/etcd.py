@@ -12,8 +12,8 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreFull
 from controlplane.store.etcd_members import CALL_TIMEOUT, Member, Members
+from controlplane.store.interface import Changes, Entry, LeaseLost, Put, Store, StoreFull
 from controlplane.store.settings import EtcdSettings
 
 # Keys in each reply of a listing: about 250 KB of worker records.

@@ -10,7 +10,7 @@ import grpc
 from aetcd import rpc
 
 from controlplane.net.causes import without_addresses
-from controlplane.store.contract import LeaseLost, StoreDenied, StoreError, StoreFull, StoreRefusal
+from controlplane.store.interface import LeaseLost, StoreDenied, StoreError, StoreFull, StoreRefusal
 from controlplane.store.settings import EtcdSettings
 
 T = TypeVar("T")

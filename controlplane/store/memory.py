@@ -5,7 +5,15 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from controlplane.store.contract import Changes, Entry, LeaseLost, Put, Store, StoreError, StoreFull
+from controlplane.store.interface import (
+    Changes,
+    Entry,
+    LeaseLost,
+    Put,
+    Store,
+    StoreError,
+    StoreFull,
+)
 
 # Stock workers write without logging in, so what they can make us hold is bounded. The limits
 # leave room for over 10,000 workers.

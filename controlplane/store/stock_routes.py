@@ -12,10 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from controlplane.net.serving import ListenError, is_loopback
-from controlplane.registry import keys
-from controlplane.store.bodies import read_body
-from controlplane.store.contract import Put, StoreError
+from controlplane.net.serving import ListenError, is_loopback, read_body
+from controlplane.store import keys
+from controlplane.store.interface import Put, StoreError
 from controlplane.store.memory import MemoryStore
 
 T = TypeVar("T")

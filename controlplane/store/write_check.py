@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from controlplane.store.contract import Store, StoreDenied, StoreError, StoreFull
+from controlplane.store.interface import Store, StoreDenied, StoreError, StoreFull
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from controlplane.health.rules import Timing
 from controlplane.monitor import Monitor, MonitorSettings
 from controlplane.net import serving
 from controlplane.net.exposition import metrics_route
+from controlplane.net.serving import raise_descriptor_limit
 from controlplane.store import StoreSettings, connect
 from controlplane.tasks import race
-from muster.descriptors import raise_descriptor_limit
 from muster.flags.shared import (
     flag,
     listen_flags,

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from controlplane.net.serving import raise_descriptor_limit
 from controlplane.store import EtcdSettings
 from muster.config.command import LayeredCommand
-from muster.config.disagg import GENERATION_FIRST
-from muster.config.layer import Layer
-from muster.descriptors import raise_descriptor_limit
+from muster.config.sources import Layer
+from muster.config.trtllm import GENERATION_FIRST
 from muster.flags.discovery import discovery_flags
 from muster.flags.proxy import client_flags, retry_flags, upstream_flags
 from muster.flags.routing import routing_flags

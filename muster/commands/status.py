@@ -12,9 +12,8 @@ import msgspec
 
 from controlplane.net.serving import control_client, shutdown_requested
 from controlplane.overview import Overview, gather
-from controlplane.registry import keys
 from controlplane.registry.roster import read_roster
-from controlplane.store import Store, StoreError, StoreSettings, connect
+from controlplane.store import Store, StoreError, StoreSettings, connect, keys
 from controlplane.store.write_check import write_error
 from controlplane.tasks import race
 from muster.flags.shared import flag, log_flags, secret_flag, store_flags

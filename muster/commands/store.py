@@ -7,11 +7,11 @@ import click
 import uvloop
 
 from controlplane.net import serving
+from controlplane.net.serving import raise_descriptor_limit
 from controlplane.store import stock_routes
 from controlplane.store.memory import MemoryStore
-from controlplane.store.server import OPEN_PATHS, store_app
+from controlplane.store.remote import OPEN_PATHS, store_app
 from controlplane.tasks import race
-from muster.descriptors import raise_descriptor_limit
 from muster.flags.shared import bind_flags, log_flags, remote_workers_flag, secret_flag
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from click.core import ParameterSource
 
 from controlplane.net.serving import is_loopback
 from controlplane.store import EtcdSettings
-from muster.config.files import read_files
-from muster.config.layer import Layer
+from muster.config.sources import Layer
 from muster.config.spellings import respell
+from muster.config.trtllm import read_files
 
 # sglang-router waits this long for its workers, where TensorRT-LLM's proxy waits 180 s.
 LIST_START_TIMEOUT = 1800.0

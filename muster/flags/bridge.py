@@ -6,8 +6,8 @@ import click
 
 from controlplane.workers import Role
 from muster.flags.shared import SECONDS, flag, flags
-from worker_agent.lightllm.greeting import PROTOCOLS
-from worker_agent.lightllm.settings import MASTER_PORT, STEP_TIMEOUT, BridgeSettings
+from worker_agent.lightllm.handshake import PROTOCOLS
+from worker_agent.settings import MASTER_PORT, STEP_TIMEOUT, BridgeSettings
 
 bridge_flags = flags(
     flag(

@@ -10,7 +10,7 @@ from controlplane.capabilities import Engine
 from controlplane.health.rules import Timing
 from controlplane.net.urls import base_url
 from controlplane.workers import Role
-from muster.config.layer import Layer
+from muster.config.sources import Layer
 from muster.flags.shared import FILE, SECONDS, flag, flags, probe_flags, remote_workers_flag
 from proxy.app.static import StaticList, StaticWorker
 

@@ -14,13 +14,12 @@ from starlette.routing import BaseRoute, Route
 from controlplane.dashboard import Dashboard
 from controlplane.health.witness import Witness
 from controlplane.monitor import Monitor, MonitorSettings
-from controlplane.registry import keys
 from controlplane.registry.membership import Membership
 from controlplane.registry.registration import announce
 from controlplane.registry.view import Replica, Update
-from controlplane.store import BuiltinSettings, Store, StoreRefusal, stock_routes
+from controlplane.store import BuiltinSettings, Store, StoreRefusal, keys, stock_routes
 from controlplane.store.memory import MemoryStore
-from controlplane.store.server import store_app
+from controlplane.store.remote import store_app
 from controlplane.store.write_check import writes_failing_metric
 from controlplane.tasks import alongside
 from proxy.app.settings import ProxySettings

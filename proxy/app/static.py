@@ -14,11 +14,11 @@ from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
 from controlplane.net.urls import authority, host_and_port
-from controlplane.registry.agentless import enlist
+from controlplane.registry.registration import enlist
 from controlplane.registry.roster import address_of
 from controlplane.registry.view import Update
 from controlplane.store import Store
-from controlplane.store.persistence import persist
+from controlplane.store.recovery import persist
 from controlplane.tasks import alongside
 from controlplane.workers import Role, Source, Worker
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError
-from controlplane.detection.server import Server
+from controlplane.detection.client import Server
 from controlplane.registry.view import Update
 from controlplane.workers import Source, Worker
 

@@ -9,7 +9,7 @@ import pytest
 
 from controlplane.net.serving import control_client
 from controlplane.overview import diagnosis, gather
-from controlplane.overview.readings import Reading
+from controlplane.overview.reports import Reading
 from controlplane.registry.roster import Roster
 from controlplane.workers import Role, Worker
 from tests.harness import Cluster, Service, free_port, muster, wait_until

@@ -14,25 +14,24 @@ from starlette.routing import BaseRoute
 
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError, EngineInfo, NoAnswer
-from controlplane.detection.server import Server
+from controlplane.detection.client import Server
 from controlplane.net import serving
 from controlplane.net.urls import host_and_port
 from controlplane.store import Store
 from controlplane.tasks import alongside, race
 from controlplane.workers import Role
 from worker_agent.engine import EngineLink, Found
-from worker_agent.lightllm.api import Api
-from worker_agent.lightllm.calls import Calls
+from worker_agent.lightllm.completions import Model, read_model
 from worker_agent.lightllm.failures import Failure
-from worker_agent.lightllm.greeting import PROTOCOLS
+from worker_agent.lightllm.handshake import PROTOCOLS
 from worker_agent.lightllm.legs import Legs
 from worker_agent.lightllm.master import Master, Session
 from worker_agent.lightllm.messages import GROUP_SIZE
-from worker_agent.lightllm.model import Model, read_model
+from worker_agent.lightllm.pending import Calls
 from worker_agent.lightllm.rooms import Partners, Rooms
+from worker_agent.lightllm.routes import Api
 from worker_agent.lightllm.sampling import SamplingFields
-from worker_agent.lightllm.settings import BridgeSettings
-from worker_agent.settings import AgentSettings
+from worker_agent.settings import AgentSettings, BridgeSettings
 
 log = logging.getLogger(__name__)
 

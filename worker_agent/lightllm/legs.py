@@ -12,15 +12,13 @@ import httpx
 import msgspec
 
 from controlplane.tasks import alongside
-from worker_agent.lightllm.answers import Answer, Json
-from worker_agent.lightllm.calls import Call
-from worker_agent.lightllm.completions import Completion
+from worker_agent.lightllm.completions import Completion, Model
 from worker_agent.lightllm.failures import within
 from worker_agent.lightllm.master import Session
 from worker_agent.lightllm.messages import Token
-from worker_agent.lightllm.model import Model
+from worker_agent.lightllm.output import Answer, Json, StopTrimmer
+from worker_agent.lightllm.pending import Call
 from worker_agent.lightllm.rooms import Partners
-from worker_agent.lightllm.stops import StopTrimmer
 
 # Prompt ids come within milliseconds, or never if the prompt is too long.
 SUSPICIOUS_SILENCE = 1.0

@@ -15,10 +15,10 @@ from websockets.asyncio.server import ServerConnection, broadcast, serve
 from controlplane.detection import DetectionError
 from controlplane.tasks import Job, race
 from worker_agent.lightllm import messages
-from worker_agent.lightllm.calls import Call, Calls, Slot
 from worker_agent.lightllm.failures import Failure
-from worker_agent.lightllm.greeting import Greeting, Protocol
+from worker_agent.lightllm.handshake import Greeting, Protocol
 from worker_agent.lightllm.messages import DecodeNode, PromptIds, Rejection, group_of
+from worker_agent.lightllm.pending import Call, Calls, Slot
 from worker_agent.lightllm.sampling import Sampling
 from worker_agent.lightllm.unpickling import MAX_BYTES, RefusedPickle
 

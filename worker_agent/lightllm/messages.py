@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from worker_agent.lightllm.greeting import PROTOCOLS, Protocol
+from worker_agent.lightllm.handshake import PROTOCOLS, Protocol
 from worker_agent.lightllm.pickling import SUBJECT, Code, dumps, instance, named, prepared
 from worker_agent.lightllm.sampling import Sampling
 from worker_agent.lightllm.unpickling import RefusedPickle, StandIns, load

@@ -18,10 +18,10 @@ from controlplane.registry.membership import Membership
 from controlplane.registry.view import Update
 from controlplane.store import Store
 from controlplane.workers import Role
-from worker_agent.lightllm.calls import Call, Calls, unless_interrupted
-from worker_agent.lightllm.exchange import Endpoint, Exchange
+from worker_agent.lightllm.endpoint import Endpoint, Exchange
 from worker_agent.lightllm.failures import Failure, within
 from worker_agent.lightllm.messages import DecodeNode, group_of
+from worker_agent.lightllm.pending import Call, Calls, unless_interrupted
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from controlplane.registry.records import encode_worker
 from controlplane.tasks import alongside
 from controlplane.workers import Role
 from tests.harness import free_port
-from worker_agent import http_engine
+from worker_agent import engine as engine_module
 
 DATA = Path(__file__).parent / "data"  # Recorded from vLLM 0.32.0.
 VLLM = {
@@ -164,10 +164,10 @@ async def test_a_busy_or_absent_server_is_not_mistaken_for_a_plain_one():
 
 
 async def test_a_live_role_switch_ends_an_incarnation(monkeypatch):
-    monkeypatch.setattr(http_engine, "ROLE_CHECK_PERIOD", 0.01)
+    monkeypatch.setattr(engine_module, "ROLE_CHECK_PERIOD", 0.01)
     routes = {"/server_info": OLD_SGLANG}
     async with server_with(routes) as (client, url):
-        link = http_engine.HttpEngine(client, url, None, None, open_outlook=None)
+        link = engine_module.HttpEngine(client, url, None, None, open_outlook=None)
         found = await link.up()
         routes["/model_info"] = {"disaggregation_mode": "decode"}
         assert await link.down(found, "w") == "its role is now generation"

@@ -9,9 +9,10 @@ from starlette.routing import Route
 
 from controlplane.feeds import Feed
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
+from controlplane.health import witness as witness_module
 from controlplane.health.probes import Prober
 from controlplane.health.rules import ProbeResult, Timing
-from controlplane.health.witness import Witness, Witnesses, answering, asking
+from controlplane.health.witness import Witness, Witnesses
 from controlplane.monitor import Monitor, MonitorSettings
 from controlplane.net import serving
 from controlplane.registry.registration import announce
@@ -153,7 +154,7 @@ async def test_a_proxy_probes_registered_workers_only_and_answers_each_when_it_c
 async def test_a_proxy_with_no_room_for_a_probe_says_so(
     add_proxy, add_engines, background, monkeypatch
 ):
-    monkeypatch.setattr(answering, "MAX_PROBES", 1)
+    monkeypatch.setattr(witness_module, "MAX_PROBES", 1)
     proxy, engines = await add_proxy(), await add_engines(["frozen", "well"])
     engines["frozen"].reply = None
     witnesses = Witnesses(None, lambda: [proxy.replica])
@@ -187,7 +188,9 @@ async def test_a_proxy_that_is_slow_to_connect_does_not_confirm_a_refusal(
     proxy, engines = await add_proxy(), await add_engines("w")
     witnesses = Witnesses(None, lambda: [proxy.replica])
     background(witnesses.run())
-    monkeypatch.setattr(asking, "_REFUSAL_TIMEOUT", 1e-9)  # As if its first packet were lost.
+    monkeypatch.setattr(
+        witness_module, "_REFUSAL_TIMEOUT", 1e-9
+    )  # As if its first packet were lost.
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
         seen = await witnesses.examine(cut_off, "w", 10, suspect=False)

@@ -6,10 +6,10 @@ import secrets
 
 from controlplane.health.rules import Timing
 from controlplane.monitor.history import Event
-from controlplane.registry import keys, records
-from controlplane.registry.outlook import Lookout
+from controlplane.registry import records
+from controlplane.registry.cluster_view import Lookout
 from controlplane.registry.view import Replica
-from controlplane.store import Put
+from controlplane.store import Put, keys
 from controlplane.store.memory import MemoryStore
 from controlplane.workers import Role, Source, Worker
 from tests.harness import eventually, free_port

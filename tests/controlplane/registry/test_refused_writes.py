@@ -6,7 +6,7 @@ import json
 import pytest
 
 from controlplane.net import serving
-from controlplane.registry import agentless, keys
+from controlplane.registry import agentless
 from controlplane.registry.registration import Registration
 from controlplane.registry.view import Departure
 from controlplane.store import (
@@ -15,10 +15,11 @@ from controlplane.store import (
     StoreDenied,
     StoreFull,
     connect,
+    keys,
     memory,
     write_check,
 )
-from controlplane.store.server import store_app
+from controlplane.store.remote import store_app
 from controlplane.workers import State
 from tests.controlplane.props import Engine, stock_record
 from tests.harness import Cluster, Etcd, eventually, muster, wait_until

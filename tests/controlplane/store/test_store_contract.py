@@ -9,7 +9,7 @@ from controlplane.net import serving
 from controlplane.store import BuiltinSettings, LeaseLost, Put, connect
 from controlplane.store.etcd import PAGE_SIZE
 from controlplane.store.memory import MemoryStore
-from controlplane.store.server import store_app
+from controlplane.store.remote import store_app
 
 
 @pytest.fixture(params=["etcd", "memory", "http"])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from devengine.contracts.lightllm.classes import FinishStatus, ObjType, classes_of
 from worker_agent.lightllm import messages, pickling, unpickling
-from worker_agent.lightllm.greeting import PROTOCOLS
+from worker_agent.lightllm.handshake import PROTOCOLS
 from worker_agent.lightllm.messages import DecodeNode, Metadata, PromptIds, Rejection, Token
 from worker_agent.lightllm.sampling import Sampling, SamplingFields
 from worker_agent.lightllm.unpickling import RefusedPickle

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker_agent.lightllm import calls
-from worker_agent.lightllm.completions import read_completion
+from worker_agent.lightllm import pending as calls
+from worker_agent.lightllm.completions import Model, read_completion
 from worker_agent.lightllm.failures import Failure
 from worker_agent.lightllm.messages import Finish, Metadata, Token
-from worker_agent.lightllm.model import Model
-from worker_agent.lightllm.stops import StopTrimmer
+from worker_agent.lightllm.output import StopTrimmer
 
 MODEL = Model("m", max_len=100, vocabulary_size=1000, templates={})
 PAIRING = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 8}

@@ -19,8 +19,7 @@ from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, Health, Observation, ProbeResult
 from controlplane.health.witness import Examination, NoFinding, Witnesses
 from controlplane.monitor.evictions import Evictor
-from controlplane.monitor.reach import Reach
-from controlplane.monitor.settings import MonitorSettings
+from controlplane.monitor.reachability import Reach
 from controlplane.store import StoreError
 from controlplane.tasks import TaskPerKey
 
@@ -56,15 +55,16 @@ class Rounds:
         activity: Activity,
         witnesses: Witnesses,
         reach: Reach,
-        settings: MonitorSettings,
+        timing: health.Timing,
+        worker_api_key: str | None,
     ) -> None:
         self._roster = evictor.roster
         self._evictor = evictor
         self._activity = activity
         self._witnesses = witnesses
         self._reach = reach
-        self._timing = settings.timing
-        self._api_key = settings.worker_api_key
+        self._timing = timing
+        self._api_key = worker_api_key
         self._living = TaskPerKey(group, self._await_death)
         self._evicted = TaskPerKey(group, self._await_recovery)
         self._silent: set[str] = set()

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from typing import NoReturn, TypeVar
 
 from controlplane.backoff import Backoff
-from controlplane.store.contract import Changes, Store, StoreError
+from controlplane.store.interface import Changes, Store, StoreError
 
 T = TypeVar("T")
 

@@ -2,8 +2,7 @@
 
 from enum import Enum, auto
 
-from controlplane.registry import keys
-from controlplane.store import Changes, Entry
+from controlplane.store import Changes, Entry, keys
 
 
 class Absence(Enum):

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 
 from controlplane.net.causes import root_cause
-from controlplane.registry.view import Replica
+from controlplane.workers import Replica
 
 T = TypeVar("T")
 

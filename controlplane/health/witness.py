@@ -1,27 +1,41 @@
-"""The side of a monitor or an agent: asking proxies, and weighing what they find."""
+"""A POST of a JSON list of questions, and a line of JSON for each as soon as it is answered."""
 
 import asyncio
 import logging
 import random
+import resource
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NoReturn
+from typing import Annotated, NoReturn, Protocol
 
 import httpx
 import msgspec
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
 from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, ProbeResult
-from controlplane.health.witness.wire import PROBES_PATH, Question, Reply
 from controlplane.net.causes import root_cause
-from controlplane.net.serving import control_client
+from controlplane.net.serving import control_client, read_body
 from controlplane.net.urls import host_and_port
-from controlplane.registry.view import Replica
+from controlplane.workers import Replica, Worker
 
 log = logging.getLogger(__name__)
+
+
+PROBES_PATH = "/probes"
+
+
+MAX_PROBES = 1024  # At once: enough for the largest cluster that is tested to freeze as a whole.
+DESCRIPTOR_SHARE = 16  # Probes take no more than one in so many. Requests need the rest.
+MAX_TIMEOUT = 60.0  # Bounds how long a question is held. The default probe takes 4 s.
+
+_WATCH_LAG = 0.25  # Whoever asks may have heard of a new worker before we have.
+
 
 MAX_WITNESSES = 3  # One may share our firewall and one may be down, and a third still knows.
 
@@ -43,6 +57,71 @@ _FAVOUR = (
     ProbeResult.UNREACHABLE,
     ProbeResult.UNASKED,
 )
+
+
+class Question(msgspec.Struct, frozen=True):
+    worker: str  # An id and never a URL, so that a proxy can be aimed only at registered workers.
+    timeout: Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Reply(msgspec.Struct, frozen=True):
+    worker: str
+    finding: Finding | None  # None if this proxy does not know the worker.
+
+
+class KnownWorkers(Protocol):
+    """The workers that a proxy may be asked to probe, by id. The registry's `Roster` is one."""
+
+    @property
+    def workers(self) -> Mapping[str, Worker]: ...
+
+    @property
+    def restorable(self) -> Mapping[str, Worker]: ...
+
+
+class Witness:
+    def __init__(self, roster: KnownWorkers, worker_api_key: str | None) -> None:
+        self.route = Route(PROBES_PATH, self._answer, methods=["POST"])
+        self._roster = roster
+        self._api_key = worker_api_key
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._turns = asyncio.Semaphore(min(MAX_PROBES, descriptors // DESCRIPTOR_SHARE))
+
+    async def _answer(self, request: Request) -> Response:
+        questions = await read_body(request, list[Question])
+        return StreamingResponse(self._lines(questions), media_type="application/x-ndjson")
+
+    async def _lines(self, questions: list[Question]) -> AsyncIterator[bytes]:
+        """A killed worker's line does not wait for a frozen one's."""
+        replies = [asyncio.create_task(self._reply(question)) for question in questions]
+        try:
+            for reply in asyncio.as_completed(replies):
+                yield msgspec.json.encode(await reply) + b"\n"
+        finally:
+            for task in replies:
+                task.cancel()
+
+    async def _reply(self, question: Question) -> Reply:
+        if self._find(question.worker) is None:
+            await asyncio.sleep(_WATCH_LAG)
+        worker, timeout = self._find(question.worker), min(question.timeout, MAX_TIMEOUT)
+        return Reply(question.worker, await self._probe(worker, timeout) if worker else None)
+
+    def _find(self, worker_id: str) -> Worker | None:
+        return self._roster.workers.get(worker_id) or self._roster.restorable.get(worker_id)
+
+    async def _probe(self, worker: Worker, timeout: float) -> Finding:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._turns.acquire()
+        except TimeoutError:
+            return Finding(ProbeResult.UNASKED, "the proxy has too many probes open")
+        try:
+            with Prober(worker.url, self._api_key) as prober:
+                await prober.ask(timeout)
+            return prober.finding
+        finally:
+            self._turns.release()
 
 
 class NoFinding(Enum):

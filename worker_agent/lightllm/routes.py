@@ -9,12 +9,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from controlplane.workers import Role
-from worker_agent.lightllm.calls import Call, Calls, unless_interrupted
 from worker_agent.lightllm.completions import Completion, read_completion
-from worker_agent.lightllm.exchange import CALLER_LEFT, Endpoint, Exchange
+from worker_agent.lightllm.endpoint import CALLER_LEFT, Endpoint, Exchange
 from worker_agent.lightllm.failures import Failure, bad_field
 from worker_agent.lightllm.legs import Legs
 from worker_agent.lightllm.messages import group_of
+from worker_agent.lightllm.pending import Call, Calls, unless_interrupted
 
 
 class _Abort(msgspec.Struct):

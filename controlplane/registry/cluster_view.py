@@ -9,9 +9,10 @@ from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import ClusterLoad
 from controlplane.health.witness import Witnesses
 from controlplane.registry.membership import Membership
-from controlplane.registry.view import Replica, Update
+from controlplane.registry.view import Update
 from controlplane.store import Store
 from controlplane.tasks import alongside
+from controlplane.workers import Replica
 
 
 @dataclass(frozen=True)

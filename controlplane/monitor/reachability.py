@@ -2,10 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sized
+from itertools import islice
+from typing import NoReturn
 
 from controlplane.health.rules import Finding
+from controlplane.registry import records
+from controlplane.registry.records import Leader, MonitorTrouble
+from controlplane.registry.roster import Roster
+from controlplane.store import Put, Store, keys
+from controlplane.store.recovery import Lease
 
 log = logging.getLogger(__name__)
+
+
+# Every member reads the key, so it stays small however many workers are out of reach.
+MAX_NAMED = 3
 
 
 class Reach:
@@ -58,3 +69,27 @@ class Reach:
         self.isolated = isolated
         if before != (self.isolated, len(self.cut_off)):
             self._on_change()
+
+
+class Bulletin:
+    """The key exists only while there is trouble."""
+
+    def __init__(self, store: Store, roster: Roster, monitor: Leader, ttl: int) -> None:
+        self._store = store
+        self._roster = roster
+        self._url = monitor.url
+        self._key = keys.MONITORS + monitor.id
+        self._lease = Lease(store, ttl)
+
+    async def run(self) -> NoReturn:
+        await self._lease.keep_alive()
+
+    async def post(self, reach: Reach) -> None:
+        if (trouble := reach.trouble) is None:
+            await self._lease.release()
+            return
+        workers = list(islice(reach.cut_off, MAX_NAMED))
+        value = records.encode(MonitorTrouble(url=self._url, trouble=trouble, workers=workers))
+        posted = self._roster.mirror.entries.get(self._key)
+        if posted is None or (posted.value, posted.lease) != (value, self._lease.id):
+            await self._store.commit({self._key: Put(value, await self._lease.acquire())})
