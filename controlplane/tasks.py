@@ -7,11 +7,11 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-Job = Coroutine[Any, Any, object]
+Coro = Coroutine[Any, Any, object]
 
 
 @asynccontextmanager
-async def alongside(*jobs: Job) -> AsyncIterator[None]:
+async def alongside(*jobs: Coro) -> AsyncIterator[None]:
     """Run `jobs` for as long as the block does. If one raises, so does the block."""
     async with _task_group() as group:
         tasks = [group.create_task(job) for job in jobs]
@@ -46,7 +46,7 @@ async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
 class TaskPerKey(Generic[K]):
     """One task for each key in a set that changes."""
 
-    def __init__(self, group: asyncio.TaskGroup, job: Callable[[K], Job]) -> None:
+    def __init__(self, group: asyncio.TaskGroup, job: Callable[[K], Coro]) -> None:
         self._group = group
         self._job = job
         self._tasks: dict[K, asyncio.Task[object]] = {}
@@ -58,29 +58,29 @@ class TaskPerKey(Generic[K]):
             self._tasks[key] = self._group.create_task(self._job(key))
 
 
-class Pulse:
+class ChangeSignal:
     """Tells any number of loops that something has changed."""
 
     def __init__(self) -> None:
         self._next = asyncio.Event()
 
-    def beat(self) -> None:
+    def notify(self) -> None:
         self._next.set()
         self._next = asyncio.Event()
 
-    def wait(self) -> Job:
+    def wait(self) -> Coro:
         """Ends at the first beat after this call, even one that comes before it is awaited."""
         return self._next.wait()
 
-    async def drive(
-        self, job: Callable[[], Job], *, spacing: float, period: float | None = None
+    async def run_on_change(
+        self, job: Callable[[], Coro], *, spacing: float, period: float | None = None
     ) -> NoReturn:
         """Run `job` now, `spacing` seconds after each burst of beats, and every `period`."""
         while True:
-            beaten = self._next
+            changed = self._next
             await job()
             # Not `wait_for`, which in Python 3.11 drops a cancellation that comes with a beat.
             with suppress(TimeoutError):
                 async with asyncio.timeout(period):
-                    await beaten.wait()
+                    await changed.wait()
             await asyncio.sleep(spacing)

@@ -8,7 +8,7 @@ import signal
 from contextlib import suppress
 from importlib import import_module
 
-from devengine.contracts.contract import Contract
+from devengine.contracts.contract import EngineApi
 from devengine.core.model import Model
 from devengine.core.worker import Worker
 from devengine.server import listen
@@ -30,9 +30,9 @@ CONTRACTS = {
 }
 
 
-def contract_for(engine: str) -> type[Contract]:
+def contract_for(engine: str) -> type[EngineApi]:
     module, _, name = CONTRACTS[engine].partition(":")
-    contract: type[Contract] = getattr(import_module(module), name)
+    contract: type[EngineApi] = getattr(import_module(module), name)
     return contract
 
 

@@ -11,9 +11,9 @@ from typing import Any, cast
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from devengine import SIMULATED_TOKENIZER
+from devengine.core.detokenizer import Detokenizer
 from devengine.core.model import Sampling, Token
 from devengine.core.tokenizer import Message, Tokenizer
-from devengine.core.transcript import Transcript
 
 TOKENIZER = Tokenizer(SIMULATED_TOKENIZER)
 
@@ -139,7 +139,7 @@ def expected_text(
     prompt: Prompt, max_tokens: int | None = None, *, stop: Sequence[str] = (), **options: Any
 ) -> str:
     """The text that a worker answers with. `options` are those of `expected_ids`."""
-    transcript = Transcript(TOKENIZER, [], [stop] if isinstance(stop, str) else stop)
+    transcript = Detokenizer(TOKENIZER, [], [stop] if isinstance(stop, str) else stop)
     text = ""
     for token in expected_ids(prompt, max_tokens, **options):
         text += transcript.add(token)

@@ -47,19 +47,22 @@ class Admin:
     async def _drain(self, request: Request) -> Response:
         wait = _wait(request)
         if request.method == "POST":
-            self._agent.duty.drain()
+            self._agent.drain_controller.drain()
         return await self._status(wait)
 
     async def _undrain(self, request: Request) -> Response:
         wait = _wait(request)
         if self._agent.leaving:
             raise HTTPException(409, "the agent is shutting down")
-        self._agent.duty.undrain()
+        self._agent.drain_controller.undrain()
         return await self._status(wait)
 
     async def _status(self, wait: float) -> Response:
-        settled = await self._agent.duty.settled(wait)
-        body, registration = msgspec.to_builtins(self._agent.duty.status), self._agent.registration
+        settled = await self._agent.drain_controller.settled(wait)
+        body, registration = (
+            msgspec.to_builtins(self._agent.drain_controller.status),
+            self._agent.registration,
+        )
         if not settled and registration and isinstance(registration.write_error, StoreRefusal):
             body["refusal"] = str(registration.write_error)
         return JSONResponse(body, 200 if settled else 202)
@@ -99,7 +102,7 @@ class AgentMetrics(Collector):
         yield _counter("engine_restarts", "Times that its command was run again.", restarts)
         states = GaugeMetricFamily("muster_agent_state", "1 for the current one.", labels=["state"])
         for state in State:
-            states.add_metric([state], state is agent.duty.status.state)
+            states.add_metric([state], state is agent.drain_controller.status.state)
         yield states
 
     def _cache(self) -> Iterator[Metric]:

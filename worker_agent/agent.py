@@ -22,11 +22,11 @@ from controlplane.registry.drain import ORDER_WAIT, last_of_their_role, until_un
 from controlplane.registry.registration import Registration
 from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError
-from controlplane.store.recovery import persist
+from controlplane.store.recovery import keep_trying
 from controlplane.tasks import alongside, race
 from controlplane.workers import State, Worker
-from worker_agent.drain import Duty
-from worker_agent.engine import EngineLink, Found, OpenOutlook
+from worker_agent.drain import DrainController
+from worker_agent.engine import EngineLink, OpenClusterView, ReadyEngine
 from worker_agent.kv_events import EventReader, has_events
 from worker_agent.settings import AgentSettings
 
@@ -46,10 +46,10 @@ class Agent:
         store: Store,
         link: EngineLink,
         client: httpx.AsyncClient,
-        open_outlook: OpenOutlook,
+        open_cluster_view: OpenClusterView,
     ) -> None:
         """`url` is this agent's own, as others reach it. `client` is for calling the engine."""
-        self.duty = Duty(open_outlook)
+        self.drain_controller = DrainController(open_cluster_view)
         self.cache = CacheRelay()
         self.registration: Registration | None = None  # While the engine is up.
         self.incarnations = 0
@@ -58,23 +58,23 @@ class Agent:
         self._url = url
         self._store = store
         self._link = link
-        self._events = EventReader(client, settings.worker_api_key, self.cache, open_outlook)
-        self._open_outlook = open_outlook
+        self._events = EventReader(client, settings.worker_api_key, self.cache, open_cluster_view)
+        self._open_cluster_view = open_cluster_view
 
     async def run(self) -> NoReturn:
         """Keep the engine registered whenever it is well. Deregisters it when cancelled."""
         backoff = Backoff(*RETURN_PAUSES)
         async with alongside(self._events.run()):
             while True:
-                found = await self._link.up()
-                await self._serve(Found(found.url, self._corrected(found.facts)))
+                ready = await self._link.up()
+                await self._serve(ReadyEngine(ready.url, self._with_overrides(ready.info)))
                 await asyncio.sleep(backoff.next_delay())
 
     async def prepare_to_leave(self) -> None:
         """Drain for good, as far as the deadline allows."""
         self.leaving = True
-        was_serving = self.duty.status.state is State.SERVING
-        self.duty.wind_down()
+        was_serving = self.drain_controller.status.state is State.SERVING
+        self.drain_controller.wind_down()
         timeout = self._settings.drain_timeout
         log.info("Draining for up to %g s before leaving", timeout)
         if was_serving and self.registration:
@@ -83,12 +83,16 @@ class Agent:
             async with asyncio.timeout(timeout):
                 await self._until_drained()
         except TimeoutError:
-            log.warning("Waiting no longer for %s", "; ".join(self.duty.status.waiting_for))
+            log.warning(
+                "Waiting no longer for %s", "; ".join(self.drain_controller.status.waiting_for)
+            )
 
     async def _warn_if_last(self, worker: Worker) -> None:
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(WARNING_TIMEOUT):
-                await self.duty.settled(ORDER_WAIT)  # Others may be leaving at this moment too.
+                await self.drain_controller.settled(
+                    ORDER_WAIT
+                )  # Others may be leaving at this moment too.
                 workers = (await read_roster(self._store)).workers
             # The store has it as draining by now.
             workers[worker.id] = msgspec.structs.replace(worker, state=State.SERVING)
@@ -96,15 +100,15 @@ class Agent:
                 log.warning("%s", warning)
 
     async def _until_drained(self) -> None:
-        if await self.duty.settled(timeout=None) or self.registration is None:
+        if await self.drain_controller.settled(timeout=None) or self.registration is None:
             return
         log.warning("No proxy can learn of the drain without the store: leaving once idle")
         worker_id = self.registration.worker.id
-        async with self._open_outlook() as outlook:
-            await until_unused(outlook, worker_id)
+        async with self._open_cluster_view() as view:
+            await until_unused(view, worker_id)
 
-    async def _serve(self, found: Found) -> None:
-        worker = self._incarnation(found)
+    async def _serve(self, ready: ReadyEngine) -> None:
+        worker = self._incarnation(ready)
         log.info(
             "Registering %s: %s %s for %r at %s",
             *(worker.id, worker.engine, worker.role, worker.model, worker.url),
@@ -112,7 +116,7 @@ class Agent:
         registration = self.registration = Registration(self._store, worker)
         self.incarnations += 1
         try:
-            await race(self._until_evicted(registration), self._until_down(found, registration))
+            await race(self._until_evicted(registration), self._until_down(ready, registration))
         except BaseException:
             log.info("Deregistering %s", worker.id)
             await registration.deregister()
@@ -121,39 +125,39 @@ class Agent:
             self.registration = None
 
     async def _until_evicted(self, registration: Registration) -> None:
-        recall = partial(parking.recall, self._store, registration.worker.url)
-        kept = await persist("find out whether the worker is parked", recall)
+        read_state = partial(parking.read_state, self._store, registration.worker.url)
+        kept = await keep_trying("find out whether the worker is parked", read_state)
         # An order to serve must not undo the drain of an agent that is leaving.
-        await self.duty.take_up(
+        await self.drain_controller.prepare_record(
             registration, None if self.leaving and kept is State.SERVING else kept
         )
-        async with alongside(self.duty.keep(registration)):
+        async with alongside(self.drain_controller.keep(registration)):
             eviction = await registration.run()
         log.warning("%s was evicted: %s", registration.worker.id, eviction.reason)
 
-    async def _until_down(self, found: Found, registration: Registration) -> None:
+    async def _until_down(self, ready: ReadyEngine, registration: Registration) -> None:
         worker = registration.worker
-        with self._events.serving(found, worker.id) if worker.feed_url else nullcontext():
-            reason = await self._link.down(found, worker.id)
+        with self._events.serving(ready, worker.id) if worker.feed_url else nullcontext():
+            reason = await self._link.down(ready, worker.id)
         log.warning("Withdrawing %s: %s", worker.id, reason)
         await registration.withdraw(str(reason))
 
-    def _corrected(self, facts: EngineInfo) -> EngineInfo:
+    def _with_overrides(self, info: EngineInfo) -> EngineInfo:
         settings = self._settings
-        facts = msgspec.structs.replace(facts, **settings.overrides)
+        info = msgspec.structs.replace(info, **settings.overrides)
         if endpoint := settings.kv_events_endpoint:
-            sources = sources_by_rank(endpoint, settings.kv_replay_endpoint, facts.dp_ranks)
-            facts = msgspec.structs.replace(facts, event_sources=sources)
-        return facts
+            sources = sources_by_rank(endpoint, settings.kv_replay_endpoint, info.dp_ranks)
+            info = msgspec.structs.replace(info, event_sources=sources)
+        return info
 
-    def _incarnation(self, found: Found) -> Worker:
-        settings, facts = self._settings, found.facts
-        with_events = settings.kv_events and has_events(facts)
-        return facts.worker(
-            id=f"{settings.role or facts.role}-{secrets.token_hex(6)}",
-            url=settings.advertise_url or self._reachable(found.url),
+    def _incarnation(self, ready: ReadyEngine) -> Worker:
+        settings, info = self._settings, ready.info
+        with_events = settings.kv_events and has_events(info)
+        return info.worker(
+            id=f"{settings.role or info.role}-{secrets.token_hex(6)}",
+            url=settings.advertise_url or self._reachable(ready.url),
             role=settings.role,
-            state=self.duty.status.state,
+            state=self.drain_controller.status.state,
             agent_url=self._url,
             feed_url=self._url + CACHE_FEED_PATH if with_events else None,
             labels=dict(settings.labels),

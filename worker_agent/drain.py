@@ -9,7 +9,7 @@ from controlplane.registry.drain import AWAITING_STORE, DrainStatus, until_idle
 from controlplane.registry.registration import Registration
 from controlplane.tasks import alongside
 from controlplane.workers import State
-from worker_agent.engine import OpenOutlook
+from worker_agent.engine import OpenClusterView
 
 log = logging.getLogger(__name__)
 
@@ -17,20 +17,20 @@ log = logging.getLogger(__name__)
 STORE_PATIENCE = 10.0
 
 
-class Duty:
+class DrainController:
     """Outlives incarnations, so that an engine which restarts while parked comes back parked."""
 
-    def __init__(self, open_outlook: OpenOutlook) -> None:
+    def __init__(self, open_cluster_view: OpenClusterView) -> None:
         self.status = DrainStatus(State.SERVING)
-        self._open_outlook = open_outlook
-        self._lasting: bool | None = None  # Whether an operator wants it parked, once we know.
+        self._open_cluster_view = open_cluster_view
+        self._stay_parked: bool | None = None  # Whether an operator wants it parked, once we know.
         self._on_record = False
         self._ordered = asyncio.Event()
         self._advanced = asyncio.Event()
 
     def drain(self) -> None:
         """An operator's order, which holds for later agents too."""
-        self._lasting = True
+        self._stay_parked = True
         self.wind_down()
 
     def wind_down(self) -> None:
@@ -39,13 +39,13 @@ class Duty:
             self._order(State.DRAINING)
 
     def undrain(self) -> None:
-        self._lasting = False
+        self._stay_parked = False
         if self.status.state is not State.SERVING:
             self._order(State.SERVING)
 
-    async def take_up(self, registration: Registration, kept: State | None) -> None:
+    async def prepare_record(self, registration: Registration, kept: State | None) -> None:
         """Prepare a record that has yet to be written. `kept` is the order that the store has."""
-        if kept is State.PARKED and self._lasting is None:
+        if kept is State.PARKED and self._stay_parked is None:
             log.warning("This worker was drained before, and stays parked until `muster undrain`")
             self.drain()
         elif kept is State.SERVING:
@@ -68,7 +68,7 @@ class Duty:
         try:
             while True:
                 self._ordered.clear()
-                async with alongside(self._carry_out(registration)):
+                async with alongside(self._apply_order(registration)):
                     await self._ordered.wait()
         finally:
             self._on_record = False
@@ -80,13 +80,13 @@ class Duty:
         if not self._on_record:
             self._settle()
 
-    async def _carry_out(self, registration: Registration) -> None:
+    async def _apply_order(self, registration: Registration) -> None:
         state = self.status.state
         if self.status.waiting_for or state is not registration.worker.state:
             revision = await self._write(registration, state)
             if state is State.DRAINING:
-                async with self._open_outlook() as outlook:
-                    await until_idle(outlook, registration.worker.id, revision, self._note_waiting)
+                async with self._open_cluster_view() as view:
+                    await until_idle(view, registration.worker.id, revision, self._note_waiting)
                 self._note_waiting(AWAITING_STORE)
                 await self._write(registration, State.PARKED)
             if not self._ordered.is_set():
@@ -94,7 +94,7 @@ class Duty:
                 log.info("%s is %s", registration.worker.id, self.status.state)
 
     async def _write(self, registration: Registration, state: State) -> int:
-        registration.keep_parked(bool(self._lasting))
+        registration.keep_parked(bool(self._stay_parked))
         return await registration.set_state(state)
 
     def _note_waiting(self, waiting_for: list[str]) -> None:

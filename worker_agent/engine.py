@@ -19,14 +19,14 @@ from controlplane.health import rules as health
 from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, ProbeResult
 from controlplane.health.witness import Witnesses
-from controlplane.registry.cluster_view import Outlook
+from controlplane.registry.cluster_view import ClusterView
 from controlplane.tasks import race
 
 log = logging.getLogger(__name__)
 
 
 # Opens a view of the cluster's load. It is dear, so an agent keeps one only while it has a need.
-OpenOutlook = Callable[[], AbstractAsyncContextManager[Outlook]]
+OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
 
 
 TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
@@ -36,11 +36,11 @@ ROLE_CHECK_PERIOD = 15.0  # SGLang can switch roles while it runs, and tells no 
 
 
 @dataclass(frozen=True)
-class Found:
+class ReadyEngine:
     """An engine that is ready for requests."""
 
     url: str  # As the agent reaches it.
-    facts: EngineInfo
+    info: EngineInfo
 
 
 class EngineLink(Protocol):
@@ -50,10 +50,10 @@ class EngineLink(Protocol):
     def routes(self) -> Sequence[BaseRoute]:
         """Routes to add to the agent's listener, behind the cluster secret."""
 
-    async def up(self) -> Found:
+    async def up(self) -> ReadyEngine:
         """Wait until the engine is well. Raises `DetectionError` if it cannot be used."""
 
-    async def down(self, found: Found, worker_id: str) -> str:
+    async def down(self, ready: ReadyEngine, worker_id: str) -> str:
         """Wait until the engine that was found has failed, and say how."""
 
 
@@ -66,17 +66,17 @@ class HttpEngine:
         url: str,
         engine: Engine | None,
         api_key: str | None,
-        open_outlook: OpenOutlook,
+        open_cluster_view: OpenClusterView,
         witnesses: Witnesses | None = None,
     ) -> None:
         self._client = client
         self._url = url
         self._engine = engine
         self._api_key = api_key
-        self._open_outlook = open_outlook
+        self._open_cluster_view = open_cluster_view
         self._witnesses = witnesses or Witnesses(None, candidates=list)
 
-    async def up(self) -> Found:
+    async def up(self) -> ReadyEngine:
         backoff, reminded = Backoff(*START_PAUSES), -math.inf
         while True:
             try:
@@ -87,59 +87,59 @@ class HttpEngine:
                     reminded = time.monotonic()
             await asyncio.sleep(backoff.next_delay())
 
-    async def down(self, found: Found, worker_id: str) -> str:
-        if found.facts.engine.can.report_role:
-            return await race(self._failure(worker_id), self._role_switch(found))
+    async def down(self, ready: ReadyEngine, worker_id: str) -> str:
+        if ready.info.engine.can.report_role:
+            return await race(self._failure(worker_id), self._role_switch(ready))
         return await self._failure(worker_id)
 
-    async def _find(self) -> Found:
+    async def _find(self) -> ReadyEngine:
         with Prober(self._url, self._api_key) as prober:
             if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
                 raise NoAnswer(f"{self._url}: {prober.finding}")
-        return Found(self._url, await detect(self._client, self._url, self._engine))
+        return ReadyEngine(self._url, await detect(self._client, self._url, self._engine))
 
     async def _failure(self, worker_id: str) -> str:
         """Proxies can overrule us, since the fault may lie between this agent and its engine."""
         with Prober(self._url, self._api_key) as prober:
             while True:
-                seen = await self._witnesses.examine(
+                seen = await self._witnesses.cross_check(
                     prober, worker_id, TIMING.timeout, suspect=False
                 )
-                if seen.finding.answer is ProbeResult.REFUSED:
+                if seen.finding.result is ProbeResult.REFUSED:
                     return str(seen.finding)
-                ailing = seen.own.answer is not ProbeResult.WELL
-                if ailing and (verdict := await self._judge(prober, worker_id)):
+                failing = seen.own.result is not ProbeResult.WELL
+                if failing and (verdict := await self._judge(prober, worker_id)):
                     return str(verdict)
                 await prober.rest(TIMING.interval)
 
     async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
         """Busy is not dead: follow a suspect's requests until it is either well or stuck."""
         state, overruled = health.Health(), False
-        async with self._open_outlook() as outlook:
-            requests = outlook.activity.of(worker_id)
+        async with self._open_cluster_view() as view:
+            requests = view.activity.of(worker_id)
             while True:
                 asked_at = time.monotonic()
-                seen = await self._witnesses.examine(
+                seen = await self._witnesses.cross_check(
                     prober, worker_id, TIMING.timeout, suspect=True
                 )
-                if seen.own.answer is ProbeResult.WELL:
+                if seen.own.result is ProbeResult.WELL:
                     return None
-                if seen.finding.answer is ProbeResult.WELL and not overruled:
+                if seen.finding.result is ProbeResult.WELL and not overruled:
                     log.warning("Proxies reach the engine, although from here %s", seen.own)
                     overruled = True
                 # Only a monitor can see whether the others are silent too, so it rules first.
                 observation = health.Observation(
-                    seen.finding.answer, asked_at, requests.progressed_at, doubtful=True
+                    seen.finding.result, asked_at, requests.progressed_at, doubtful=True
                 )
                 state = health.step(state, observation, time.monotonic(), TIMING)
                 if not state.alive:
                     return seen.finding
                 await prober.rest(TIMING.interval)
 
-    async def _role_switch(self, found: Found) -> str:
-        role = found.facts.role
-        while role is found.facts.role:
+    async def _role_switch(self, ready: ReadyEngine) -> str:
+        role = ready.info.role
+        while role is ready.info.role:
             await asyncio.sleep(ROLE_CHECK_PERIOD)
             with suppress(DetectionError):
-                role = (await detect(self._client, self._url, found.facts.engine)).role
+                role = (await detect(self._client, self._url, ready.info.engine)).role
         return f"its role is now {role}"

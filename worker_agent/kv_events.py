@@ -19,17 +19,19 @@ from controlplane.health.rules import ProbeResult, Timing
 from controlplane.kv_events import CacheRelay, read_trtllm_events
 from controlplane.kv_events.subscriber import read_zmq_events
 from controlplane.net.urls import host_and_port
-from controlplane.tasks import Pulse, alongside, race
-from worker_agent.engine import Found, OpenOutlook
+from controlplane.tasks import ChangeSignal, alongside, race
+from worker_agent.engine import OpenClusterView, ReadyEngine
 
 log = logging.getLogger(__name__)
 
-_VIGIL = Timing(interval=0.5)  # No engine restarts so fast that it would never be seen to refuse.
+_EXIT_CHECK = Timing(
+    interval=0.5
+)  # No engine restarts so fast that it would never be seen to refuse.
 
 
-def has_events(facts: EngineInfo) -> bool:
+def has_events(info: EngineInfo) -> bool:
     """Whether the engine may send KV events. One that is polled does not say in advance."""
-    return facts.engine.can.poll_kv_events or bool(facts.event_sources)
+    return info.engine.can.poll_kv_events or bool(info.event_sources)
 
 
 class EventReader:
@@ -38,66 +40,66 @@ class EventReader:
         client: httpx.AsyncClient,
         api_key: str | None,
         relay: CacheRelay,
-        open_outlook: OpenOutlook,
+        open_cluster_view: OpenClusterView,
     ) -> None:
         self._client = client
         self._api_key = api_key
         self._relay = relay
-        self._open_outlook = open_outlook
-        self._serving: Found | None = None  # While the engine is known to be up.
+        self._open_cluster_view = open_cluster_view
+        self._serving: ReadyEngine | None = None  # While the engine is known to be up.
         self._worker_id = ""  # Of the latest incarnation.
-        self._changed = Pulse()
+        self._changed = ChangeSignal()
 
     @contextmanager
-    def serving(self, found: Found, worker_id: str) -> Iterator[None]:
+    def serving(self, ready: ReadyEngine, worker_id: str) -> Iterator[None]:
         """For as long as this engine is registered under this id."""
-        self._serving, self._worker_id = found, worker_id
-        self._changed.beat()
+        self._serving, self._worker_id = ready, worker_id
+        self._changed.notify()
         try:
             yield
         finally:
             self._serving = None
-            self._changed.beat()
+            self._changed.notify()
 
     async def run(self) -> NoReturn:
         while True:
-            if (found := self._serving) is None:
+            if (ready := self._serving) is None:
                 await self._changed.wait()
                 continue
-            async with alongside(self._read(found)):
-                await self._until_replaced(found)
+            async with alongside(self._read(ready)):
+                await self._until_replaced(ready)
             self._relay.reset()
 
-    async def _until_replaced(self, found: Found) -> None:
+    async def _until_replaced(self, ready: ReadyEngine) -> None:
         """Until the engine's process has ended, or it has come back set up differently."""
-        while self._serving in (found, None):
+        while self._serving in (ready, None):
             if self._serving is not None:
                 await self._changed.wait()
-            elif await self._ends_before_it_returns(found.url):
+            elif await self._ends_before_it_returns(ready.url):
                 return
 
     async def _ends_before_it_returns(self, url: str) -> bool:
         with Prober(url, self._api_key) as prober:
             while self._serving is None:
-                if await prober.ask(_VIGIL.timeout) is ProbeResult.REFUSED:
+                if await prober.ask(_EXIT_CHECK.timeout) is ProbeResult.REFUSED:
                     return True
-                await prober.rest(_VIGIL.interval)
+                await prober.rest(_EXIT_CHECK.interval)
         return False
 
-    async def _read(self, found: Found) -> None:
-        facts = found.facts
+    async def _read(self, ready: ReadyEngine) -> None:
+        info = ready.info
         try:
-            if facts.engine.can.poll_kv_events:
-                await self._poll(found.url)
+            if info.engine.can.poll_kv_events:
+                await self._poll(ready.url)
             else:
-                host, _ = host_and_port(found.url)
-                await read_zmq_events(facts.event_sources, facts.engine, host, self._relay)
+                host, _ = host_and_port(ready.url)
+                await read_zmq_events(info.event_sources, info.engine, host, self._relay)
         except Exception:  # Better routing is never worth an engine.
             log.exception("Stopped reading KV events; routing will use its history")
         self._relay.reset()
 
     async def _poll(self, url: str) -> None:
-        traffic = _Traffic(self._open_outlook)
+        traffic = _Traffic(self._open_cluster_view)
 
         async def request_finished() -> None:
             activity = await traffic.activity()
@@ -111,15 +113,15 @@ class EventReader:
 class _Traffic:
     """Follows the load feeds from the first time that it is asked, which new workers never do."""
 
-    def __init__(self, open_outlook: OpenOutlook) -> None:
-        self._open_outlook = open_outlook
+    def __init__(self, open_cluster_view: OpenClusterView) -> None:
+        self._open_cluster_view = open_cluster_view
         self._needed = asyncio.Event()
         self._activity: asyncio.Future[Activity] = asyncio.Future()
 
     async def follow(self) -> None:
         await self._needed.wait()
-        async with self._open_outlook() as outlook:
-            self._activity.set_result(outlook.activity)
+        async with self._open_cluster_view() as view:
+            self._activity.set_result(view.activity)
             await asyncio.Future()
 
     async def activity(self) -> Activity:

@@ -6,9 +6,9 @@ import logging
 from starlette.applications import Starlette
 
 from controlplane.net import serving
-from controlplane.registry.cluster_view import Lookout
+from controlplane.registry.cluster_view import ReplicaTracker
 from controlplane.store import StoreSettings, connect
-from controlplane.tasks import Job, alongside, race
+from controlplane.tasks import Coro, alongside, race
 from worker_agent.admin import Admin, AgentMetrics
 from worker_agent.agent import Agent
 from worker_agent.engine import EngineLink, HttpEngine
@@ -17,7 +17,7 @@ from worker_agent.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-ECHO_TIME = 1.0  # A wrapper that forwards signals makes one Ctrl-C arrive twice.
+REPEAT_SIGNAL_DELAY = 1.0  # A wrapper that forwards signals makes one Ctrl-C arrive twice.
 
 
 async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> None:
@@ -34,16 +34,16 @@ async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> N
         connect(store_settings) as store,
         serving.control_client(settings.worker_api_key) as client,
     ):
-        lookout = Lookout(store, secret)
+        tracker = ReplicaTracker(store, secret)
         link: EngineLink = HttpEngine(
             client,
             settings.url,
             settings.engine,
             settings.worker_api_key,
-            lookout.open,
-            lookout.witnesses,
+            tracker.open,
+            tracker.witnesses,
         )
-        background: list[Job] = [lookout.run()]
+        background: list[Coro] = [tracker.run()]
         if settings.bridge:
             # Imported here, since other engines' agents need neither Jinja nor websockets.
             from worker_agent.lightllm.bridge import Bridge
@@ -51,7 +51,7 @@ async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> N
             link = bridge = Bridge(settings, settings.bridge, url, store, client, link)
             background.append(bridge.run())
         supervisor = Supervisor(settings.command, link) if settings.command else None
-        agent = Agent(settings, url, store, supervisor or link, client, lookout.open)
+        agent = Agent(settings, url, store, supervisor or link, client, tracker.open)
         routes = [*Admin(agent, AgentMetrics(agent, supervisor)).routes, *link.routes]
         background.append(serving.serve(Starlette(routes=routes), sock, secret=secret))
         if supervisor:
@@ -62,7 +62,7 @@ async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> N
 
 
 async def _signalled_again(signalled: asyncio.Event) -> None:
-    await asyncio.sleep(ECHO_TIME)
+    await asyncio.sleep(REPEAT_SIGNAL_DELAY)
     signalled.clear()
     await signalled.wait()
     log.warning("Signalled again: leaving without the rest of the drain")

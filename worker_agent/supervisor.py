@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute
 
 from controlplane.backoff import Backoff
 from controlplane.tasks import alongside, race
-from worker_agent.engine import EngineLink, Found
+from worker_agent.engine import EngineLink, ReadyEngine
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ ORPHAN_TIMEOUT = 5  # From SIGTERM to SIGKILL once the agent is gone. A new one 
 
 # Leads the engine's process group and reads a pipe, which closes however the agent dies. Linux's
 # parent-death signal would reach only the engine's first process, and the others hold the GPU.
-_GUARDIAN = (
+_WATCHDOG = (
     f"trap '' HUP INT TERM; echo; read _; kill -s TERM 0; sleep {ORPHAN_TIMEOUT}; kill -s KILL 0"
 )
 
@@ -38,20 +38,20 @@ class _Run:
 
     def __init__(self, command: Sequence[str]) -> None:
         self.has_served = False
-        self._guardian = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDIAN],
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
-        assert self._guardian.stdout is not None
-        self._guardian.stdout.readline()  # Its traps are set.
+        assert self._watchdog.stdout is not None
+        self._watchdog.stdout.readline()  # Its traps are set.
         # The agent's own settings hold secrets, and would configure a `muster devengine` too.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("MUSTER_")}
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, process_group=self._guardian.pid
+                command, stdin=subprocess.DEVNULL, env=environment, process_group=self._watchdog.pid
             )
         except OSError as error:
             self._kill_group()
@@ -79,13 +79,13 @@ class _Run:
 
     def _kill_group(self) -> None:
         self._signal_group(signal.SIGKILL)
-        with self._guardian:  # Closes its pipes and reaps it.
+        with self._watchdog:  # Closes its pipes and reaps it.
             pass
 
     def _signal_group(self, number: signal.Signals) -> None:
-        if self._guardian.returncode is None:  # Until it is reaped, its id cannot be reused.
+        if self._watchdog.returncode is None:  # Until it is reaped, its id cannot be reused.
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guardian.pid, number)
+                os.killpg(self._watchdog.pid, number)
 
 
 class Supervisor:
@@ -117,21 +117,21 @@ class Supervisor:
             await asyncio.sleep(pause)
             self.restarts += 1
 
-    async def up(self) -> Found:
+    async def up(self) -> ReadyEngine:
         while True:
             await self._started.wait()
             run = self._run
             assert run is not None
             async with alongside(_stop_if_stuck(run)):
-                found = await self._link.up()
+                ready = await self._link.up()
             if run.running:  # Or the facts may be those of the process before.
                 run.has_served = True
-                return found
+                return ready
             await asyncio.sleep(0)  # Let `run` see the exit too.
 
-    async def down(self, found: Found, worker_id: str) -> str:
+    async def down(self, ready: ReadyEngine, worker_id: str) -> str:
         assert self._run is not None
-        return await race(self._run.exit(), self._link.down(found, worker_id))
+        return await race(self._run.exit(), self._link.down(ready, worker_id))
 
 
 async def _stop_if_stuck(run: _Run) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from benchmarks.scale.figures import Figure
 from controlplane.kv_events.events import Stored
-from controlplane.kv_events.mirror import Mirror
+from controlplane.kv_events.mirror import CacheMirror
 from controlplane.tokens.blocks import pack_tokens
 
 PROMPT_TOKENS = 2048
@@ -35,8 +35,8 @@ def _prompts(page_tokens: int) -> Iterator[Stored]:
         yield Stored(None, range(2**63 + first, 2**63 + first + pages), tokens, page_tokens)
 
 
-def _filled(events: Iterable[Stored]) -> Mirror:
-    mirror = Mirror(cascade=False)
+def _filled(events: Iterable[Stored]) -> CacheMirror:
+    mirror = CacheMirror(cascade=False)
     for event in events:
         mirror.apply(event)
         mirror.take_changes(0)

@@ -15,14 +15,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from controlplane.dashboard.page import page_routes
-from controlplane.dashboard.prompt import Trial, TrialError, run_trial
+from controlplane.dashboard.prompt import PromptError, PromptRequest, send_prompt
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, Series
 from controlplane.feeds.figures import FIGURES_PATH, Figures
 from controlplane.monitor import Monitor
 from controlplane.net.serving import control_client
 from controlplane.overview import Overview, gather
 from controlplane.overview.reports import ask_all
-from controlplane.registry.drain import DRAIN_TIMEOUT, DrainError, Operator, last_of_their_role
+from controlplane.registry.drain import DRAIN_TIMEOUT, DrainClient, DrainError, last_of_their_role
 from controlplane.store import Store, StoreError
 from controlplane.workers import Worker
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 1024 * 1024  # More than anyone pastes into a box.
 
 
-class _Choice(msgspec.Struct, frozen=True):
+class _WorkerChoice(msgspec.Struct, frozen=True):
     worker: str
 
 
@@ -48,15 +48,19 @@ class Dashboard:
         self._membership = monitor.membership
         self._history = monitor.history
         self._client = control_client(settings.secret)
-        self._drains = Drains(Operator(store, settings.secret, settings.cluster_name))
+        self._drains = BackgroundDrains(DrainClient(store, settings.secret, settings.cluster_name))
         self._series = Series(time.monotonic())
         self._viewed_at = -math.inf
         self.routes = [
             *page_routes(),
             Route("/dashboard/state", self._state),
-            _action("/dashboard/drain", _Choice, lambda c: self._drains.begin(self._worker(c))),
-            _action("/dashboard/undrain", _Choice, lambda c: self._drains.undo(self._worker(c))),
-            _action("/dashboard/prompt", Trial, self._try),
+            _action(
+                "/dashboard/drain", _WorkerChoice, lambda c: self._drains.begin(self._worker(c))
+            ),
+            _action(
+                "/dashboard/undrain", _WorkerChoice, lambda c: self._drains.undo(self._worker(c))
+            ),
+            _action("/dashboard/prompt", PromptRequest, self._send_prompt),
         ]
 
     async def run(self) -> NoReturn:
@@ -72,8 +76,8 @@ class Dashboard:
             self._series = Series(time.monotonic())
             return
         replicas = list(self._membership.replicas.values())
-        answers = await ask_all(self._client, replicas, FIGURES_PATH, Figures)
-        self._series.note(answers.given, answers.failures, time.monotonic(), time.time())
+        responses = await ask_all(self._client, replicas, FIGURES_PATH, Figures)
+        self._series.note(responses.given, responses.failures, time.monotonic(), time.time())
 
     async def _state(self, _: Request) -> Response:
         self._viewed_at = time.monotonic()
@@ -95,13 +99,13 @@ class Dashboard:
         write_error = None if membership.watch_error else membership.write_error
         return await gather(self._client, membership.roster, write_error)
 
-    async def _try(self, trial: Trial) -> object:
+    async def _send_prompt(self, request: PromptRequest) -> object:
         proxies = (await self._overview()).proxies
         if not (ready := [proxy for proxy in proxies if not proxy.unready_reason]):
-            raise TrialError("No proxy is ready.")
-        return await run_trial(trial, random.choice(ready).url)
+            raise PromptError("No proxy is ready.")
+        return await send_prompt(request, random.choice(ready).url)
 
-    def _worker(self, choice: _Choice) -> Worker:
+    def _worker(self, choice: _WorkerChoice) -> Worker:
         if worker := self._membership.workers.get(choice.worker):
             return worker
         raise DrainError("That worker is no longer in the cluster.")
@@ -119,7 +123,7 @@ def _action(path: str, kind: type[T], act: Callable[[T], Awaitable[object]]) -> 
             return _json({"error": str(error)}, 400)
         try:
             return _json(await act(order))
-        except (DrainError, StoreError, TrialError) as error:
+        except (DrainError, StoreError, PromptError) as error:
             return _json({"error": str(error)}, 409)
 
     return Route(path, answer, methods=["POST"])
@@ -130,12 +134,12 @@ def _json(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-class Drains:
+class BackgroundDrains:
     """At most one task for each worker, and each for at most `DRAIN_TIMEOUT`."""
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, drain_client: DrainClient) -> None:
         self.waiting_for: dict[str, list[str]] = {}  # By worker id.
-        self._operator = operator
+        self._drain_client = drain_client
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def begin(self, worker: Worker) -> None:
@@ -149,7 +153,7 @@ class Drains:
         if task := self._tasks.get(worker.id):
             task.cancel()
             await asyncio.wait([task])
-        await self._operator.undrain(worker)
+        await self._drain_client.undrain(worker)
 
     async def aclose(self) -> None:
         for task in self._tasks.values():
@@ -164,7 +168,7 @@ class Drains:
 
         try:
             async with asyncio.timeout(DRAIN_TIMEOUT):
-                await self._operator.drain(worker, report)
+                await self._drain_client.drain(worker, report)
         except TimeoutError:
             log.warning("%s is still draining after %g s", worker.id, DRAIN_TIMEOUT)
         except (DrainError, StoreError) as error:

@@ -10,22 +10,22 @@ import msgspec
 
 from controlplane.net.serving import control_client
 
-TRIAL_TOKENS = 64  # Enough to see that the answer makes sense.
-TRIAL_SECONDS = 120.0  # Room for a model that runs on a CPU.
+MAX_TOKENS = 64  # Enough to see that the answer makes sense.
+PROMPT_TIMEOUT = 120.0  # Room for a model that runs on a CPU.
 
 
-class TrialError(Exception):
+class PromptError(Exception):
     """The message says what went wrong, for an operator."""
 
 
-class Trial(msgspec.Struct, frozen=True, kw_only=True):
+class PromptRequest(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str
     model: str = ""
     chat: bool = True
     api_key: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]*\Z")] = ""  # It goes into a header.
 
 
-class Outcome(msgspec.Struct, kw_only=True):
+class PromptResult(msgspec.Struct, kw_only=True):
     proxy: str
     route: dict[str, str]  # The `x-muster-route` header.
     text: str = ""
@@ -33,39 +33,42 @@ class Outcome(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
 
 
-async def run_trial(trial: Trial, proxy_url: str) -> Outcome:
-    body: dict[str, object] = {"model": trial.model, "max_tokens": TRIAL_TOKENS, "stream": True}
-    if trial.chat:
-        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": trial.prompt}]
+async def send_prompt(request: PromptRequest, proxy_url: str) -> PromptResult:
+    body: dict[str, object] = {"model": request.model, "max_tokens": MAX_TOKENS, "stream": True}
+    if request.chat:
+        path, body["messages"] = (
+            "/v1/chat/completions",
+            [{"role": "user", "content": request.prompt}],
+        )
     else:
-        path, body["prompt"] = "/v1/completions", trial.prompt
+        path, body["prompt"] = "/v1/completions", request.prompt
     started = time.monotonic()
     try:
         async with (
-            asyncio.timeout(TRIAL_SECONDS),
-            control_client(trial.api_key.strip()) as client,
+            asyncio.timeout(PROMPT_TIMEOUT),
+            control_client(request.api_key.strip()) as client,
             client.stream("POST", proxy_url + path, json=body, timeout=None) as reply,
         ):
             return await _read(reply, started)
     except TimeoutError:
-        raise TrialError(f"There was no whole answer within {TRIAL_SECONDS:g} s.") from None
+        raise PromptError(f"There was no whole answer within {PROMPT_TIMEOUT:g} s.") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise TrialError(f"The monitor cannot reach the proxy at {proxy_url}: {error!r}") from None
+        raise PromptError(f"The monitor cannot reach the proxy at {proxy_url}: {error!r}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise TrialError(f"The answer from {proxy_url} does not have OpenAI's shape.") from None
+        raise PromptError(f"The answer from {proxy_url} does not have OpenAI's shape.") from None
 
 
-async def _read(reply: httpx.Response, started: float) -> Outcome:
+async def _read(reply: httpx.Response, started: float) -> PromptResult:
     if not reply.is_success:
-        raise TrialError(msgspec.json.decode(await reply.aread())["error"]["message"])
+        raise PromptError(msgspec.json.decode(await reply.aread())["error"]["message"])
     route = dict(part.split("=", 1) for part in reply.headers["x-muster-route"].split("; "))
-    outcome = Outcome(proxy=reply.headers["x-muster-replica"], route=route)
+    result = PromptResult(proxy=reply.headers["x-muster-replica"], route=route)
     async for line in _lines(reply):
         if line.startswith(b"data: {") and (text := _text(msgspec.json.decode(line[6:]))):
-            outcome.ttft_seconds = outcome.ttft_seconds or time.monotonic() - started
-            outcome.text += text
-    outcome.seconds = time.monotonic() - started
-    return outcome
+            result.ttft_seconds = result.ttft_seconds or time.monotonic() - started
+            result.text += text
+    result.seconds = time.monotonic() - started
+    return result
 
 
 async def _lines(reply: httpx.Response) -> AsyncIterator[bytes]:
@@ -79,7 +82,7 @@ async def _lines(reply: httpx.Response) -> AsyncIterator[bytes]:
 
 def _text(event: dict[str, Any]) -> str:
     if "error" in event:
-        raise TrialError(event["error"]["message"])
+        raise PromptError(event["error"]["message"])
     for choice in event["choices"]:
         delta = choice.get("delta", {})
         return choice.get("text") or delta.get("content") or delta.get("reasoning_content") or ""

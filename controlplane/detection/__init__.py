@@ -6,7 +6,7 @@ import httpx
 
 from controlplane.capabilities import Engine
 from controlplane.detection import lightllm, sglang, trtllm, vllm
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.detection.info import DetectionError, EngineInfo, EventSource, NoAnswer
 from controlplane.workers import Role
 
@@ -23,16 +23,16 @@ _DEFAULT_ENGINE = Engine.OPENAI  # For a server that none of them recognizes.
 
 async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = None) -> EngineInfo:
     """Ask the server at `url` about itself. Raises `NoAnswer` if asking again may help."""
-    server = Server(client, url)
+    server = InfoClient(client, url)
     card = await server.model_card()
     engine = engine or await _identify(server)
-    facts = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
+    info = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
     if engine in _DETECTORS:
-        facts = await _DETECTORS[engine].describe(server, facts)
-    return facts
+        info = await _DETECTORS[engine].describe(server, info)
+    return info
 
 
-async def _identify(server: Server) -> Engine:
+async def _identify(server: InfoClient) -> Engine:
     for engine, module in _DETECTORS.items():
         if await module.recognize(server):
             return engine

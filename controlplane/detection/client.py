@@ -28,7 +28,7 @@ class _Version(msgspec.Struct):
     version: str
 
 
-class Server:
+class InfoClient:
     """Asks for each route at most once."""
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:

@@ -3,7 +3,7 @@
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.detection.info import DetectionError, EngineInfo
 
 ENGINE = Engine.LIGHTLLM
@@ -20,11 +20,11 @@ class _StartArguments(msgspec.Struct):
     max_total_token_num: int | None = None
 
 
-async def recognize(server: Server) -> bool:
+async def recognize(server: InfoClient) -> bool:
     return await server.json("/get_model_name", _ModelName) is not None
 
 
-async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
     await server.body("/readiness")  # A master is healthy long before it has workers.
     named = await server.json("/get_model_name", _ModelName)
     arguments = await server.json("/get_server_info", _StartArguments) or _StartArguments()
@@ -34,9 +34,9 @@ async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
             "over HTTP: register its pd_master, or give the agent --bridge-port to be its master"
         )
     return msgspec.structs.replace(
-        facts,
-        model=facts.model or (named and named.model_name) or "",
+        info,
+        model=info.model or (named and named.model_name) or "",
         tokenizer=arguments.model_dir,
-        max_model_len=facts.max_model_len or arguments.max_req_total_len,
+        max_model_len=info.max_model_len or arguments.max_req_total_len,
         cache_tokens=arguments.max_total_token_num,
     )

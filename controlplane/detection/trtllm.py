@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.detection.info import EngineInfo
 
 ENGINE = Engine.TRTLLM
@@ -18,17 +18,17 @@ class ServerInfo(msgspec.Struct):
     tokens_per_block: int | None = None
 
 
-async def server_info(server: Server) -> ServerInfo | None:
+async def server_info(server: InfoClient) -> ServerInfo | None:
     return await server.json("/server_info", ServerInfo)
 
 
-async def recognize(server: Server) -> bool:
+async def recognize(server: InfoClient) -> bool:
     card = await server.model_card()
     return card.owned_by == "tensorrt_llm" or await server_info(server) is not None
 
 
-async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
     # Pairing stays empty, so that workers with agents pair with those that register themselves.
-    info = await server_info(server)
-    role = None if info and info.disaggregated_params else facts.role
-    return msgspec.structs.replace(facts, role=role, version=await server.version())
+    reported = await server_info(server)
+    role = None if reported and reported.disaggregated_params else info.role
+    return msgspec.structs.replace(info, role=role, version=await server.version())

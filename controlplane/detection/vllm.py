@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.detection.info import EngineInfo, EventSource
 
 ENGINE = Engine.VLLM
@@ -21,18 +21,18 @@ class _Publisher(msgspec.Struct):
     enable_kv_cache_events: bool = True
 
 
-async def recognize(server: Server) -> bool:
+async def recognize(server: InfoClient) -> bool:
     return (await server.model_card()).owned_by == "vllm"
 
 
-async def describe(server: Server, facts: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
     version = await server.version()
     metrics = (await server.body("/metrics")).decode(errors="replace")
     caches = _CACHE_CONFIG.findall(metrics)
     publishers = await server.json("/kv_event_sources", dict[int, _Publisher]) or {}
     return msgspec.structs.replace(
-        facts,
-        role=None if _CONNECTOR_METRIC in metrics else facts.role,
+        info,
+        role=None if _CONNECTOR_METRIC in metrics else info.role,
         version=version,
         pairing=version,  # The connector's handshake compares versions.
         dp_ranks=max(1, len(caches), len(publishers)),

@@ -44,7 +44,7 @@ class Prober:
                 Finding(ProbeResult.SILENT) if self._connection else _meaning_of_error(error)
             )
             self.close()
-        return self.finding.answer
+        return self.finding.result
 
     async def rest(self, seconds: float) -> None:
         """Wait for the next probe, which is due early if the server hangs up."""

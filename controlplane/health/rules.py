@@ -32,16 +32,16 @@ class ProbeResult(StrEnum):
 class Finding(msgspec.Struct, frozen=True):
     """An answer, and what the kernel said if the answer does not already say that."""
 
-    answer: ProbeResult
+    result: ProbeResult = msgspec.field(name="answer")  # As witnesses send it.
     cause: str = ""
 
     @property
     def is_reply(self) -> bool:
         """Whether the server itself spoke. Anything else may be the work of a firewall."""
-        return self.answer in (ProbeResult.WELL, ProbeResult.UNWELL) and self != NO_REPLY
+        return self.result in (ProbeResult.WELL, ProbeResult.UNWELL) and self != NO_REPLY
 
     def __str__(self) -> str:
-        return f"{self.answer}: {self.cause}" if self.cause else str(self.answer)
+        return f"{self.result}: {self.cause}" if self.cause else str(self.result)
 
 
 NO_REPLY = Finding(ProbeResult.UNWELL, "the connection ended without an HTTP reply")
@@ -62,7 +62,7 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    answer: ProbeResult
+    result: ProbeResult
     asked_at: float
     progressed_at: float = -inf  # When a request on this server last moved.
     doubtful: bool = False  # Whether silence may well be the prober's own fault.
@@ -76,9 +76,9 @@ class Health:
 
 
 def step(health: Health, seen: Observation, now: float, timing: Timing) -> Health:
-    if seen.answer is ProbeResult.UNASKED:
+    if seen.result is ProbeResult.UNASKED:
         return health
-    if (seen.answer is ProbeResult.WELL) == health.alive:
+    if (seen.result is ProbeResult.WELL) == health.alive:
         return Health(health.alive)
     since = health.since if health.streak else seen.asked_at
     health = replace(health, streak=health.streak + 1, since=since)
@@ -88,9 +88,9 @@ def step(health: Health, seen: Observation, now: float, timing: Timing) -> Healt
 
 
 def _is_dead(health: Health, seen: Observation, now: float, timing: Timing) -> bool:
-    if seen.answer is ProbeResult.REFUSED:
+    if seen.result is ProbeResult.REFUSED:
         return True
-    if seen.answer.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
+    if seen.result.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
         return False
     last_sign_of_life = max(health.since, seen.progressed_at)  # Busy is not dead.
     return health.streak >= FAILURES_TO_DIE and now - last_sign_of_life >= timing.patience

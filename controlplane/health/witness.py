@@ -49,7 +49,7 @@ _REQUEST_SPACING = 0.1
 
 # From the most favourable. An error does not disprove a refusal: a port forwarder in front of a
 # dead engine gives one. Whoever could not connect at all knows least.
-_FAVOUR = (
+_BEST_TO_WORST = (
     ProbeResult.WELL,
     ProbeResult.SILENT,
     ProbeResult.REFUSED,
@@ -59,12 +59,12 @@ _FAVOUR = (
 )
 
 
-class Question(msgspec.Struct, frozen=True):
+class ProbeRequest(msgspec.Struct, frozen=True):
     worker: str  # An id and never a URL, so that a proxy can be aimed only at registered workers.
     timeout: Annotated[float, msgspec.Meta(gt=0)]
 
 
-class Reply(msgspec.Struct, frozen=True):
+class ProbeReply(msgspec.Struct, frozen=True):
     worker: str
     finding: Finding | None  # None if this proxy does not know the worker.
 
@@ -85,15 +85,15 @@ class Witness:
         self._roster = roster
         self._api_key = worker_api_key
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._turns = asyncio.Semaphore(min(MAX_PROBES, descriptors // DESCRIPTOR_SHARE))
+        self._slots = asyncio.Semaphore(min(MAX_PROBES, descriptors // DESCRIPTOR_SHARE))
 
     async def _answer(self, request: Request) -> Response:
-        questions = await read_body(request, list[Question])
-        return StreamingResponse(self._lines(questions), media_type="application/x-ndjson")
+        probes = await read_body(request, list[ProbeRequest])
+        return StreamingResponse(self._lines(probes), media_type="application/x-ndjson")
 
-    async def _lines(self, questions: list[Question]) -> AsyncIterator[bytes]:
+    async def _lines(self, probes: list[ProbeRequest]) -> AsyncIterator[bytes]:
         """A killed worker's line does not wait for a frozen one's."""
-        replies = [asyncio.create_task(self._reply(question)) for question in questions]
+        replies = [asyncio.create_task(self._reply(probe)) for probe in probes]
         try:
             for reply in asyncio.as_completed(replies):
                 yield msgspec.json.encode(await reply) + b"\n"
@@ -101,11 +101,11 @@ class Witness:
             for task in replies:
                 task.cancel()
 
-    async def _reply(self, question: Question) -> Reply:
-        if self._find(question.worker) is None:
+    async def _reply(self, probe: ProbeRequest) -> ProbeReply:
+        if self._find(probe.worker) is None:
             await asyncio.sleep(_WATCH_LAG)
-        worker, timeout = self._find(question.worker), min(question.timeout, MAX_TIMEOUT)
-        return Reply(question.worker, await self._probe(worker, timeout) if worker else None)
+        worker, timeout = self._find(probe.worker), min(probe.timeout, MAX_TIMEOUT)
+        return ProbeReply(probe.worker, await self._probe(worker, timeout) if worker else None)
 
     def _find(self, worker_id: str) -> Worker | None:
         return self._roster.workers.get(worker_id) or self._roster.restorable.get(worker_id)
@@ -113,7 +113,7 @@ class Witness:
     async def _probe(self, worker: Worker, timeout: float) -> Finding:
         try:
             async with asyncio.timeout(timeout):
-                await self._turns.acquire()
+                await self._slots.acquire()
         except TimeoutError:
             return Finding(ProbeResult.UNASKED, "the proxy has too many probes open")
         try:
@@ -121,7 +121,7 @@ class Witness:
                 await prober.ask(timeout)
             return prober.finding
         finally:
-            self._turns.release()
+            self._slots.release()
 
 
 class NoFinding(Enum):
@@ -131,7 +131,7 @@ class NoFinding(Enum):
 
 
 @dataclass(frozen=True)
-class Examination:
+class CrossCheck:
     own: Finding
     theirs: Finding | NoFinding = NoFinding.NOT_ASKED
 
@@ -147,68 +147,70 @@ class Witnesses:
     def __init__(self, secret: str | None, candidates: Callable[[], Collection[Replica]]) -> None:
         self._secret = secret
         self._candidates = candidates
-        self._unsent: dict[str, _Case] = {}  # At most one for each worker.
+        self._unsent: dict[str, _PendingProbe] = {}  # At most one for each worker.
         self._wanted = asyncio.Event()
 
-    async def examine(
+    async def cross_check(
         self, prober: Prober, worker_id: str, timeout: float, *, suspect: bool
-    ) -> Examination:
+    ) -> CrossCheck:
         """Probe a worker, and have proxies do so too wherever the result could condemn it.
 
         A `suspect` has failed before, so theirs run beside our own probe and add no time.
         """
         if not suspect:
             if await prober.ask(timeout) is not ProbeResult.REFUSED:
-                return Examination(prober.finding)
-            theirs = await self._open(Question(worker_id, min(timeout, _REFUSAL_TIMEOUT))).outcome()
+                return CrossCheck(prober.finding)
+            theirs = await self._open(
+                ProbeRequest(worker_id, min(timeout, _REFUSAL_TIMEOUT))
+            ).outcome()
             # A lost packet is sent again after a second, so failing to connect sooner shows little.
-            if not (isinstance(theirs, Finding) and theirs.answer is ProbeResult.UNREACHABLE):
-                return Examination(prober.finding, theirs)
-        case = self._open(Question(worker_id, timeout))
+            if not (isinstance(theirs, Finding) and theirs.result is ProbeResult.UNREACHABLE):
+                return CrossCheck(prober.finding, theirs)
+        pending = self._open(ProbeRequest(worker_id, timeout))
         if await prober.ask(timeout) is ProbeResult.WELL:
-            return Examination(prober.finding)
-        return Examination(prober.finding, await case.outcome())
+            return CrossCheck(prober.finding)
+        return CrossCheck(prober.finding, await pending.outcome())
 
     async def run(self) -> NoReturn:
-        async with control_client(self._secret) as client, asyncio.TaskGroup() as hearings:
+        async with control_client(self._secret) as client, asyncio.TaskGroup() as tasks:
             while True:
                 await self._wanted.wait()
                 self._wanted.clear()
-                self._send(client, hearings)
+                self._send(client, tasks)
                 await asyncio.sleep(_REQUEST_SPACING)
 
-    def _send(self, client: httpx.AsyncClient, hearings: asyncio.TaskGroup) -> None:
-        cases, self._unsent = self._unsent, {}
+    def _send(self, client: httpx.AsyncClient, tasks: asyncio.TaskGroup) -> None:
+        batch, self._unsent = self._unsent, {}
         witnesses = _choose(self._candidates())
-        for case in cases.values():
-            case.await_replies(witnesses)
+        for pending in batch.values():
+            pending.await_replies(witnesses)
         for witness in witnesses:
-            hearings.create_task(_hear(client, witness, cases))
+            tasks.create_task(_ask_witness(client, witness, batch))
 
-    def _open(self, question: Question) -> "_Case":
-        case = _Case(question)
+    def _open(self, probe: ProbeRequest) -> "_PendingProbe":
+        pending = _PendingProbe(probe)
         if not self._candidates():
-            case.await_replies([])
-            return case
+            pending.await_replies([])
+            return pending
         self._wanted.set()
-        return self._unsent.setdefault(question.worker, case)
+        return self._unsent.setdefault(probe.worker, pending)
 
 
-class _Case:
+class _PendingProbe:
     """One question, and what has come of it so far."""
 
-    def __init__(self, question: Question) -> None:
-        self.question = question
-        self._deadline = asyncio.get_running_loop().time() + question.timeout + _REPLY_MARGIN
+    def __init__(self, probe: ProbeRequest) -> None:
+        self.probe = probe
+        self._deadline = asyncio.get_running_loop().time() + probe.timeout + _REPLY_MARGIN
         self._awaited: set[str] = set()
         self._findings: dict[str, Finding | None] = {}  # Of the witnesses that were reached.
-        self._unheard = NoFinding.OUT_OF_REACH  # The outcome if no witness is reached.
+        self._if_none_reached = NoFinding.OUT_OF_REACH  # The outcome if no witness is reached.
         self._closed = asyncio.Event()
 
     def await_replies(self, witnesses: list[Replica]) -> None:
         self._awaited = {witness.id for witness in witnesses}
         if not witnesses:
-            self._unheard = NoFinding.NOT_ASKED
+            self._if_none_reached = NoFinding.NOT_ASKED
             self._closed.set()
 
     def reached(self, witness_id: str) -> None:
@@ -216,11 +218,11 @@ class _Case:
 
     def note(self, witness_id: str, finding: Finding | None) -> None:
         self._findings[witness_id] = finding
-        self.excuse(witness_id)
-        if finding and finding.answer is ProbeResult.WELL:
+        self.stop_awaiting(witness_id)
+        if finding and finding.result is ProbeResult.WELL:
             self._closed.set()
 
-    def excuse(self, witness_id: str) -> None:
+    def stop_awaiting(self, witness_id: str) -> None:
         self._awaited.discard(witness_id)
         if not self._awaited:
             self._closed.set()
@@ -231,31 +233,33 @@ class _Case:
                 await self._closed.wait()
         if findings := list(filter(None, self._findings.values())):
             return _best(findings)
-        return NoFinding.NO_WITNESS if self._findings else self._unheard
+        return NoFinding.NO_WITNESS if self._findings else self._if_none_reached
 
 
-async def _hear(client: httpx.AsyncClient, witness: Replica, cases: dict[str, _Case]) -> None:
-    questions = [case.question for case in cases.values()]
-    url, body = witness.admin_url + PROBES_PATH, msgspec.json.encode(questions)
+async def _ask_witness(
+    client: httpx.AsyncClient, witness: Replica, batch: dict[str, _PendingProbe]
+) -> None:
+    probes = [pending.probe for pending in batch.values()]
+    url, body = witness.admin_url + PROBES_PATH, msgspec.json.encode(probes)
     try:
         async with (
-            asyncio.timeout(max(question.timeout for question in questions) + _REPLY_MARGIN),
+            asyncio.timeout(max(probe.timeout for probe in probes) + _REPLY_MARGIN),
             client.stream("POST", url, content=body, timeout=None) as response,
         ):
             if not response.is_success:  # It is of release 0.1.0, or has another secret.
-                for case in cases.values():
-                    case.note(witness.id, None)
+                for pending in batch.values():
+                    pending.note(witness.id, None)
                 return
-            for case in cases.values():
-                case.reached(witness.id)
+            for pending in batch.values():
+                pending.reached(witness.id)
             async for line in response.aiter_lines():
-                reply = msgspec.json.decode(line, type=Reply)
-                if reply.worker in cases:
-                    cases[reply.worker].note(witness.id, reply.finding)
+                reply = msgspec.json.decode(line, type=ProbeReply)
+                if reply.worker in batch:
+                    batch[reply.worker].note(witness.id, reply.finding)
     except (TimeoutError, httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         log.debug("No second opinion from %s: %s", witness.id, root_cause(error))
-    for case in cases.values():
-        case.excuse(witness.id)
+    for pending in batch.values():
+        pending.stop_awaiting(witness.id)
 
 
 def _choose(candidates: Collection[Replica]) -> list[Replica]:
@@ -271,4 +275,4 @@ def _choose(candidates: Collection[Replica]) -> list[Replica]:
 
 
 def _best(findings: Iterable[Finding]) -> Finding:
-    return min(findings, key=lambda finding: _FAVOUR.index(finding.answer))
+    return min(findings, key=lambda finding: _BEST_TO_WORST.index(finding.result))

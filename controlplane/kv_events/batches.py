@@ -112,7 +112,7 @@ def _stored(event: _BlockStored) -> Stored | None:
         page_tokens=event.block_size,
         root=root_key(lora, event.cache_salt or _salt_among_extra_keys(event)),
         medium=event.medium,
-        pool=event.group_idx or 0,
+        group=event.group_idx or 0,
         window=_window(event),
     )
 

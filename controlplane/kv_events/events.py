@@ -17,14 +17,14 @@ class Stored(msgspec.Struct, frozen=True):
     page_tokens: int
     root: int = 0  # The key from which a chain without a parent starts.
     medium: str | None = None
-    pool: Hashable = None  # Models that mix kinds of attention have a pool for each.
+    group: Hashable = None  # Models that mix kinds of attention have a pool for each.
     window: float = math.inf  # How far back that pool's attention reaches.
 
 
 class Removed(msgspec.Struct, frozen=True):
     hashes: Sequence[EngineHash]
     medium: str | None = None
-    pool: Hashable = None
+    group: Hashable = None
 
 
 class Cleared(msgspec.Struct, frozen=True):

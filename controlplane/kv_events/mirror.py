@@ -21,7 +21,7 @@ class _Page:
     media: int = 0  # A bit for each medium that holds it. 0 while it is in doubt.
 
 
-class Mirror:
+class CacheMirror:
     """Maps the engine's hashes to block keys, and gathers the changes that readers need.
 
     Of several pools it follows the one with the widest window, which decides how much of a prompt
@@ -32,7 +32,7 @@ class Mirror:
         self.block_tokens = 0
         self._cascade = cascade
         self._max_pages = max_pages
-        self._pool: Hashable = None
+        self._group: Hashable = None
         self._window = -1.0
         self._page_tokens = 0
         self._media: dict[str | None, int] = {}
@@ -57,7 +57,7 @@ class Mirror:
         match event:
             case Stored() if self._follows(event):
                 return self._store(event)
-            case Removed() if event.pool == self._pool:
+            case Removed() if event.group == self._group:
                 self._remove(event)
             case Cleared():
                 self.clear()
@@ -93,13 +93,13 @@ class Mirror:
         return changes
 
     def _follows(self, event: Stored) -> bool:
-        resized = event.pool == self._pool and event.page_tokens > self._page_tokens
+        resized = event.group == self._group and event.page_tokens > self._page_tokens
         if resized or event.window > self._window:
             self.clear()
-            self._pool, self._window = event.pool, event.window
+            self._group, self._window = event.group, event.window
             self._page_tokens = event.page_tokens
             self.block_tokens = -(-MIN_BLOCK_TOKENS // event.page_tokens) * event.page_tokens
-        return event.pool == self._pool and event.page_tokens == self._page_tokens
+        return event.group == self._group and event.page_tokens == self._page_tokens
 
     def _store(self, event: Stored) -> bool:
         if event.parent is None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from controlplane.feeds import Feed
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
 from controlplane.kv_events.events import Cleared, Event, Stored
-from controlplane.kv_events.mirror import Mirror
+from controlplane.kv_events.mirror import CacheMirror
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class CacheRelay:
     def __init__(self) -> None:
         self.feed: Feed[CacheChanges] = Feed(self.snapshot)
         self.stats = EventStats()
-        self._mirrors: dict[int, Mirror] = {}
+        self._mirrors: dict[int, CacheMirror] = {}
         self._expected: dict[int, int] = {}
         # Ranks that have claimed blocks, or may have lost some. No delta clears any other, or
         # its first events would make proxies forget the prompts that they have just sent it.
@@ -62,7 +62,7 @@ class CacheRelay:
     ) -> None:
         """Take one message. `cascade` says that this engine drops descendants without an event."""
         if rank not in self._mirrors:
-            self._mirrors[rank] = Mirror(cascade=cascade)
+            self._mirrors[rank] = CacheMirror(cascade=cascade)
         mirror = self._mirrors[rank]
         if number < self.expected(rank):
             self.restart(rank)

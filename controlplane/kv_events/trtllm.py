@@ -13,7 +13,7 @@ import msgspec
 
 from controlplane.backoff import Backoff
 from controlplane.detection import DetectionError
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.detection.trtllm import server_info
 from controlplane.feeds.cache import MAX_RANKS
 from controlplane.kv_events.events import Cleared, Event, Removed, Stored
@@ -84,16 +84,16 @@ class EventDecoder:
         return len(items)
 
     def _translate(self, message: _Message) -> list[Event]:
-        data, pool = message.data, (message.window_size, message.layer_group_id)
+        data, group = message.data, (message.window_size, message.layer_group_id)
         if data.type == "created":
             return [Cleared()]
         if data.type == "removed":
-            return [Removed(data.block_hashes, pool=pool)]
+            return [Removed(data.block_hashes, group=group)]
         if data.type == "stored" and (blocks := self._whole_blocks(data.blocks)):
             hashes = [block.block_hash for block in blocks]
             tokens = pack_tokens(token.token_id for block in blocks for token in block.tokens)
             size, window = self._block_tokens, message.window_size or math.inf
-            return [Stored(data.parent_hash, hashes, tokens, size, pool=pool, window=window)]
+            return [Stored(data.parent_hash, hashes, tokens, size, group=group, window=window)]
         return []  # "updated" moves a block between memories or priorities. It stays reusable.
 
     def _whole_blocks(self, blocks: list[_Block]) -> list[_Block]:
@@ -165,7 +165,7 @@ async def _block_tokens(client: httpx.AsyncClient, url: str) -> int | None:
     backoff = Backoff(IDLE_PAUSE, ERROR_PAUSE)
     while True:
         try:
-            info = await server_info(Server(client, url))
+            info = await server_info(InfoClient(client, url))
             return info.tokens_per_block if info else None
         except DetectionError as error:
             log.debug("No KV events yet: %s", error)

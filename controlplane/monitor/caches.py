@@ -23,15 +23,15 @@ _IDLE_AFTER = 3.0  # Events follow their request within a second.
 _READER_START = 0.5  # A proxy can learn of a worker, or of a new leader, before the reader runs.
 
 
-class Caches:
+class CacheReaders:
     def __init__(self, activity: Activity, worker_api_key: str | None) -> None:
         self._activity = activity
         self._worker_api_key = worker_api_key
         self._relays: dict[str, CacheRelay] = {}  # Those that are being fed, by worker id.
         # Also those of evicted workers, by id and URL. Their events cannot be read a second time.
         self._kept: dict[tuple[str, str], CacheRelay] = {}
-        self._polls = _Turnstile(_POLLS_PER_SECOND)
-        self._idle_polls = _Turnstile(_IDLE_POLLS_PER_SECOND)
+        self._polls = _RateLimiter(_POLLS_PER_SECOND)
+        self._idle_polls = _RateLimiter(_IDLE_POLLS_PER_SECOND)
         self._past_gaps = 0  # Those of relays that are forgotten.
 
     @property
@@ -39,9 +39,9 @@ class Caches:
         """Times that some worker's events were lost for good."""
         return self._past_gaps + sum(relay.stats.gaps for relay in self._kept.values())
 
-    def forget_all_but(self, targets: Set[tuple[str, str]]) -> None:
-        for target in self._kept.keys() - targets:
-            self._past_gaps += self._kept.pop(target).stats.gaps
+    def forget_all_but(self, worker_keys: Set[tuple[str, str]]) -> None:
+        for worker_key in self._kept.keys() - worker_keys:
+            self._past_gaps += self._kept.pop(worker_key).stats.gaps
 
     async def feed(self, request: Request) -> Response:
         worker_id = request.path_params["worker_id"]
@@ -51,14 +51,14 @@ class Caches:
             return relay.feed.response()
         return JSONResponse({"error": "this monitor does not read that worker's events"}, 404)
 
-    async def read(self, target: tuple[str, str]) -> NoReturn:
+    async def read(self, worker_key: tuple[str, str]) -> NoReturn:
         """Read the events of the worker with this id and URL, from where the last reader stopped.
 
         If the engine has restarted or dropped events meanwhile, their numbers show it.
         """
-        worker_id, url = target
+        worker_id, url = worker_key
         activity = self._activity.of(worker_id)
-        relay = self._relays[worker_id] = self._kept.setdefault(target, CacheRelay())
+        relay = self._relays[worker_id] = self._kept.setdefault(worker_key, CacheRelay())
         try:
             # A client each, since polls can block for seconds and a shared pool is quadratic.
             async with control_client(self._worker_api_key) as client:
@@ -75,7 +75,7 @@ class Caches:
         await self._polls.wait()
 
 
-class _Turnstile:
+class _RateLimiter:
     """Lets callers through in order, so many a second."""
 
     def __init__(self, rate: float) -> None:

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from controlplane.registry import records
 from controlplane.registry.records import Leader
-from controlplane.registry.registration import FAREWELL_TIMEOUT
+from controlplane.registry.registration import LEAVE_TIMEOUT
 from controlplane.store import Put, Store, keys
-from controlplane.store.recovery import Lease, Watch, persist
-from controlplane.tasks import Job, alongside, race
+from controlplane.store.recovery import Lease, Watch, keep_trying
+from controlplane.tasks import Coro, alongside, race
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ class Election:
         self.leading = False
         self._aside = False
         self._store = store
-        self._ballot = records.encode(candidate)
+        self._own_record = records.encode(candidate)
         self._lease = Lease(store, ttl)
         self._changed = asyncio.Event()
 
-    async def run(self, lead: Callable[[], Job]) -> NoReturn:
+    async def run(self, lead: Callable[[], Coro]) -> NoReturn:
         """Run `lead` for as long as we are the leader, each time that we are."""
         watch = Watch(self._store, [keys.LEADER], lambda _: self._changed.set())
         try:
@@ -46,10 +46,10 @@ class Election:
         self, writes: Mapping[str, Put | None], expect: Mapping[str, bytes | None]
     ) -> bool:
         """A fenced transaction: it fails if another monitor leads, even without our knowing."""
-        holder = self._ballot if self.leading else None
+        holder = self._own_record if self.leading else None
         return await self._store.commit(writes, {**expect, keys.LEADER: holder}) is not None
 
-    async def _serve_term(self, lead: Callable[[], Job]) -> None:
+    async def _serve_term(self, lead: Callable[[], Coro]) -> None:
         log.info("This monitor leads")
         self.leading = True
         try:
@@ -63,7 +63,7 @@ class Election:
     async def _until(self, *, won: bool) -> None:
         while True:
             self._changed.clear()
-            if await persist("stand for election", self._stand) == won:
+            if await keep_trying("stand for election", self._stand) == won:
                 return
             await self._changed.wait()
 
@@ -73,12 +73,12 @@ class Election:
             return False
         lease = await self._lease.acquire()
         if holder := await self._store.get(keys.LEADER):
-            return holder.value == self._ballot
-        claim = {keys.LEADER: Put(self._ballot, lease)}
+            return holder.value == self._own_record
+        claim = {keys.LEADER: Put(self._own_record, lease)}
         return await self._store.commit(claim, {keys.LEADER: None}) is not None
 
     async def _resign(self) -> None:
         """Spares the next leader the wait for our lease to run out."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(FAREWELL_TIMEOUT):
+            async with asyncio.timeout(LEAVE_TIMEOUT):
                 await self._lease.release()

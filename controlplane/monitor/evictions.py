@@ -8,7 +8,7 @@ from controlplane.monitor.election import Election
 from controlplane.registry import records
 from controlplane.registry.records import Eviction
 from controlplane.registry.registration import NOTICE_TTL
-from controlplane.registry.roster import Record, Roster
+from controlplane.registry.roster import Roster, WorkerRecord
 from controlplane.store import LeaseLost, Put, Store, StoreFull, keys
 from controlplane.workers import Source
 
@@ -29,11 +29,11 @@ class Evictor:
 
         Fails if any of them has changed unseen, as when its owner has just deleted it.
         """
-        claims = self.roster.claims(worker_id)
-        expect = {record.key: self._value(record.key) for record in claims}
+        rivals = self.roster.records_at_address_of(worker_id)
+        expect = {record.key: self._value(record.key) for record in rivals}
         deletions: dict[str, Put | None] = dict.fromkeys(expect)
         # Chosen before the first await, after which the roster may no longer know them.
-        current = [record for record in claims if not self.roster.is_outdated(record)]
+        current = [record for record in rivals if not self.roster.is_outdated(record)]
         remains = {r.key: self._remains(r, reason) for r in current if not _has_agent(r)}
         try:
             notices = {keys.EVICTED + r.worker.id: await self._notice(r, reason) for r in current}
@@ -65,12 +65,12 @@ class Evictor:
                 pass  # Its heartbeat fails too, and then it registers by itself.
         return await self.election.commit({notice_key: None}, unchanged)
 
-    async def _notice(self, record: Record, reason: str) -> Put:
+    async def _notice(self, record: WorkerRecord, reason: str) -> Put:
         # Without an agent this is the only copy of the record, so it must not go with a lease.
         lease = await self.store.grant(NOTICE_TTL) if _has_agent(record) else 0
         return Put(_eviction(record, reason), lease)
 
-    def _remains(self, record: Record, reason: str) -> dict[str, Put]:
+    def _remains(self, record: WorkerRecord, reason: str) -> dict[str, Put]:
         """Its notice, and its drain state, which is cleared while there is no notice."""
         remains = {keys.EVICTED + record.worker.id: Put(_eviction(record, reason))}
         if state := self._value(keys.STATES + record.worker.id):
@@ -78,15 +78,15 @@ class Evictor:
         return remains
 
     def _value(self, key: str) -> bytes | None:
-        entry = self.roster.mirror.entries.get(key)
+        entry = self.roster.store_copy.entries.get(key)
         return entry.value if entry else None
 
 
-def _has_agent(record: Record) -> bool:
+def _has_agent(record: WorkerRecord) -> bool:
     return record.worker.source is Source.AGENT
 
 
-def _eviction(record: Record, reason: str) -> bytes:
+def _eviction(record: WorkerRecord, reason: str) -> bytes:
     eviction = Eviction(
         key=record.key,
         record=record.entry.value.decode(),

@@ -17,15 +17,15 @@ from controlplane.feeds.activity import Activity
 from controlplane.health import rules as health
 from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, Health, Observation, ProbeResult
-from controlplane.health.witness import Examination, NoFinding, Witnesses
+from controlplane.health.witness import CrossCheck, NoFinding, Witnesses
 from controlplane.monitor.evictions import Evictor
-from controlplane.monitor.reachability import Reach
+from controlplane.monitor.reachability import Reachability
 from controlplane.store import StoreError
 from controlplane.tasks import TaskPerKey
 
 log = logging.getLogger(__name__)
 
-Target = tuple[str, str]  # A worker's id and URL.
+WorkerKey = tuple[str, str]  # A worker's id and URL.
 
 # A stock worker writes its key before it listens, so eviction and recovery are part of its start.
 _RECOVERY_INTERVAL = 1.0
@@ -47,14 +47,14 @@ class _Verdict:
     our_fault: bool = False  # Whether our own probe failed for a reason that is not the worker's.
 
 
-class Rounds:
+class HealthChecker:
     def __init__(
         self,
         group: asyncio.TaskGroup,
         evictor: Evictor,
         activity: Activity,
         witnesses: Witnesses,
-        reach: Reach,
+        reachability: Reachability,
         timing: health.Timing,
         worker_api_key: str | None,
     ) -> None:
@@ -62,11 +62,11 @@ class Rounds:
         self._evictor = evictor
         self._activity = activity
         self._witnesses = witnesses
-        self._reach = reach
+        self._reachability = reachability
         self._timing = timing
         self._api_key = worker_api_key
-        self._living = TaskPerKey(group, self._await_death)
-        self._evicted = TaskPerKey(group, self._await_recovery)
+        self._living = TaskPerKey(group, self._check_living)
+        self._evicted = TaskPerKey(group, self._check_evicted)
         self._silent: set[str] = set()
         self._silent_in_use: set[str] = set()
         self._in_charge = False
@@ -74,13 +74,13 @@ class Rounds:
     def review(self, *, in_charge: bool) -> None:
         """An isolated monitor probes even if another is in charge, to learn when it can stand."""
         self._in_charge = in_charge
-        living = self._roster.workers if in_charge or self._reach.isolated else {}
+        living = self._roster.workers if in_charge or self._reachability.isolated else {}
         evicted = self._roster.restorable if in_charge else {}
         self._living.match({(w.id, w.url) for w in living.values()})
         self._evicted.match({(w.id, w.url) for w in evicted.values()})
 
-    async def _await_death(self, target: Target) -> NoReturn:
-        worker_id, url = target
+    async def _check_living(self, worker_key: WorkerKey) -> NoReturn:
+        worker_id, url = worker_key
         state = Health(alive=True)
         phase = random.randrange(_BATCHES) / _BATCHES * self._timing.interval
         await asyncio.sleep(random.uniform(0, min(_FIRST_PROBE_WITHIN, self._timing.interval)))
@@ -89,19 +89,19 @@ class Rounds:
                 while True:
                     asked_at = time.monotonic()
                     if self._in_charge:
-                        state = await self._judge(worker_id, prober, state)
+                        state = await self._check_once(worker_id, prober, state)
                     else:
                         state = Health(alive=True)
                         await prober.ask(self._timing.timeout)
-                        known = worker_id in self._reach.cut_off
-                        self._reach.note(worker_id, prober.finding, our_fault=known)
+                        known = worker_id in self._reachability.cut_off
+                        self._reachability.note(worker_id, prober.finding, our_fault=known)
                     await prober.rest(self._pause(asked_at, phase))
         finally:
             self._forget_silence(worker_id)
-            self._reach.forget(worker_id)
+            self._reachability.forget(worker_id)
 
-    async def _await_recovery(self, target: Target) -> NoReturn:
-        worker_id, url = target
+    async def _check_evicted(self, worker_key: WorkerKey) -> NoReturn:
+        worker_id, url = worker_key
         state, consulted_at = Health(alive=False), -inf
         with Prober(url, self._api_key) as prober:
             while True:
@@ -109,13 +109,15 @@ class Rounds:
                 # It may stay dead for ever, so proxies are asked less often than we probe.
                 if state.alive or state.streak or asked_at - consulted_at >= self._timing.interval:
                     consulted_at = asked_at
-                    seen = await self._witnesses.examine(prober, worker_id, timeout, suspect=True)
-                    answer = seen.finding.answer
+                    seen = await self._witnesses.cross_check(
+                        prober, worker_id, timeout, suspect=True
+                    )
+                    result = seen.finding.result
                 else:
-                    answer = await prober.ask(timeout)
-                observation = Observation(answer, asked_at)
+                    result = await prober.ask(timeout)
+                observation = Observation(result, asked_at)
                 state = health.step(state, observation, time.monotonic(), self._timing)
-                if state.alive and answer is ProbeResult.WELL and await self._restore(worker_id):
+                if state.alive and result is ProbeResult.WELL and await self._restore(worker_id):
                     state = Health(alive=False)
                 await asyncio.sleep(min(_RECOVERY_INTERVAL, self._timing.interval))
 
@@ -127,34 +129,34 @@ class Rounds:
             pause += interval
         return 0 if now - asked_at >= interval else pause
 
-    async def _judge(self, worker_id: str, prober: Prober, state: Health) -> Health:
+    async def _check_once(self, worker_id: str, prober: Prober, state: Health) -> Health:
         """Probe a worker once, and evict it if that shows it dead."""
         activity, asked_at = self._activity.of(worker_id), time.monotonic()
-        suspect = state != Health(alive=True) or worker_id in self._reach.cut_off
-        seen = await self._witnesses.examine(
+        suspect = state != Health(alive=True) or worker_id in self._reachability.cut_off
+        seen = await self._witnesses.cross_check(
             prober, worker_id, self._timing.timeout, suspect=suspect
         )
-        verdict = await self._weigh(worker_id, seen, state.since if state.streak else asked_at)
-        self._reach.note(worker_id, seen.own, our_fault=verdict.our_fault)
-        answer = verdict.finding.answer
-        self._count_silence(worker_id, answer)
+        verdict = await self._verdict(worker_id, seen, state.since if state.streak else asked_at)
+        self._reachability.note(worker_id, seen.own, our_fault=verdict.our_fault)
+        result = verdict.finding.result
+        self._count_silence(worker_id, result)
         doubtful = self._is_doubtful(seen)
-        observation = Observation(answer, asked_at, activity.progressed_at, doubtful)
+        observation = Observation(result, asked_at, activity.progressed_at, doubtful)
         state = health.step(state, observation, time.monotonic(), self._timing)
         if not state.alive and await self._evict(worker_id, verdict.finding):
             return Health(alive=True)  # Its agent may have it back at once.
         return state
 
-    async def _weigh(self, worker_id: str, seen: Examination, failing_since: float) -> _Verdict:
+    async def _verdict(self, worker_id: str, seen: CrossCheck, failing_since: float) -> _Verdict:
         undecided = Finding(ProbeResult.UNASKED)
-        match seen.own.answer, seen.theirs:
-            case _, Finding(answer=ProbeResult.WELL):
+        match seen.own.result, seen.theirs:
+            case _, Finding(result=ProbeResult.WELL):
                 return _Verdict(seen.finding, our_fault=True)
             case _ if seen.own.is_reply:  # That is the worker's own word.
                 return _Verdict(seen.finding)
             case _, NoFinding.OUT_OF_REACH:
                 return _Verdict(undecided, our_fault=True)
-            case _, Finding(answer=ProbeResult.UNASKED):
+            case _, Finding(result=ProbeResult.UNASKED):
                 return _Verdict(undecided)
             case ProbeResult.REFUSED, NoFinding.NO_WITNESS if await self._stays_in_use(worker_id):
                 return _Verdict(undecided, our_fault=True)
@@ -176,21 +178,21 @@ class Rounds:
         progresses = activity.progressed_at > refused_at + _REPORT_LAG
         return progresses or self._activity.has_requests(worker_id)
 
-    def _is_doubtful(self, seen: Examination) -> bool:
+    def _is_doubtful(self, seen: CrossCheck) -> bool:
         """When most are silent, it takes a proxy's word to rule out our own network.
 
         Even that does not rule out overload, in which workers accept connections and go on with
         their requests, but health checks hang everywhere.
         """
-        overload = seen.finding.answer is ProbeResult.SILENT and bool(self._silent_in_use)
+        overload = seen.finding.result is ProbeResult.SILENT and bool(self._silent_in_use)
         return self._most_are_silent() and (overload or not isinstance(seen.theirs, Finding))
 
-    def _count_silence(self, worker_id: str, answer: ProbeResult) -> None:
+    def _count_silence(self, worker_id: str, result: ProbeResult) -> None:
         before = self._most_are_silent()
         self._forget_silence(worker_id)
-        if answer.is_silence:
+        if result.is_silence:
             self._silent.add(worker_id)
-        if answer is ProbeResult.SILENT and self._is_in_use(worker_id):
+        if result is ProbeResult.SILENT and self._is_in_use(worker_id):
             self._silent_in_use.add(worker_id)
         if self._most_are_silent() and not before:
             log.warning("Most workers are silent. The fault may be here, so evictions may wait")
@@ -204,7 +206,7 @@ class Rounds:
 
     async def _evict(self, worker_id: str, finding: Finding) -> bool:
         if (
-            finding.answer in (ProbeResult.WELL, ProbeResult.UNASKED)
+            finding.result in (ProbeResult.WELL, ProbeResult.UNASKED)
             or worker_id not in self._roster.workers
         ):
             return False

@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from controlplane.feeds.load import ClusterLoad
-from controlplane.monitor.caches import Caches
+from controlplane.monitor.caches import CacheReaders
 from controlplane.monitor.election import Election
 from controlplane.monitor.history import History
-from controlplane.monitor.reachability import Reach
+from controlplane.monitor.reachability import Reachability
 from controlplane.registry.membership import Membership
 from controlplane.registry.view import Departure
 from controlplane.store.write_check import writes_failing_metric
@@ -27,8 +27,8 @@ class MonitorMetrics(Collector):
     election: Election
     history: History
     load: ClusterLoad
-    caches: Caches
-    reach: Reach
+    caches: CacheReaders
+    reachability: Reachability
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
@@ -43,12 +43,12 @@ class MonitorMetrics(Collector):
         yield GaugeMetricFamily(
             "muster_monitor_isolated",
             "1 while this monitor has stepped down because it reaches no worker.",
-            int(self.reach.isolated),
+            int(self.reachability.isolated),
         )
         yield GaugeMetricFamily(
             "muster_monitor_unreachable_workers",
             "Workers that are kept although this monitor cannot reach them.",
-            len(self.reach.cut_off),
+            len(self.reachability.cut_off),
         )
         yield GaugeMetricFamily(
             "muster_monitor_proxies", "Registered proxies.", len(self.membership.replicas)

@@ -21,20 +21,20 @@ from controlplane.feeds.load import ClusterLoad
 from controlplane.health.rules import Timing
 from controlplane.health.witness import Witnesses
 from controlplane.monitor import upkeep
-from controlplane.monitor.caches import Caches
+from controlplane.monitor.caches import CacheReaders
 from controlplane.monitor.election import Election
 from controlplane.monitor.evictions import Evictor
-from controlplane.monitor.health_checks import Rounds
+from controlplane.monitor.health_checks import HealthChecker
 from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
-from controlplane.monitor.reachability import Bulletin, Reach
+from controlplane.monitor.reachability import Reachability, TroubleReporter
 from controlplane.registry.membership import Membership
 from controlplane.registry.records import Leader
 from controlplane.registry.roster import is_read_by_leader
 from controlplane.registry.view import Update
 from controlplane.store import Store, StoreRefusal, keys
-from controlplane.store.recovery import persist
-from controlplane.tasks import Job, Pulse, TaskPerKey, alongside
+from controlplane.store.recovery import keep_trying
+from controlplane.tasks import ChangeSignal, Coro, TaskPerKey, alongside
 from controlplane.workers import Replica, Worker
 
 # Each review walks the whole roster, so a burst of changes shares one.
@@ -59,7 +59,7 @@ class Monitor:
         self._store = store
         self._url = url
         self.settings = settings
-        self._changes = Pulse()
+        self._changes = ChangeSignal()
         self._activity = Activity()
         self.membership = Membership(
             store,
@@ -67,20 +67,20 @@ class Monitor:
             cluster_name=settings.cluster_name,
             worker_api_key=settings.worker_api_key,
             writes_under=keys.WRITTEN,
-            on_writability=self._changes.beat,
+            on_writability=self._changes.notify,
         )
         self._roster = self.membership.roster
-        self.reach = Reach(self._roster.workers, self._note_reach)
+        self.reachability = Reachability(self._roster.workers, self._note_reachability)
         self._witnesses = Witnesses(settings.secret, self._possible_witnesses)
-        self._caches = Caches(self._activity, settings.worker_api_key)
+        self._caches = CacheReaders(self._activity, settings.worker_api_key)
         self.load = ClusterLoad(settings.secret, self._activity.note)
         self.history = History()
         candidate = Leader(id=secrets.token_hex(8), url=url)
         self.election = Election(store, candidate, settings.lease_ttl)
         self._evictor = Evictor(store, self.election, self._roster)
-        self._bulletin = Bulletin(store, self._roster, candidate, settings.lease_ttl)
+        self._trouble_reporter = TroubleReporter(store, self._roster, candidate, settings.lease_ttl)
         self.metrics = MonitorMetrics(
-            self.membership, self.election, self.history, self.load, self._caches, self.reach
+            self.membership, self.election, self.history, self.load, self._caches, self.reachability
         )
         self.routes = [
             Route(CACHE_FEED_PATH + "/{worker_id:path}", self._caches.feed),
@@ -92,34 +92,36 @@ class Monitor:
             await self.membership.synced.wait()
             async with alongside(
                 self._witnesses.run(),
-                self._bulletin.run(),
-                self._make_rounds(),
-                self._keep_up(lambda: upkeep.mend(self._store, self._roster)),
-                self._keep_up(self._evictor.write_owed_notices),
-                self._keep_up(lambda: self._bulletin.post(self.reach)),
+                self._trouble_reporter.run(),
+                self._check_health(),
+                self._repeat_on_change(
+                    lambda: upkeep.restore_after_wipe(self._store, self._roster)
+                ),
+                self._repeat_on_change(self._evictor.write_owed_notices),
+                self._repeat_on_change(lambda: self._trouble_reporter.post(self.reachability)),
             ):
                 await self.election.run(self._lead)
 
-    async def _make_rounds(self) -> NoReturn:
+    async def _check_health(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:
-            rounds = Rounds(
+            checker = HealthChecker(
                 group,
                 self._evictor,
                 self._activity,
                 self._witnesses,
-                self.reach,
+                self.reachability,
                 self.settings.timing,
                 self.settings.worker_api_key,
             )
 
             async def review() -> None:
-                rounds.review(in_charge=self._is_in_charge())
+                checker.review(in_charge=self._is_in_charge())
                 self._activity.forget_all_but(self._roster.workers.keys())
 
-            await self._changes.drive(review, spacing=_REVIEW_SPACING)
+            await self._changes.run_on_change(review, spacing=_REVIEW_SPACING)
 
     async def _lead(self) -> NoReturn:
-        self._changes.beat()
+        self._changes.notify()
         try:
             async with asyncio.TaskGroup() as group:
                 readers = TaskPerKey(group, self._caches.read)
@@ -130,14 +132,18 @@ class Monitor:
                     evicted = _to_read(self._roster.restorable.values())
                     self._caches.forget_all_but(present | evicted)
 
-                group.create_task(self._keep_up(lambda: upkeep.tidy(self.election, self._roster)))
-                await self._changes.drive(review, spacing=_REVIEW_SPACING)
+                group.create_task(
+                    self._repeat_on_change(
+                        lambda: upkeep.delete_stale_keys(self.election, self._roster)
+                    )
+                )
+                await self._changes.run_on_change(review, spacing=_REVIEW_SPACING)
         finally:
             self._caches.forget_all_but(set())
-            self._changes.beat()
+            self._changes.notify()
 
     def _is_in_charge(self) -> bool:
-        barred = self.reach.isolated or isinstance(self.membership.write_error, StoreRefusal)
+        barred = self.reachability.isolated or isinstance(self.membership.write_error, StoreRefusal)
         return self.election.leading or (barred and self._roster.leader is None)
 
     def _possible_witnesses(self) -> list[Replica]:
@@ -145,13 +151,13 @@ class Monitor:
         others = [r for r in self._roster.replicas.values() if r.admin_url != self._url]
         return [replica for replica in others if replica.id in self.load.reports] or others
 
-    def _note_reach(self) -> None:
-        self.election.stand_aside(self.reach.isolated)
-        self._changes.beat()
+    def _note_reachability(self) -> None:
+        self.election.stand_aside(self.reachability.isolated)
+        self._changes.notify()
 
-    async def _keep_up(self, chore: Callable[[], Job]) -> NoReturn:
-        await self._changes.drive(
-            lambda: persist("keep the registry in order", chore),
+    async def _repeat_on_change(self, chore: Callable[[], Coro]) -> NoReturn:
+        await self._changes.run_on_change(
+            lambda: keep_trying("keep the registry in order", chore),
             spacing=_REVIEW_SPACING,
             period=_UPKEEP_PERIOD,
         )
@@ -160,7 +166,7 @@ class Monitor:
         self.history.note(update, self._roster)
         if update.replicas is not None:
             self.load.follow(update.replicas)
-        self._changes.beat()
+        self._changes.notify()
 
     async def _events(self, _: Request) -> Response:
         body = msgspec.json.encode({"events": list(self.history.events)})

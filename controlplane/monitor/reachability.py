@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MAX_NAMED = 3
 
 
-class Reach:
+class Reachability:
     """A monitor is isolated while no worker answers it, and it is cut off from some of them."""
 
     def __init__(self, workers: Sized, on_change: Callable[[], None]) -> None:
@@ -71,7 +71,7 @@ class Reach:
             self._on_change()
 
 
-class Bulletin:
+class TroubleReporter:
     """The key exists only while there is trouble."""
 
     def __init__(self, store: Store, roster: Roster, monitor: Leader, ttl: int) -> None:
@@ -84,12 +84,12 @@ class Bulletin:
     async def run(self) -> NoReturn:
         await self._lease.keep_alive()
 
-    async def post(self, reach: Reach) -> None:
-        if (trouble := reach.trouble) is None:
+    async def post(self, reachability: Reachability) -> None:
+        if (trouble := reachability.trouble) is None:
             await self._lease.release()
             return
-        workers = list(islice(reach.cut_off, MAX_NAMED))
+        workers = list(islice(reachability.cut_off, MAX_NAMED))
         value = records.encode(MonitorTrouble(url=self._url, trouble=trouble, workers=workers))
-        posted = self._roster.mirror.entries.get(self._key)
+        posted = self._roster.store_copy.entries.get(self._key)
         if posted is None or (posted.value, posted.lease) != (value, self._lease.id):
             await self._store.commit({self._key: Put(value, await self._lease.acquire())})

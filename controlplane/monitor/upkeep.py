@@ -21,29 +21,29 @@ RECOVERY_LIMIT = 3600.0
 _KEYS_PER_TRANSACTION = 20  # Of the longest records, this many fit in one etcd request.
 
 
-async def mend(store: Store, roster: Roster) -> None:
+async def restore_after_wipe(store: Store, roster: Roster) -> None:
     """Every monitor does this, since the one that leads after a wipe may remember nothing."""
-    mirror = roster.mirror
-    if keys.EPOCH not in mirror.entries:
+    store_copy = roster.store_copy
+    if keys.EPOCH not in store_copy.entries:
         await _create(store, {keys.EPOCH: Put(records.encode(Epoch(time.time())))})
-    elif _is_old(mirror.entries[keys.EPOCH]):
-        mirror.lost.clear()  # We slept through the wipe. Owners may have deleted these since.
+    elif _is_old(store_copy.entries[keys.EPOCH]):
+        store_copy.lost.clear()  # We slept through the wipe. Owners may have deleted these since.
     # Workers come before their states, which would otherwise be cleared as belonging to no one.
-    lost = sorted(mirror.lost.items(), key=lambda item: item[0].startswith(keys.STATES))
+    lost = sorted(store_copy.lost.items(), key=lambda item: item[0].startswith(keys.STATES))
     for start in range(0, len(lost), _KEYS_PER_TRANSACTION):
         batch = dict(lost[start : start + _KEYS_PER_TRANSACTION])
         writes = {k: Put(e.value) for k, e in batch.items() if _is_wanted(roster, k, e)}
         if writes and not await _create(store, writes):
             return  # Another monitor is ahead. Its writes will wake us, with less left to do.
         for key in batch:
-            mirror.lost.pop(key, None)
+            store_copy.lost.pop(key, None)
     if lost:
         log.info("Wrote back what a wipe of the store took")
 
 
-async def tidy(election: Election, roster: Roster) -> None:
-    entries = roster.mirror.entries
-    for key, value in {key: entries[key].value for key in _useless(roster)}.items():
+async def delete_stale_keys(election: Election, roster: Roster) -> None:
+    entries = roster.store_copy.entries
+    for key, value in {key: entries[key].value for key in _stale_keys(roster)}.items():
         await election.commit({key: None}, {key: value})
     for key, value, put in list(parking.upkeep(roster)):
         with suppress(StoreFull):  # Trying again would hold up the deletions above.
@@ -62,7 +62,7 @@ def _is_old(epoch: Entry) -> bool:
 
 def _is_wanted(roster: Roster, key: str, lost: Entry) -> bool:
     """Not if it is back, is junk, or is a worker whose successor has registered since the wipe."""
-    if key not in roster.mirror.lost or len(lost.value) > records.MAX_RECORD_BYTES:
+    if key not in roster.store_copy.lost or len(lost.value) > records.MAX_RECORD_BYTES:
         return False
     if not key.startswith(keys.WORKERS):
         return True
@@ -70,11 +70,11 @@ def _is_wanted(roster: Roster, key: str, lost: Entry) -> bool:
         worker = records.decode_worker(key, lost.value)
     except Malformed:
         return True  # It may be for a stock proxy, or for a later version of ours.
-    standing = roster.standing_at(worker.url)
-    return standing is None or standing.id == worker.id or standing.source is not worker.source
+    current = roster.worker_at(worker.url)
+    return current is None or current.id == worker.id or current.source is not worker.source
 
 
-def _useless(roster: Roster) -> Iterator[str]:
+def _stale_keys(roster: Roster) -> Iterator[str]:
     """Keys without a lease that no one else would ever delete."""
     for record in roster.records.values():
         if record.worker.source is Source.STOCK and roster.is_outdated(record):
@@ -82,7 +82,7 @@ def _useless(roster: Roster) -> Iterator[str]:
     for worker_id in _beyond_recovery(roster):
         yield keys.EVICTED + worker_id
     for worker_id in roster.states.keys() - roster.records.keys() - roster.evictions.keys():
-        if keys.STATES + worker_id in roster.mirror.entries:
+        if keys.STATES + worker_id in roster.store_copy.entries:
             yield keys.STATES + worker_id
 
 
@@ -93,7 +93,7 @@ def _beyond_recovery(roster: Roster) -> Iterator[str]:
         worker = roster.restorable[worker_id]
         overdue = time.time() - roster.evictions[worker_id].time > RECOVERY_LIMIT
         address = address_of(worker.url)
-        replaced = address in taken or roster.standing_at(worker.url)
+        replaced = address in taken or roster.worker_at(worker.url)
         if replaced or (overdue and worker.source is not Source.STATIC):
             yield worker_id
         taken.add(address)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from controlplane.overview.reports import Reading, WorkerReading
+from controlplane.overview.reports import ReplicaReport, WorkerReport
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreDenied, StoreError, StoreFull
 from controlplane.workers import State
@@ -27,7 +27,10 @@ def obstacles(roster: Roster, faults: Faults) -> list[str]:
 
 
 def warnings(
-    roster: Roster, readings: Mapping[str, Reading], faults: Faults, write_error: StoreError | None
+    roster: Roster,
+    reports: Mapping[str, ReplicaReport],
+    faults: Faults,
+    write_error: StoreError | None,
 ) -> Iterator[str]:
     """What makes a cluster slower or more fragile, whether or not it serves."""
     if write_error:
@@ -38,22 +41,22 @@ def warnings(
         "Proxy",
         (
             (replica_id, trouble)
-            for replica_id, reading in readings.items()
-            for trouble in _proxy_troubles(reading, write_error)
+            for replica_id, report in reports.items()
+            for trouble in _proxy_troubles(report, write_error)
         ),
     )
-    yield from sorted({line for one in readings.values() for line in _model_troubles(one, roster)})
+    yield from sorted({line for one in reports.values() for line in _model_troubles(one, roster)})
     yield from _grouped(
         "Worker",
         (
             (worker_id, trouble)
-            for reading in readings.values()
-            for worker_id, worker in reading.routing.workers.items()
+            for report in reports.values()
+            for worker_id, worker in report.routing.workers.items()
             if worker_id in roster.workers
             for trouble in _worker_troubles(worker)
         ),
     )
-    if pairs := {" to ".join(p) for one in readings.values() for p in one.routing.avoided_pairs}:
+    if pairs := {" to ".join(p) for one in reports.values() for p in one.routing.avoided_pairs}:
         yield f"{_listed('Hand-off', pairs)}: avoided, because transfers keep failing."
 
 
@@ -83,23 +86,23 @@ def _monitor_troubles(roster: Roster, write_error: StoreError | None) -> Iterato
         yield "No monitor leads, so workers that hang are not evicted. Run `muster monitor`."
 
 
-def _proxy_troubles(reading: Reading, write_error: StoreError | None) -> Iterator[str]:
-    said = f" ({reading.store_error})" if reading.store_error else ""
-    if reading.stale_seconds:
+def _proxy_troubles(report: ReplicaReport, write_error: StoreError | None) -> Iterator[str]:
+    said = f" ({report.store_error})" if report.store_error else ""
+    if report.stale_seconds:
         yield f"the store is out of reach, so membership may be stale{said}"
     elif said and not write_error:  # It may have another login than ours.
         yield f"its writes to the store fail{said}"
-    yield from reading.troubles
+    yield from report.troubles
 
 
 def _unready_proxies(faults: Faults) -> list[str]:
     return _grouped("Proxy", ((proxy_id, why) for proxy_id, why in faults.items() if why))
 
 
-def _model_troubles(reading: Reading, roster: Roster) -> Iterator[str]:
-    for name in reading.routing.models.keys() & {w.model for w in roster.workers.values()}:
-        model = reading.routing.models[name]
-        if model.unready_reason and not reading.unready_reason:
+def _model_troubles(report: ReplicaReport, roster: Roster) -> Iterator[str]:
+    for name in report.routing.models.keys() & {w.model for w in roster.workers.values()}:
+        model = report.routing.models[name]
+        if model.unready_reason and not report.unready_reason:
             yield f"Not served: {model.unready_reason}."
         if model.tokenizer_error:
             yield (
@@ -108,7 +111,7 @@ def _model_troubles(reading: Reading, roster: Roster) -> Iterator[str]:
             )
 
 
-def _worker_troubles(worker: WorkerReading) -> Iterator[str]:
+def _worker_troubles(worker: WorkerReport) -> Iterator[str]:
     if worker.breaker != "closed":
         last = f" (last time, it {worker.last_fault})" if worker.last_fault else ""
         yield f"avoided, because requests keep failing there{last}"
@@ -120,10 +123,10 @@ def _worker_troubles(worker: WorkerReading) -> Iterator[str]:
 
 def _grouped(noun: str, troubles: Iterable[tuple[str, str]]) -> list[str]:
     """One sentence for each trouble, from pairs of an id and its trouble."""
-    sufferers: defaultdict[str, set[str]] = defaultdict(set)
+    affected: defaultdict[str, set[str]] = defaultdict(set)
     for name, trouble in troubles:
-        sufferers[trouble].add(name)
-    return [f"{_listed(noun, names)}: {trouble}." for trouble, names in sorted(sufferers.items())]
+        affected[trouble].add(name)
+    return [f"{_listed(noun, names)}: {trouble}." for trouble, names in sorted(affected.items())]
 
 
 def _listed(noun: str, names: Iterable[str]) -> str:

@@ -8,7 +8,13 @@ import msgspec
 
 from controlplane.capabilities import Engine
 from controlplane.overview import diagnosis
-from controlplane.overview.reports import STATE_PATH, Answers, Reading, WorkerReading, ask_all
+from controlplane.overview.reports import (
+    STATE_PATH,
+    ReplicaReport,
+    Responses,
+    WorkerReport,
+    ask_all,
+)
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreError
 from controlplane.workers import Replica, Role, State, Worker
@@ -67,18 +73,18 @@ async def gather(
     client: httpx.AsyncClient, roster: Roster, write_error: StoreError | None = None
 ) -> Overview:
     replicas = sorted(roster.replicas.values(), key=lambda replica: replica.id)
-    answers = await ask_all(client, replicas, STATE_PATH, Reading)
-    return summarize(roster, replicas, answers, write_error)
+    responses = await ask_all(client, replicas, STATE_PATH, ReplicaReport)
+    return summarize(roster, replicas, responses, write_error)
 
 
 def summarize(
     roster: Roster,
     replicas: list[Replica],
-    answers: Answers[Reading],
+    responses: Responses[ReplicaReport],
     write_error: StoreError | None,
 ) -> Overview:
     workers = sorted(roster.workers.values(), key=lambda w: (list(Role).index(w.role), w.url))
-    proxies = [_proxy_row(replica, answers) for replica in replicas]
+    proxies = [_proxy_row(replica, responses) for replica in replicas]
     faults = {proxy.id: proxy.unready_reason for proxy in proxies}
     evictions = (
         EvictionRow(worker=worker_id, reason=eviction.reason, time=eviction.time)
@@ -89,43 +95,43 @@ def summarize(
         ready=ready,
         unready_reasons=[] if ready else diagnosis.obstacles(roster, faults),
         warnings=list(
-            diagnosis.warnings(roster, answers.given, faults if ready else {}, write_error)
+            diagnosis.warnings(roster, responses.given, faults if ready else {}, write_error)
         ),
         write_error=str(write_error) if write_error else None,
         monitor_url=roster.leader.url if roster.leader else None,
-        workers=[_worker_row(worker, answers.given.values()) for worker in workers],
+        workers=[_worker_row(worker, responses.given.values()) for worker in workers],
         proxies=proxies,
         evictions=sorted(evictions, key=lambda eviction: -eviction.time),
     )
 
 
-def _proxy_row(replica: Replica, answers: Answers[Reading]) -> ProxyRow:
-    reading = answers.given.get(replica.id)
+def _proxy_row(replica: Replica, responses: Responses[ReplicaReport]) -> ProxyRow:
+    report = responses.given.get(replica.id)
     return ProxyRow(
         id=replica.id,
         url=replica.url,
         admin_url=replica.admin_url,
-        unready_reason=reading.unready_reason if reading else answers.failures[replica.id],
-        requests=reading.requests if reading else None,
-        queued=reading.routing.queued if reading else None,
+        unready_reason=report.unready_reason if report else responses.failures[replica.id],
+        requests=report.requests if report else None,
+        queued=report.routing.queued if report else None,
     )
 
 
 @dataclass(frozen=True)
-class _Opinion:
+class _ReplicaView:
     """What one replica thinks of a worker."""
 
-    worker: WorkerReading
+    worker: WorkerReport
     counts_peers: bool
 
 
-def _worker_row(worker: Worker, readings: Iterable[Reading]) -> WorkerRow:
-    opinions = [
-        _Opinion(reading.routing.workers[worker.id], bool(reading.routing.peers))
-        for reading in readings
-        if worker.id in reading.routing.workers
+def _worker_row(worker: Worker, reports: Iterable[ReplicaReport]) -> WorkerRow:
+    views = [
+        _ReplicaView(report.routing.workers[worker.id], bool(report.routing.peers))
+        for report in reports
+        if worker.id in report.routing.workers
     ]
-    seen = [opinion.worker for opinion in opinions]
+    seen = [view.worker for view in views]
     cached = (
         sum(rank.cached_blocks * rank.block_tokens for rank in one.ranks)
         for one in seen
@@ -139,8 +145,8 @@ def _worker_row(worker: Worker, readings: Iterable[Reading]) -> WorkerRow:
         engine=worker.engine,
         state=worker.state,
         requests=sum(one.requests for one in seen),
-        active_tokens=_load(opinions, "active_tokens"),
-        backlog_tokens=_load(opinions, "backlog_tokens"),
+        active_tokens=_load(views, "active_tokens"),
+        backlog_tokens=_load(views, "backlog_tokens"),
         cached_tokens=max(cached, default=None),
         cache_capacity=worker.cache_tokens and worker.cache_tokens * worker.dp_ranks,
         feed=_worst({one.feed for one in seen}, _FEEDS),
@@ -148,12 +154,12 @@ def _worker_row(worker: Worker, readings: Iterable[Reading]) -> WorkerRow:
     )
 
 
-def _load(opinions: list[_Opinion], field: str) -> int:
+def _load(views: list[_ReplicaView], field: str) -> int:
     """Replicas that share their load each report the total, and the others just their own."""
     shared = own = 0
-    for opinion in opinions:
-        tokens: int = sum(getattr(rank, field) for rank in opinion.worker.ranks)
-        if opinion.counts_peers:
+    for view in views:
+        tokens: int = sum(getattr(rank, field) for rank in view.worker.ranks)
+        if view.counts_peers:
             shared = max(shared, tokens)
         else:
             own += tokens

@@ -14,10 +14,10 @@ from controlplane.workers import Replica
 T = TypeVar("T")
 
 STATE_PATH = "/state"
-ANSWER_SECONDS = 3.0  # One replica that hangs holds up a live page for this long.
+RESPONSE_TIMEOUT = 3.0  # One replica that hangs holds up a live page for this long.
 
 
-class RankReading(msgspec.Struct, frozen=True):
+class RankReport(msgspec.Struct, frozen=True):
     active_tokens: int
     backlog_tokens: int
     block_tokens: int
@@ -25,41 +25,41 @@ class RankReading(msgspec.Struct, frozen=True):
     routed_blocks: int
 
 
-class WorkerReading(msgspec.Struct, frozen=True):
+class WorkerReport(msgspec.Struct, frozen=True):
     requests: int
     breaker: str
     feed: str
-    ranks: list[RankReading]
+    ranks: list[RankReport]
     last_fault: str | None = None  # A clause that completes "it ...".
 
 
-class ModelReading(msgspec.Struct, frozen=True):
+class ModelReport(msgspec.Struct, frozen=True):
     unready_reason: str | None
     tokenizer_error: str | None
 
 
-class RoutingReading(msgspec.Struct, frozen=True):
-    models: dict[str, ModelReading]
-    workers: dict[str, WorkerReading]
+class RoutingReport(msgspec.Struct, frozen=True):
+    models: dict[str, ModelReport]
+    workers: dict[str, WorkerReport]
     queued: int
     peers: list[str]
     avoided_pairs: list[tuple[str, str]]
 
 
-class Reading(msgspec.Struct, frozen=True):
+class ReplicaReport(msgspec.Struct, frozen=True):
     """The part of a replica's state that operators are shown."""
 
     stale_seconds: float
     unready_reason: str | None
     requests: int
-    routing: RoutingReading
+    routing: RoutingReport
     # Release 0.1.0 reports neither.
     store_error: str | None = None
     troubles: list[str] = []  # Clauses.
 
 
 @dataclass(frozen=True)
-class Answers(Generic[T]):
+class Responses(Generic[T]):
     """Both by replica id. A failure is a clause, such as "it does not answer"."""
 
     given: dict[str, T]
@@ -68,20 +68,20 @@ class Answers(Generic[T]):
 
 async def ask_all(
     client: httpx.AsyncClient, replicas: Iterable[Replica], path: str, kind: type[T]
-) -> Answers[T]:
-    answers = Answers[T]({}, {})
+) -> Responses[T]:
+    responses = Responses[T]({}, {})
 
     async def ask(replica: Replica) -> None:
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with asyncio.timeout(RESPONSE_TIMEOUT):
                 reply = await client.get(replica.admin_url + path)
             body = reply.raise_for_status().content
-            answers.given[replica.id] = msgspec.json.decode(body, type=kind)
+            responses.given[replica.id] = msgspec.json.decode(body, type=kind)
         except (TimeoutError, httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            answers.failures[replica.id] = _in_words(error)
+            responses.failures[replica.id] = _in_words(error)
 
     await asyncio.gather(*map(ask, replicas))
-    return answers
+    return responses
 
 
 def _in_words(error: Exception) -> str:

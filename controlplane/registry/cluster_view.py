@@ -16,16 +16,16 @@ from controlplane.workers import Replica
 
 
 @dataclass(frozen=True)
-class Outlook:
+class ClusterView:
     membership: Membership
     load: ClusterLoad
     activity: Activity
 
 
 @asynccontextmanager
-async def open_outlook(
+async def open_cluster_view(
     store: Store, secret: str | None, cluster_name: str | None = None, known: Iterable[Replica] = ()
-) -> AsyncIterator[Outlook]:
+) -> AsyncIterator[ClusterView]:
     """Follow the store and every replica's load feed for as long as the block runs."""
     activity = Activity()
     async with ClusterLoad(secret, activity.note) as load:
@@ -38,10 +38,10 @@ async def open_outlook(
         membership = Membership(store, note, cluster_name=cluster_name)
         membership.presume(known)
         async with alongside(membership.run()):
-            yield Outlook(membership, load, activity)
+            yield ClusterView(membership, load, activity)
 
 
-class Lookout:
+class ReplicaTracker:
     """Keeps track of the replicas between outlooks, which is cheap.
 
     Its outlooks then find the load feeds even while the store is away, or has just lost its keys.
@@ -57,5 +57,7 @@ class Lookout:
         async with alongside(self.witnesses.run()):
             await self._membership.run()
 
-    def open(self) -> AbstractAsyncContextManager[Outlook]:
-        return open_outlook(self._store, self._secret, known=self._membership.replicas.values())
+    def open(self) -> AbstractAsyncContextManager[ClusterView]:
+        return open_cluster_view(
+            self._store, self._secret, known=self._membership.replicas.values()
+        )

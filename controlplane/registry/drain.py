@@ -12,7 +12,7 @@ from controlplane.net.causes import root_cause
 from controlplane.net.serving import CONTROL_TIMEOUT, control_client
 from controlplane.net.urls import base_url
 from controlplane.registry import parking
-from controlplane.registry.cluster_view import Outlook, open_outlook
+from controlplane.registry.cluster_view import ClusterView, open_cluster_view
 from controlplane.registry.registration import set_agentless_state
 from controlplane.registry.roster import Address, address_of
 from controlplane.store import Store
@@ -25,7 +25,7 @@ MAX_NAMED = 5  # Candidates listed for an ambiguous name.
 
 AWAITING_STORE = ["the store to answer"]
 
-Report = Callable[[list[str]], None]  # Is told, in words, what a drain is waiting for.
+OnProgress = Callable[[list[str]], None]  # Is told, in words, what a drain is waiting for.
 
 
 class DrainError(Exception):
@@ -43,7 +43,7 @@ class DrainStatus(msgspec.Struct, frozen=True):
     waiting_for: list[str] = []
 
 
-class _AgentAnswer(DrainStatus, frozen=True):
+class _AgentReply(DrainStatus, frozen=True):
     refusal: str | None = None  # What the store said, while it will not take the new state.
 
 
@@ -84,27 +84,29 @@ def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
     return warnings
 
 
-async def until_idle(outlook: Outlook, worker_id: str, revision: int, report: Report) -> None:
+async def until_idle(view: ClusterView, worker_id: str, revision: int, report: OnProgress) -> None:
     """Wait until every replica has applied `revision` and holds nothing on the worker."""
     report(AWAITING_STORE)
-    await outlook.membership.synced.wait()
-    await _until_clear(outlook, worker_id, revision, report)
+    await view.membership.synced.wait()
+    await _until_clear(view, worker_id, revision, report)
 
 
-async def until_unused(outlook: Outlook, worker_id: str) -> None:
+async def until_unused(view: ClusterView, worker_id: str) -> None:
     """Wait until no replica holds anything on the worker, though any may still send it more."""
-    await _until_clear(outlook, worker_id, 0, lambda _waiting_for: None)
+    await _until_clear(view, worker_id, 0, lambda _waiting_for: None)
 
 
-async def _until_clear(outlook: Outlook, worker_id: str, revision: int, report: Report) -> None:
-    while obstacles := _obstacles(outlook, worker_id, revision):
+async def _until_clear(
+    view: ClusterView, worker_id: str, revision: int, report: OnProgress
+) -> None:
+    while obstacles := _obstacles(view, worker_id, revision):
         report(obstacles)
-        outlook.load.changed.clear()
-        await outlook.load.changed.wait()
+        view.load.changed.clear()
+        await view.load.changed.wait()
 
 
 @dataclass(frozen=True)
-class Operator:
+class DrainClient:
     """Drains and undrains workers from outside: by their agent, or in the store if they have none.
 
     Raises `DrainError` or `StoreError`.
@@ -114,7 +116,7 @@ class Operator:
     secret: str | None
     cluster_name: str | None = None
 
-    async def drain(self, worker: Worker, report: Report = lambda _waiting_for: None) -> None:
+    async def drain(self, worker: Worker, report: OnProgress = lambda _waiting_for: None) -> None:
         """Returns once the worker is parked. If this is cancelled, the worker goes on draining."""
         if worker.agent_url is None:
             await self._drain_agentless(worker, report)
@@ -137,18 +139,18 @@ class Operator:
 
     async def undrain_address(self, name: str) -> bool:
         """For a parked worker whose agent or engine is down. False if none was parked there."""
-        return _address(name) is not None and await parking.lift(self.store, base_url(name))
+        return _address(name) is not None and await parking.unpark(self.store, base_url(name))
 
-    async def _drain_agentless(self, worker: Worker, report: Report) -> None:
+    async def _drain_agentless(self, worker: Worker, report: OnProgress) -> None:
         revision = await set_agentless_state(self.store, worker.id, State.DRAINING)
-        async with open_outlook(self.store, self.secret, self.cluster_name) as outlook:
-            states = outlook.membership.roster.states
+        async with open_cluster_view(self.store, self.secret, self.cluster_name) as view:
+            states = view.membership.roster.states
 
             def check_and_report(waiting_for: list[str]) -> None:
                 _check_still_wanted(worker, states.get(worker.id))
                 report(waiting_for)
 
-            await until_idle(outlook, worker.id, revision, check_and_report)
+            await until_idle(view, worker.id, revision, check_and_report)
         _check_still_wanted(worker, states.get(worker.id))
         await set_agentless_state(self.store, worker.id, State.PARKED)
 
@@ -158,11 +160,11 @@ def _check_still_wanted(worker: Worker, state: State | None) -> None:
         raise DrainError(f"{worker.id} was undrained meanwhile")
 
 
-def _obstacles(outlook: Outlook, worker_id: str, revision: int) -> list[str]:
-    revision = min(revision, outlook.membership.revision)  # A wiped store counts from 1 again.
+def _obstacles(view: ClusterView, worker_id: str, revision: int) -> list[str]:
+    revision = min(revision, view.membership.revision)  # A wiped store counts from 1 again.
     obstacles = []
-    for replica in sorted(outlook.load.holding(worker_id, revision)):
-        report = outlook.load.reports.get(replica)
+    for replica in sorted(view.load.holding(worker_id, revision)):
+        report = view.load.reports.get(replica)
         if report is None:
             obstacles.append(f"proxy {replica} to report its load")
         elif report.revision < revision:
@@ -183,7 +185,7 @@ async def _call(
         )
         if reply.is_error:
             raise DrainError(f"{agent} answers {reply.status_code}: {reply.text!r:.200}")
-        answer = msgspec.json.decode(reply.content, type=_AgentAnswer)
+        answer = msgspec.json.decode(reply.content, type=_AgentReply)
     except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
         raise DrainError(f"cannot reach {agent}: {root_cause(error)}") from error
     if answer.refusal:

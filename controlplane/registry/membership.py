@@ -52,7 +52,7 @@ class Membership:
         prefixes = keys.REPLICAS_ONLY if replicas_only else keys.registry(cluster_name)
         self._watch = Watch(store, prefixes, self._apply)
         self._writes = WriteCheck(store, writes_under, on_writability) if writes_under else None
-        self._unsettled = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def workers(self) -> Mapping[str, Worker]:
@@ -94,22 +94,22 @@ class Membership:
             group.create_task(self._watch.run())
             if self._writes:
                 group.create_task(self._writes.run())
-            inquiries = TaskPerKey(group, self._inquire)
+            checks = TaskPerKey(group, self._check_suspect)
             while True:
-                await self._unsettled.wait()
-                self._unsettled.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 await asyncio.sleep(_SUSPECT_TIMING.interval)
-                inquiries.match(self.roster.suspects.keys())
+                checks.match(self.roster.suspects.keys())
 
     def _apply(self, changes: Changes) -> None:
         self._publish(self.roster.apply(changes))
         self.synced.set()
 
     def _publish(self, update: Update) -> None:
-        self._unsettled.set()
+        self._changed.set()
         self._on_update(update)
 
-    async def _inquire(self, key: str) -> None:
+    async def _check_suspect(self, key: str) -> None:
         while True:  # The same key may come back and vanish again before we are cancelled.
             member = self.roster.suspects.get(key)
             reason = member and await self._reason_to_drop(member)
@@ -123,8 +123,8 @@ class Membership:
         deadline = time.monotonic() + self._grace
         with self._prober(member) as prober:
             while (asked_at := time.monotonic()) < deadline:
-                answer = await prober.ask(_SUSPECT_TIMING.timeout)
-                seen = health.Observation(answer, asked_at)
+                result = await prober.ask(_SUSPECT_TIMING.timeout)
+                seen = health.Observation(result, asked_at)
                 state = health.step(state, seen, time.monotonic(), _SUSPECT_TIMING)
                 if not state.alive:
                     return str(prober.finding)

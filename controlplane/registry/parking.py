@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from controlplane.net.urls import authority
 from controlplane.registry import records
-from controlplane.registry.records import Malformed, Parking
+from controlplane.registry.records import Malformed, ParkingRecord
 from controlplane.registry.roster import Roster, address_of
 from controlplane.store import Put, Store, keys
 from controlplane.workers import State
@@ -28,25 +28,25 @@ def key_for(url: str) -> str:
 
 
 def mark(state: State) -> Put:
-    return Put(records.encode(Parking(state, time.time())))
+    return Put(records.encode(ParkingRecord(state, time.time())))
 
 
-async def recall(store: Store, url: str) -> State | None:
+async def read_state(store: Store, url: str) -> State | None:
     """The last order for this address, if one is kept."""
     entry = await store.get(key_for(url))
     try:
-        return records.decode(entry.value, Parking).state if entry else None
+        return records.decode(entry.value, ParkingRecord).state if entry else None
     except Malformed as problem:
         log.warning("Skipping %s: %s", key_for(url), problem)
         return None
 
 
-async def lift(store: Store, url: str) -> bool:
+async def unpark(store: Store, url: str) -> bool:
     """Undrain an address that has no worker now. False if it was not parked.
 
     The key is not deleted, since an agent that is waiting for its engine must learn of this.
     """
-    if await recall(store, url) is not State.PARKED:
+    if await read_state(store, url) is not State.PARKED:
         return False
     await store.commit({key_for(url): mark(State.SERVING)})
     return True
@@ -54,11 +54,11 @@ async def lift(store: Store, url: str) -> bool:
 
 def upkeep(roster: Roster) -> Iterator[tuple[str, bytes, Put | None]]:
     """The keys to renew or to delete: each with its value now, and its next."""
-    marks = {k: e.value for k, e in roster.mirror.entries.items() if k.startswith(keys.PARKED)}
+    marks = {k: e.value for k, e in roster.store_copy.entries.items() if k.startswith(keys.PARKED)}
     drained = {key_for(w.url) for w in roster.workers.values() if w.state is not State.SERVING}
     for key, value in marks.items():
         try:
-            parking = records.decode(value, Parking)
+            parking = records.decode(value, ParkingRecord)
         except Malformed:
             continue  # It may be for a later version of ours.
         age = time.time() - parking.time

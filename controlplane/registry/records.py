@@ -15,7 +15,9 @@ T = TypeVar("T")
 # Rises only for a change that older readers would misread. New fields need none.
 SCHEMA = 1
 
-FAREWELL = msgspec.json.encode({"schema": SCHEMA})  # The key of a notice of leaving says it all.
+LEAVE_NOTICE = msgspec.json.encode(
+    {"schema": SCHEMA}
+)  # The key of a notice of leaving says it all.
 
 MAX_RECORD_BYTES = 64 * 1024  # A record is about 500 bytes, and every replica holds them all.
 MAX_DP_RANKS = 1024  # Each rank is a routing target of its own.
@@ -54,13 +56,13 @@ class Eviction(msgspec.Struct, frozen=True, kw_only=True):
     time: float  # Seconds since 1970.
 
 
-class Marking(msgspec.Struct, frozen=True):
+class StateRecord(msgspec.Struct, frozen=True):
     """The state of a worker that cannot record its own."""
 
     state: State
 
 
-class Parking(msgspec.Struct, frozen=True):
+class ParkingRecord(msgspec.Struct, frozen=True):
     """An operator's last order for an address, kept for the next agent there."""
 
     state: State

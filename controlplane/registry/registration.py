@@ -9,9 +9,9 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from controlplane.registry import parking, records
-from controlplane.registry.records import Eviction, Malformed, Marking
+from controlplane.registry.records import Eviction, Malformed, StateRecord
 from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull, keys
-from controlplane.store.recovery import Lease, Watch, persist
+from controlplane.store.recovery import Lease, Watch, keep_trying
 from controlplane.tasks import alongside
 from controlplane.workers import Replica, State, Worker
 
@@ -23,10 +23,10 @@ LEASE_TTL = 10  # Outlasts an etcd election and a switch of members, with a fail
 NOTICE_TTL = 300
 
 # A process that is leaving does not wait longer for the store. Its lease runs out by itself.
-FAREWELL_TIMEOUT = 3.0
+LEAVE_TIMEOUT = 3.0
 
 
-class _Presence:
+class _LeasedKey:
     """Keeps one key in the store under a lease, through every failure of the store."""
 
     def __init__(self, store: Store, key: str, value: bytes, ttl: int, barred_by: str) -> None:
@@ -40,7 +40,9 @@ class _Presence:
         self._lease = Lease(store, ttl)
         self._stored: Entry | None = None
         self._changed = asyncio.Event()
-        self._turn = asyncio.Lock()  # Writes reach the store in the order in which they were meant.
+        self._write_lock = (
+            asyncio.Lock()
+        )  # Writes reach the store in the order in which they were meant.
         self._wanted = False
 
     @property
@@ -51,12 +53,12 @@ class _Presence:
         """Write the key, and again whenever it is lost. Returns the notice that bars it."""
         self._wanted = True
         self._stored = None
-        await persist(f"write {self.key}", self._enter)
+        await keep_trying(f"write {self.key}", self._enter)
         async with alongside(self.watch.run(), self._lease.keep_alive()):
             while True:
                 await self._changed.wait()
                 self._changed.clear()
-                if notice := await persist(f"write {self.key} again", self._repair):
+                if notice := await keep_trying(f"write {self.key} again", self._repair):
                     self._wanted = False
                     return notice
 
@@ -68,7 +70,7 @@ class _Presence:
         """Swap the key for a notice that says why it went."""
         self._wanted = False
         try:
-            async with asyncio.timeout(FAREWELL_TIMEOUT), self._turn:
+            async with asyncio.timeout(LEAVE_TIMEOUT), self._write_lock:
                 await self._swap(notice_key, notice)
         except (StoreError, TimeoutError) as error:
             log.warning("Leaving %s to expire: %s", self.key, str(error) or "the store is silent")
@@ -91,7 +93,7 @@ class _Presence:
         return None
 
     async def _put(self, also: Mapping[str, None], expect: Mapping[str, None]) -> int | None:
-        async with self._turn:
+        async with self._write_lock:
             if not self._wanted:
                 return None
             try:
@@ -120,33 +122,33 @@ class Registration:
     def __init__(self, store: Store, worker: Worker, ttl: int = LEASE_TTL) -> None:
         self.worker = worker
         self._eviction_key = keys.EVICTED + worker.id
-        self._presence = _Presence(
+        self._record = _LeasedKey(
             store, keys.WORKERS + worker.id, records.encode_worker(worker), ttl, self._eviction_key
         )
 
     @property
     def registered(self) -> bool:
         """Whether the record was in the store when we last heard from it."""
-        return self._presence.present
+        return self._record.present
 
     @property
     def stale_seconds(self) -> float:
         """How long it is since then, or 0 while the store answers."""
-        return self._presence.watch.stale_seconds
+        return self._record.watch.stale_seconds
 
     @property
     def write_error(self) -> StoreError | None:
         """Why the record cannot be written, while that is being tried."""
-        return self._presence.write_error
+        return self._record.write_error
 
     def keep_parked(self, lasting: bool) -> None:
         """From the next write on, tell later agents at this address whether to start parked."""
         mark = parking.mark(State.PARKED) if lasting else None
-        self._presence.companions = {parking.key_for(self.worker.url): mark}
+        self._record.companions = {parking.key_for(self.worker.url): mark}
 
     async def run(self) -> Eviction:
         """Stay registered until evicted. Running it again lifts the eviction."""
-        notice = await self._presence.keep()
+        notice = await self._record.keep()
         try:
             return records.decode(notice.value, Eviction)
         except Malformed:
@@ -158,34 +160,34 @@ class Registration:
         Returns 0 at once for a worker that is not registered, since no proxy routes to it.
         """
         self.worker = replace(self.worker, state=state)
-        self._presence.value = records.encode_worker(self.worker)
-        return await persist(f"mark {self.worker.id} {state}", self._presence.write) or 0
+        self._record.value = records.encode_worker(self.worker)
+        return await keep_trying(f"mark {self.worker.id} {state}", self._record.write) or 0
 
     async def deregister(self) -> None:
         """Leave on purpose. Proxies let the worker finish what it has."""
-        await self._presence.end(keys.LEFT + self._presence.key, records.FAREWELL)
+        await self._record.end(keys.LEFT + self._record.key, records.LEAVE_NOTICE)
 
     async def withdraw(self, reason: str) -> None:
         """Report the engine dead. Proxies move its requests elsewhere."""
-        await self._presence.end(self._eviction_key, records.encode(self._eviction(reason)))
+        await self._record.end(self._eviction_key, records.encode(self._eviction(reason)))
 
     def _eviction(self, reason: str) -> Eviction:
-        record = self._presence.value.decode()
-        return Eviction(key=self._presence.key, record=record, reason=reason, time=time.time())
+        record = self._record.value.decode()
+        return Eviction(key=self._record.key, record=record, reason=reason, time=time.time())
 
 
 async def announce(store: Store, replica: Replica, ttl: int = LEASE_TTL) -> NoReturn:
     """Keep a proxy in the registry until cancelled, and then take it out."""
     key = keys.REPLICAS + replica.id
-    presence = _Presence(store, key, records.encode(replica), ttl, barred_by=keys.LEFT + key)
+    record = _LeasedKey(store, key, records.encode(replica), ttl, barred_by=keys.LEFT + key)
     try:
         while True:  # Only the proxy itself can say that it has left.
-            await presence.keep()
+            await record.keep()
     finally:
-        await presence.end(keys.LEFT + key, records.FAREWELL)
+        await record.end(keys.LEFT + key, records.LEAVE_NOTICE)
 
 
-async def enlist(store: Store, worker: Worker) -> None:
+async def register_agentless(store: Store, worker: Worker) -> None:
     """Add a worker that a flag or a file names. A monitor evicts and restores it from then on."""
     await store.commit({keys.WORKERS + worker.id: Put(records.encode_worker(worker))})
 
@@ -195,6 +197,8 @@ async def set_agentless_state(store: Store, worker_id: str, state: State) -> int
 
     The state has a key of its own, since a stock record may be signed, or on its worker's lease.
     """
-    revision = await store.commit({keys.STATES + worker_id: Put(records.encode(Marking(state)))})
+    revision = await store.commit(
+        {keys.STATES + worker_id: Put(records.encode(StateRecord(state)))}
+    )
     assert revision is not None  # Nothing was expected.
     return revision

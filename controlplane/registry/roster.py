@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.net.urls import host_and_port
 from controlplane.registry import records
-from controlplane.registry.records import Eviction, Leader, Malformed, Marking, MonitorTrouble
-from controlplane.registry.store_copy import Absence, Mirror
+from controlplane.registry.records import Eviction, Leader, Malformed, MonitorTrouble, StateRecord
+from controlplane.registry.store_copy import Absence, StoreCopy
 from controlplane.registry.view import Departure, Update
 from controlplane.store import Changes, Entry, Store, keys
 from controlplane.workers import Replica, Source, State, Worker
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Record:
+class WorkerRecord:
     """A key's claim that some worker is at some address."""
 
     key: str
@@ -34,7 +34,7 @@ class Record:
 
 
 @dataclass
-class _Step:
+class _PendingUpdate:
     """What one step has disturbed so far."""
 
     addresses: set[Address] = field(default_factory=set)
@@ -54,52 +54,54 @@ class Roster:
         self.evictions: dict[str, Eviction] = {}
         self.restorable: dict[str, Worker] = {}  # The evicted that have no agent to return them.
         self.states: dict[str, State] = {}
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, WorkerRecord] = {}
         # Workers and replicas that are still members although their keys are gone, by key.
         self.suspects: dict[str, Worker | Replica] = {}
-        self.mirror = Mirror()
-        self._claims: dict[Address, set[str]] = {}
-        self._standing: dict[Address, str] = {}
+        self.store_copy = StoreCopy()
+        self._ids_at: dict[Address, set[str]] = {}
+        self._active_at: dict[Address, str] = {}
         self._feeds_url: str | None = None
         self._just_left: set[str] = set()
-        self._step = _Step()
+        self._pending = _PendingUpdate()
 
     def apply(self, changes: Changes) -> Update:
         self.revision = changes.revision
-        for key, change in self.mirror.apply(changes).items():
+        for key, change in self.store_copy.apply(changes).items():
             try:
                 self._note(key, change)
             except Malformed as problem:
                 log.warning("Skipping %s: %s", key, problem)
                 self._note(key, Absence.UNEXPLAINED)
-        return self._conclude()
+        return self._finish_update()
 
     def presume(self, replicas: Iterable[Replica]) -> Update:
         """Start from replicas that were known before. They are suspects until their keys show."""
         for replica in replicas:
             self.replicas[replica.id] = self.suspects[keys.REPLICAS + replica.id] = replica
-        self._step.replicas_changed = True
-        return self._conclude()
+        self._pending.replicas_changed = True
+        return self._finish_update()
 
     def give_up(self, key: str) -> Update:
         """Drop a suspect."""
-        self._dismiss(key, Departure.VANISHED)
-        return self._conclude()
+        self._drop_suspect(key, Departure.VANISHED)
+        return self._finish_update()
 
-    def claims(self, worker_id: str) -> list[Record]:
+    def records_at_address_of(self, worker_id: str) -> list[WorkerRecord]:
         """Every record for this worker's address, its own included."""
-        return [self.records[rival] for rival in self._claims[self.records[worker_id].address]]
+        return [self.records[rival] for rival in self._ids_at[self.records[worker_id].address]]
 
-    def is_outdated(self, record: Record) -> bool:
+    def is_outdated(self, record: WorkerRecord) -> bool:
         """Whether a later incarnation has registered at its address, in the same way."""
-        rivals = (r for r in self.claims(record.worker.id) if r.key not in self.suspects)
+        rivals = (
+            r for r in self.records_at_address_of(record.worker.id) if r.key not in self.suspects
+        )
         return record.key not in self.suspects and any(
             rival.worker.source is record.worker.source and self._rank(rival) > self._rank(record)
             for rival in rivals
         )
 
-    def standing_at(self, url: str) -> Worker | None:
-        return self.workers.get(self._standing.get(address_of(url), ""))
+    def worker_at(self, url: str) -> Worker | None:
+        return self.workers.get(self._active_at.get(address_of(url), ""))
 
     # Taking in one key.
 
@@ -110,10 +112,10 @@ class Roster:
             self._note_replica(key, change)
         elif key.startswith(keys.EVICTED):
             self._note_eviction(key.removeprefix(keys.EVICTED), _decode(change, Eviction))
-        elif key.startswith(keys.STATES) and key not in self.mirror.lost:
-            self._note_state(key.removeprefix(keys.STATES), _decode(change, Marking))
+        elif key.startswith(keys.STATES) and key not in self.store_copy.lost:
+            self._note_state(key.removeprefix(keys.STATES), _decode(change, StateRecord))
         elif key.startswith(keys.LEFT) and isinstance(change, Entry):
-            self._dismiss(key.removeprefix(keys.LEFT), Departure.LEFT)
+            self._drop_suspect(key.removeprefix(keys.LEFT), Departure.LEFT)
         elif key.startswith(keys.MONITORS):
             _assign(self.monitor_troubles, key, _decode(change, MonitorTrouble))
         elif key == keys.LEADER:
@@ -127,120 +129,122 @@ class Roster:
             worker = records.decode_worker(key, change.value)
             if known:
                 self._remove(known)
-            self._add(Record(key, change, worker, address_of(worker.url)))
+            self._add(WorkerRecord(key, change, worker, address_of(worker.url)))
         elif known and known.key == key:
-            self._step.addresses.add(known.address)
-            self._miss(key, known.worker, change)
+            self._pending.addresses.add(known.address)
+            self._note_missing(key, known.worker, change)
 
     def _note_replica(self, key: str, change: Entry | Absence) -> None:
         replica_id = key.removeprefix(keys.REPLICAS)
         if isinstance(change, Entry):
             replica = records.decode_replica(key, change.value)
             self.suspects.pop(key, None)
-            self._step.replicas_changed |= replica != self.replicas.get(replica_id)
+            self._pending.replicas_changed |= replica != self.replicas.get(replica_id)
             self.replicas[replica_id] = replica
         elif replica_id in self.replicas:
-            self._miss(key, self.replicas[replica_id], change)
+            self._note_missing(key, self.replicas[replica_id], change)
 
     def _note_eviction(self, worker_id: str, eviction: Eviction | None) -> None:
         _assign(self.restorable, worker_id, _restorable(worker_id, eviction))
         _assign(self.evictions, worker_id, eviction)
-        self._disturb(worker_id)
+        self._mark_changed(worker_id)
         if eviction and worker_id in self._just_left:  # Two halves of one transaction.
-            self._step.departures[worker_id] = Departure.EVICTED
+            self._pending.departures[worker_id] = Departure.EVICTED
 
-    def _note_state(self, worker_id: str, marking: Marking | None) -> None:
-        _assign(self.states, worker_id, marking.state if marking else None)
-        self._disturb(worker_id)
+    def _note_state(self, worker_id: str, state_record: StateRecord | None) -> None:
+        _assign(self.states, worker_id, state_record.state if state_record else None)
+        self._mark_changed(worker_id)
 
     def _note_leader(self, leader: Leader | None) -> None:
         self.leader = leader
         # Between leaders the feeds stay where they were, as the same monitor often returns.
         if leader and leader.url != self._feeds_url:
             self._feeds_url = leader.url
-            self._step.addresses.update(self._standing)
+            self._pending.addresses.update(self._active_at)
 
-    def _miss(self, key: str, member: Worker | Replica, absence: Absence) -> None:
+    def _note_missing(self, key: str, member: Worker | Replica, absence: Absence) -> None:
         self.suspects[key] = member
-        if absence is Absence.DELETED or keys.LEFT + key in self.mirror.entries:
-            self._dismiss(key, Departure.LEFT)
+        if absence is Absence.DELETED or keys.LEFT + key in self.store_copy.entries:
+            self._drop_suspect(key, Departure.LEFT)
 
-    def _dismiss(self, key: str, departure: Departure) -> None:
+    def _drop_suspect(self, key: str, departure: Departure) -> None:
         member = self.suspects.pop(key, None)
         if isinstance(member, Replica):
             del self.replicas[member.id]
-            self._step.replicas_changed = True
+            self._pending.replicas_changed = True
         elif member:
             self._remove(self.records[member.id])
             if member.id in self.workers:
-                self._step.departures[member.id] = departure
+                self._pending.departures[member.id] = departure
 
-    def _disturb(self, worker_id: str) -> None:
+    def _mark_changed(self, worker_id: str) -> None:
         if record := self.records.get(worker_id):
-            self._step.addresses.add(record.address)
+            self._pending.addresses.add(record.address)
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: WorkerRecord) -> None:
         self.records[record.worker.id] = record
-        self._claims.setdefault(record.address, set()).add(record.worker.id)
-        self._step.addresses.add(record.address)
+        self._ids_at.setdefault(record.address, set()).add(record.worker.id)
+        self._pending.addresses.add(record.address)
 
-    def _remove(self, record: Record) -> None:
+    def _remove(self, record: WorkerRecord) -> None:
         del self.records[record.worker.id]
         self.suspects.pop(record.key, None)
-        self._claims[record.address].remove(record.worker.id)
-        if not self._claims[record.address]:
-            del self._claims[record.address]
-        self._step.addresses.add(record.address)
+        self._ids_at[record.address].remove(record.worker.id)
+        if not self._ids_at[record.address]:
+            del self._ids_at[record.address]
+        self._pending.addresses.add(record.address)
 
     # Working out what a step means.
 
-    def _conclude(self) -> Update:
-        winners = {address: self._judge(address) for address in sorted(self._step.addresses)}
+    def _finish_update(self) -> Update:
+        winners = {
+            address: self._choose_record(address) for address in sorted(self._pending.addresses)
+        }
         for address, winner in winners.items():
-            self._unseat(address, winner)
-        changed = [self._seat(winner) for winner in winners.values() if winner]
-        step, self._step = self._step, _Step()
-        self._just_left = {id_ for id_, how in step.departures.items() if how is Departure.LEFT}
+            self._remove_loser(address, winner)
+        changed = [self._install(winner) for winner in winners.values() if winner]
+        pending, self._pending = self._pending, _PendingUpdate()
+        self._just_left = {id_ for id_, how in pending.departures.items() if how is Departure.LEFT}
         return Update(
             revision=self.revision,
-            departures=step.departures,
+            departures=pending.departures,
             workers=tuple(worker for worker in changed if worker),
-            replicas=tuple(self.replicas.values()) if step.replicas_changed else None,
+            replicas=tuple(self.replicas.values()) if pending.replicas_changed else None,
         )
 
-    def _judge(self, address: Address) -> Record | None:
+    def _choose_record(self, address: Address) -> WorkerRecord | None:
         """The record that stands for an address. Suspects that lose get no second chance."""
-        claims = [self.records[worker_id] for worker_id in self._claims.get(address, ())]
-        eligible = [record for record in claims if record.worker.id not in self.evictions]
+        rivals = [self.records[worker_id] for worker_id in self._ids_at.get(address, ())]
+        eligible = [record for record in rivals if record.worker.id not in self.evictions]
         winner = max(eligible, key=self._rank, default=None)
-        for record in claims:
+        for record in rivals:
             if record is not winner:
-                self._dismiss(record.key, Departure.REPLACED)
+                self._drop_suspect(record.key, Departure.REPLACED)
         return winner
 
-    def _rank(self, record: Record) -> tuple[bool, bool, int, str]:
+    def _rank(self, record: WorkerRecord) -> tuple[bool, bool, int, str]:
         from_agent = record.worker.source is Source.AGENT
         return from_agent, record.key not in self.suspects, record.entry.created, record.key
 
-    def _unseat(self, address: Address, winner: Record | None) -> None:
-        holder = self._standing.get(address)
+    def _remove_loser(self, address: Address, winner: WorkerRecord | None) -> None:
+        holder = self._active_at.get(address)
         if holder is None or (winner and winner.worker.id == holder):
             return
-        del self._standing[address], self.workers[holder]
+        del self._active_at[address], self.workers[holder]
         if holder in self.evictions:
-            self._step.departures[holder] = Departure.EVICTED
-        self._step.departures.setdefault(holder, Departure.REPLACED)
+            self._pending.departures[holder] = Departure.EVICTED
+        self._pending.departures.setdefault(holder, Departure.REPLACED)
 
-    def _seat(self, record: Record) -> Worker | None:
+    def _install(self, record: WorkerRecord) -> Worker | None:
         """Returns the worker if it is new, or has changed."""
-        worker = self._completed(record.worker)
+        worker = self._with_agentless_fields(record.worker)
         if worker == self.workers.get(worker.id):
             return None
-        self._standing[record.address] = worker.id
+        self._active_at[record.address] = worker.id
         self.workers[worker.id] = worker
         return worker
 
-    def _completed(self, worker: Worker) -> Worker:
+    def _with_agentless_fields(self, worker: Worker) -> Worker:
         """Fill in what a worker without an agent cannot say for itself."""
         if worker.agent_url is not None:
             return worker

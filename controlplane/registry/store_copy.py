@@ -12,7 +12,7 @@ class Absence(Enum):
     UNEXPLAINED = auto()  # Its lease may have run out, or we were not watching.
 
 
-class Mirror:
+class StoreCopy:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         # What a wipe took that has no owner to write it again, until it is back or given up on.

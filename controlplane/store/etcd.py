@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from controlplane.store.etcd_members import CALL_TIMEOUT, Member, Members
+from controlplane.store.etcd_members import CALL_TIMEOUT, EtcdMember, EtcdMembers
 from controlplane.store.interface import Changes, Entry, LeaseLost, Put, Store, StoreFull
 from controlplane.store.settings import EtcdSettings
 
@@ -26,7 +26,7 @@ _ALL_WATCHES = -1  # The id on the answer to such a request.
 
 class EtcdStore(Store):
     def __init__(self, settings: EtcdSettings) -> None:
-        self._members = Members(settings)
+        self._members = EtcdMembers(settings)
 
     async def read(self, prefixes: Sequence[str]) -> Changes:
         return await self._members.call(lambda member: _list(member, prefixes))
@@ -71,7 +71,7 @@ class EtcdStore(Store):
         return int(reply.ID)
 
     async def renew(self, lease: int) -> bool:
-        async def keep_alive(member: Member) -> bool:
+        async def keep_alive(member: EtcdMember) -> bool:
             requests = [rpc.LeaseKeepAliveRequest(ID=lease)]
             replies = member.send(member.leases.LeaseKeepAlive, requests)
             # Renewing a lease that is gone succeeds, with no time to live.
@@ -95,7 +95,7 @@ class _WatchEnded(Exception):
 class _WatchStream:
     """One gRPC stream, with a watch for each prefix."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: EtcdMember) -> None:
         self._call = member.watches.Watch(metadata=member.metadata)
         # Cancelling a read would cancel the stream, so waits with a time limit are on this task.
         self._reading = asyncio.create_task(self._call.read())
@@ -157,7 +157,7 @@ class _WatchStream:
         return reply
 
 
-async def _list(member: Member, prefixes: Sequence[str]) -> Changes:
+async def _list(member: EtcdMember, prefixes: Sequence[str]) -> Changes:
     entries: dict[str, Entry | None] = {}
     revision = 0  # The latest for the first page, and then the same for all the others.
     for prefix in prefixes:
@@ -174,7 +174,7 @@ async def _list(member: Member, prefixes: Sequence[str]) -> Changes:
 
 
 async def _delete_each(
-    member: Member, keys: Sequence[str], expect: Mapping[str, bytes | None]
+    member: EtcdMember, keys: Sequence[str], expect: Mapping[str, bytes | None]
 ) -> int | None:
     """When it is full, etcd 3.4.16 refuses even a transaction that only deletes.
 

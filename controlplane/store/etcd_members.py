@@ -46,7 +46,7 @@ _REFUSALS: dict[str, type[StoreError]] = {
 }
 
 
-class Member:
+class EtcdMember:
     """One etcd server."""
 
     def __init__(self, url: str, settings: EtcdSettings) -> None:
@@ -83,7 +83,7 @@ class Member:
         else:
             self._token = reply.token
 
-    async def call(self, request: Callable[["Member"], Awaitable[T]]) -> T:
+    async def call(self, request: Callable[["EtcdMember"], Awaitable[T]]) -> T:
         """Make a request, logging in first or again if that is needed."""
         if self._token is None:
             await self.log_in()
@@ -96,18 +96,18 @@ class Member:
         return await request(self)
 
 
-class Members:
+class EtcdMembers:
     """Stays with one member for as long as it works."""
 
     def __init__(self, settings: EtcdSettings) -> None:
-        self._members = [Member(url, settings) for url in settings.urls]
+        self._members = [EtcdMember(url, settings) for url in settings.urls]
         random.shuffle(self._members)  # Spreads a large cluster's clients over the members.
 
     @property
-    def current(self) -> Member:
+    def current(self) -> EtcdMember:
         return self._members[0]
 
-    async def call(self, request: Callable[[Member], Awaitable[T]]) -> T:
+    async def call(self, request: Callable[[EtcdMember], Awaitable[T]]) -> T:
         """Make a request of each member in turn, until one answers it."""
         failures = []
         for member in list(self._members):
@@ -121,7 +121,7 @@ class Members:
                 raise failures[-1]
         raise StoreError("; ".join(map(str, failures)), public=failures[-1].public)
 
-    def failed(self, member: Member, reason: str) -> StoreError:
+    def failed(self, member: EtcdMember, reason: str) -> StoreError:
         """Describe a member's failure, and put it last in line if another may do better."""
         kind = next((kind for words, kind in _REFUSALS.items() if words in reason), StoreError)
         if kind is StoreError:

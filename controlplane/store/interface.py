@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import msgspec
 
-_TRIAL_BYTES = 1024  # Room for a worker's record.
+_CHECK_BYTES = 1024  # Room for a worker's record.
 
 
 class StoreError(Exception):
@@ -102,8 +102,8 @@ class Store(ABC):
 
         A store checks room and permission before it compares, and this comparison fails.
         """
-        trials = {f"{prefix}write-check": Put(bytes(_TRIAL_BYTES)) for prefix in prefixes}
-        await self.commit(trials, expect=dict.fromkeys(trials, b"never stored"))
+        writes = {f"{prefix}write-check": Put(bytes(_CHECK_BYTES)) for prefix in prefixes}
+        await self.commit(writes, expect=dict.fromkeys(writes, b"never stored"))
 
     async def __aenter__(self) -> Self:
         return self

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _PAUSES = (0.05, 1.0)
 
 
-async def persist(doing: str, attempt: Callable[[], Awaitable[T]]) -> T:
+async def keep_trying(doing: str, attempt: Callable[[], Awaitable[T]]) -> T:
     """Try until the store answers. Only the first failure is worth a warning."""
     backoff, level = Backoff(*_PAUSES), logging.WARNING
     while True:
@@ -103,7 +103,7 @@ class Lease:
         """Renews early enough to survive two failures. A loss shows as its keys being deleted."""
         while True:
             await asyncio.sleep(self._ttl / 3)
-            await persist("renew a lease", self._renew)
+            await keep_trying("renew a lease", self._renew)
 
     async def lapsed(self) -> None:
         """Wait until the lease has gone unrenewed for so long that it may have expired."""

@@ -11,8 +11,8 @@ import msgspec
 from devengine.contracts.contract import Json
 from devengine.core.errors import Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Job
 from devengine.core.model import Model, Sampling
+from devengine.core.sequence import SequenceState
 from devengine.core.worker import Worker
 from devengine.server import Exchange
 
@@ -39,19 +39,23 @@ class Options(msgspec.Struct, kw_only=True):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
 
-    def jobs(self, worker: Worker, prompts: list["array[int]"], faults: Faults) -> list[Job]:
+    def jobs(
+        self, worker: Worker, prompts: list["array[int]"], faults: Faults
+    ) -> list[SequenceState]:
         """One for each choice of each prompt, in the order of their indexes."""
         if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
             raise Refused(f"min_tokens must be at most max_tokens={self.max_tokens}")
         choices = range(self.n or 1)
         return [self._job(worker, prompt, i, faults) for prompt in prompts for i in choices]
 
-    def _job(self, worker: Worker, prompt: "array[int]", choice: int, faults: Faults) -> Job:
+    def _job(
+        self, worker: Worker, prompt: "array[int]", choice: int, faults: Faults
+    ) -> SequenceState:
         limit = worker.output_limit(prompt, self.max_tokens)
         seed = random.getrandbits(63) if self.seed is None else self.seed + choice
         open_ended = len(prompt) + limit >= worker.max_length - 1  # Some callers leave one spare.
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return Job(
+        return SequenceState(
             prompt=prompt,
             max_tokens=limit,
             sampling=Sampling(self.temperature or 0, seed, open_ended),
@@ -103,7 +107,7 @@ class Call:
     body: Body
     chat: bool
     id: str
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[SequenceState] = field(default_factory=list)
 
     # What an engine's contract adds to a reply that is not streamed, and to each of its choices.
     reply_extras: Json = field(default_factory=dict)

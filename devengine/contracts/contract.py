@@ -45,7 +45,7 @@ def answering(produce: Callable[[], Any]) -> Handler:
     return handler
 
 
-class Contract(ABC):
+class EngineApi(ABC):
     """One worker's HTTP face."""
 
     releases: ClassVar[tuple[str, ...]] = ()  # Oldest first; the newest is the default.

@@ -8,12 +8,12 @@ from functools import partial
 from typing import ClassVar
 
 from devengine.contracts.call import Body, Call
-from devengine.contracts.contract import Contract, Json, answering, convert, decode
-from devengine.contracts.reply import Reply
+from devengine.contracts.contract import EngineApi, Json, answering, convert, decode
+from devengine.contracts.reply import CompletionJson
 from devengine.contracts.sse import EventStream
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Emit, Run, Step, collect
+from devengine.core.sequence import Emit, Run, Step, collect
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
@@ -24,7 +24,7 @@ def error_fields(message: str, status: int) -> Json:
     return {"message": message, "type": kind, "param": None, "code": status}
 
 
-class OpenAI(Contract):
+class OpenAI(EngineApi):
     owner: ClassVar[str] = "devengine"
     default_completion_tokens: ClassVar[int | None] = 16
 
@@ -42,7 +42,7 @@ class OpenAI(Contract):
         self.check(call)
         call.jobs = call.body.jobs(self.worker, self.prompts(call), faults)
         runs = self.plan(call)
-        reply = Reply(call, self.settings.served_model_name, self.worker.model.tokenizer)
+        reply = CompletionJson(call, self.settings.served_model_name, self.worker.model.tokenizer)
         if call.body.stream:
             await self._stream(call, runs, reply, EventStream(exchange, faults))
             return None
@@ -91,7 +91,7 @@ class OpenAI(Contract):
         response_id = ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(8)
         return Call(exchange, fields, body, chat, response_id)
 
-    async def _collect(self, call: Call, runs: list[Run], reply: Reply) -> Json:
+    async def _collect(self, call: Call, runs: list[Run], reply: CompletionJson) -> Json:
         choices = []
         for index, run in enumerate(runs):
             steps = await collect(run)
@@ -99,7 +99,9 @@ class OpenAI(Contract):
             choices.append(reply.choice(index, steps) | extras)
         return reply.whole(choices) | call.reply_extras
 
-    async def _stream(self, call: Call, runs: list[Run], reply: Reply, stream: EventStream) -> None:
+    async def _stream(
+        self, call: Call, runs: list[Run], reply: CompletionJson, stream: EventStream
+    ) -> None:
         if not self.holds_headers:
             stream.start()
         try:
@@ -112,7 +114,9 @@ class OpenAI(Contract):
                 await stream.send(reply.chunk([]) | {"usage": reply.usage()})
         await stream.done()
 
-    def _chunk_writer(self, call: Call, index: int, reply: Reply, stream: EventStream) -> Emit:
+    def _chunk_writer(
+        self, call: Call, index: int, reply: CompletionJson, stream: EventStream
+    ) -> Emit:
         options = call.body.stream_options
         first = True
 

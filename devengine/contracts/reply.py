@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from devengine.contracts.call import Call
 from devengine.contracts.contract import Json
-from devengine.core.job import Job, Step
 from devengine.core.model import Token
+from devengine.core.sequence import SequenceState, Step
 from devengine.core.tokenizer import Tokenizer
 
 
@@ -15,7 +15,7 @@ def prompt_logprob(token: int) -> float:
     return -(token % 1000 + 1) / 1000
 
 
-class Reply:
+class CompletionJson:
     def __init__(self, call: Call, model_name: str, tokenizer: Tokenizer) -> None:
         self._call = call
         self._model_name = model_name
@@ -48,7 +48,7 @@ class Reply:
 
     def usage(self) -> Json:
         jobs = self._call.jobs
-        prompts: list[Job] = jobs[:: self._call.body.n or 1]  # Each counts once.
+        prompts: list[SequenceState] = jobs[:: self._call.body.n or 1]  # Each counts once.
         prompt_tokens = sum(len(job.prompt) for job in prompts)
         completion_tokens = sum(len(job.output) for job in jobs)
         return {

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from devengine.core.cache import PrefixCache
+from devengine.core.detokenizer import Detokenizer, Holdback, hold_whole_tokens
 from devengine.core.errors import Cut, EngineFailed
 from devengine.core.faults import FaultPlan
-from devengine.core.job import Emit, FinishReason, Job, Step
 from devengine.core.model import Context, Model, Token
+from devengine.core.sequence import Emit, FinishReason, SequenceState, Step
 from devengine.core.stats import Stats
-from devengine.core.transcript import Holdback, Transcript, hold_whole_tokens
 
 # An unpaced stream never has to wait, so it must make way for other requests of its own accord.
 TOKENS_PER_TURN = 64
@@ -31,7 +31,7 @@ class Pace:
 class Prefilled:
     """A job whose prompt has its KV, wherever that was computed."""
 
-    job: Job
+    job: SequenceState
     context: Context
     first_token: Token
 
@@ -42,7 +42,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.cache = cache
-        self.jobs: set[Job] = set()  # Queued, prefilling or decoding.
+        self.jobs: set[SequenceState] = set()  # Queued, prefilling or decoding.
         self.holdback: Holdback = hold_whole_tokens
         self._pace = pace
         self._stats = stats
@@ -58,10 +58,10 @@ class Engine:
     def active_tokens(self) -> int:
         return sum(len(job.prompt) + len(job.output) for job in self.jobs)
 
-    async def generate(self, job: Job, emit: Emit) -> None:
+    async def generate(self, job: SequenceState, emit: Emit) -> None:
         await self.decode(await self.prefill(job), emit)
 
-    async def prefill(self, job: Job) -> Prefilled:
+    async def prefill(self, job: SequenceState) -> Prefilled:
         queued_at = time.monotonic()
         with self._holding(job):
             async with self._queue:
@@ -74,14 +74,14 @@ class Engine:
                 self.cache.store(job.prompt, job.cache_salt, context, finished=False)
         return Prefilled(job, context, context.sample(job.sampling, may_end=job.may_end))
 
-    def cached_kv(self, job: Job) -> bytes:
+    def cached_kv(self, job: SequenceState) -> bytes:
         """As much of the prompt's KV as the cache holds, which the job records."""
         blocks = self.cache.lookup(job.prompt, job.cache_salt)
         job.cached_tokens = len(blocks) * self.cache.block_size
         self._stats.tokens_cached += job.cached_tokens
         return b"".join(blocks)
 
-    async def adopt(self, job: Job, kv: bytes, first_token: Token | None) -> Prefilled:
+    async def adopt(self, job: SequenceState, kv: bytes, first_token: Token | None) -> Prefilled:
         """Take over a prompt whose KV came from another worker, with or without its first token."""
         job.timings.scheduled = time.monotonic()
         if first_token is None:
@@ -96,7 +96,7 @@ class Engine:
     async def decode(self, prefilled: Prefilled, emit: Emit) -> None:
         """Emit the job's steps, the first token included. The last has a finish reason."""
         job, context, token = prefilled.job, prefilled.context, prefilled.first_token
-        transcript = Transcript(self.model.tokenizer, job.prompt, job.stop, self.holdback)
+        transcript = Detokenizer(self.model.tokenizer, job.prompt, job.stop, self.holdback)
         with self._holding(job):
             while True:
                 step = await self._injected_step(job) or self._step(job, token, transcript)
@@ -112,14 +112,14 @@ class Engine:
         await emit(step)
 
     @contextmanager
-    def _holding(self, job: Job) -> Iterator[None]:
+    def _holding(self, job: SequenceState) -> Iterator[None]:
         self.jobs.add(job)
         try:
             yield
         finally:
             self.jobs.remove(job)
 
-    def _step(self, job: Job, token: Token, transcript: Transcript) -> Step:
+    def _step(self, job: SequenceState, token: Token, transcript: Detokenizer) -> Step:
         job.output.append(token.id)
         self._stats.tokens_generated += 1
         job.timings.last_token = time.monotonic()
@@ -140,7 +140,7 @@ class Engine:
             return Step(token, text)
         return Step(token, text + transcript.rest(), reason, transcript.matched_stop)
 
-    async def _injected_step(self, job: Job) -> Step | None:
+    async def _injected_step(self, job: SequenceState) -> Step | None:
         faults, count = job.faults, len(job.output)
         if count == faults.stall_after and faults is self._faults.current:
             await self._faults.hang()
@@ -160,6 +160,6 @@ class Engine:
             finally:
                 self._free_at = min(due, time.monotonic())
 
-    async def _spend_decode_time(self, job: Job) -> None:
+    async def _spend_decode_time(self, job: SequenceState) -> None:
         if self._pace.decode_seconds_per_token or len(job.output) % TOKENS_PER_TURN == 0:
             await asyncio.sleep(self._pace.decode_seconds_per_token)

@@ -16,8 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from devengine.core.engine import Prefilled
 from devengine.core.errors import HandoffMisused, TransferFailed
-from devengine.core.job import Job
 from devengine.core.model import Token
+from devengine.core.sequence import SequenceState
 from devengine.core.stats import Stats
 
 SPENT_KEYS_KEPT = 4096  # A key is reused by a retry, which comes soon or not at all.
@@ -66,7 +66,7 @@ _PULLS = msgspec.msgpack.Decoder(Pull)
 _ANSWERS: "msgspec.msgpack.Decoder[Parcel | Denial]" = msgspec.msgpack.Decoder(Parcel | Denial)
 
 
-async def pull(address: Address, key: str, job: Job, timeout: float) -> Parcel:
+async def pull(address: Address, key: str, job: SequenceState, timeout: float) -> Parcel:
     """Collect the KV of the job's prompt, beyond the tokens that it has cached."""
     answer = await _ask(address, Pull(key, _digest(job), job.cached_tokens), timeout)
     if isinstance(answer, Denial):
@@ -219,7 +219,7 @@ def _pack(request: Pull, prefilled: Prefilled, source: Source) -> Parcel | Denia
     return Parcel(kv, prefilled.first_token, job.cached_tokens, source)
 
 
-def _digest(job: Job) -> int:
+def _digest(job: SequenceState) -> int:
     return xxh3_64_intdigest(job.prompt.tobytes())
 
 

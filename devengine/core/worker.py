@@ -9,8 +9,8 @@ from devengine.core.cache import PrefixCache, Started
 from devengine.core.engine import Engine, Pace
 from devengine.core.errors import HandoffMisused, Refused, TransferFailed
 from devengine.core.faults import FaultPlan, Faults
-from devengine.core.job import Job
 from devengine.core.model import Model
+from devengine.core.sequence import SequenceState
 from devengine.core.stats import RequestLog, Stats
 from devengine.core.transfer import Address, Outbox, Parcel, Source
 from devengine.settings import Settings
@@ -56,7 +56,9 @@ class Worker:
             )
         return max_tokens or room
 
-    async def fetch(self, job: Job, rank: int, address: Address, key: str) -> tuple[bytes, Parcel]:
+    async def fetch(
+        self, job: SequenceState, rank: int, address: Address, key: str
+    ) -> tuple[bytes, Parcel]:
         """The KV of the whole prompt: what this rank has cached, and the rest from `address`."""
         cached = self.engines[rank].cached_kv(job)
         job.timings.transfer_started = time.monotonic()

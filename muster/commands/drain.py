@@ -8,8 +8,8 @@ import click
 
 from controlplane.registry.drain import (
     DRAIN_TIMEOUT,
+    DrainClient,
     DrainError,
-    Operator,
     find_worker,
     last_of_their_role,
 )
@@ -46,31 +46,31 @@ def command(
     WORKER is an id, the start of one, or an address.
     """
 
-    async def drain(operator: Operator, workers: Collection[Worker]) -> None:
-        target = find_worker(workers, worker)
-        if warning := last_of_their_role(workers).get(target.id):
+    async def drain(drain_client: DrainClient, workers: Collection[Worker]) -> None:
+        chosen = find_worker(workers, worker)
+        if warning := last_of_their_role(workers).get(chosen.id):
             click.echo(f"Warning: {escape(warning)}", err=True)
-        click.echo(f"Draining {target.id} at {target.url}")
+        click.echo(f"Draining {chosen.id} at {chosen.url}")
         progress = _Progress()
-        async with alongside(progress.show(), progress.give_up(target, timeout)):
-            await operator.drain(target, progress.report)
-        click.echo(f"{target.id} is parked")
+        async with alongside(progress.show(), progress.give_up(chosen, timeout)):
+            await drain_client.drain(chosen, progress.report)
+        click.echo(f"{chosen.id} is parked")
 
-    operate(store, cluster_secret, cluster_name, drain)
+    run_with_cluster(store, cluster_secret, cluster_name, drain)
 
 
-def operate(
+def run_with_cluster(
     settings: StoreSettings,
     secret: str | None,
     cluster_name: str | None,
-    action: Callable[[Operator, Collection[Worker]], Awaitable[None]],
+    action: Callable[[DrainClient, Collection[Worker]], Awaitable[None]],
 ) -> None:
     """Run `action` on the cluster's workers, and turn its failures into messages."""
 
     async def act() -> None:
         async with connect(settings) as store:
             roster = await read_roster(store, cluster_name)
-            await action(Operator(store, secret, cluster_name), roster.workers.values())
+            await action(DrainClient(store, secret, cluster_name), roster.workers.values())
 
     try:
         asyncio.run(act())

@@ -98,7 +98,7 @@ def _app(monitor: Monitor, dashboard: Dashboard) -> Starlette:
                 "leading": monitor.election.leading,
                 "stale_seconds": membership.stale_seconds,
                 "store_error": store_error.public if store_error else None,
-                "trouble": monitor.reach.trouble,
+                "trouble": monitor.reachability.trouble,
             }
         )
 

@@ -8,8 +8,8 @@ import click
 
 from controlplane.net.serving import raise_descriptor_limit
 from controlplane.store import EtcdSettings
-from muster.config.command import LayeredCommand
-from muster.config.sources import Layer
+from muster.config.command import ConfigFileCommand
+from muster.config.sources import ConfigSources
 from muster.config.trtllm import GENERATION_FIRST
 from muster.flags.discovery import discovery_flags
 from muster.flags.proxy import client_flags, retry_flags, upstream_flags
@@ -31,7 +31,7 @@ from proxy.telemetry.otlp import usable_endpoint
 log = logging.getLogger(__name__)
 
 
-@click.command("proxy", cls=LayeredCommand)
+@click.command("proxy", cls=ConfigFileCommand)
 @optional_store_flags
 @discovery_flags
 @listen_flags(8000)
@@ -110,12 +110,12 @@ def command(*, processes: int, schedule_style: str, **options: Any) -> None:
     """
     if schedule_style == "generation_first":
         raise click.UsageError(f"--schedule-style: {GENERATION_FIRST}.")
-    layer: Layer = click.get_current_context().obj
-    options["routing"] = layer.routing(options["routing"])
+    sources: ConfigSources = click.get_current_context().obj
+    options["routing"] = sources.routing(options["routing"])
     options["admin_host"] = options["admin_host"] or options["host"]
     settings = ProxySettings(**options)
     _check(settings)
-    for note in layer.notes:
+    for note in sources.notes:
         log.warning("%s", note)
     raise_descriptor_limit()
     try:

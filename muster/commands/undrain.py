@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import click
 
-from controlplane.registry.drain import NoSuchWorker, Operator, find_worker
+from controlplane.registry.drain import DrainClient, NoSuchWorker, find_worker
 from controlplane.store import StoreSettings
 from controlplane.workers import Worker
-from muster.commands.drain import operate, worker_flags
+from muster.commands.drain import run_with_cluster, worker_flags
 
 
 @click.command()
@@ -20,15 +20,15 @@ def command(
     WORKER is an id, the start of one, or an address.
     """
 
-    async def undrain(operator: Operator, workers: Collection[Worker]) -> None:
+    async def undrain(drain_client: DrainClient, workers: Collection[Worker]) -> None:
         try:
-            target = find_worker(workers, worker)
+            chosen = find_worker(workers, worker)
         except NoSuchWorker:
-            if not await operator.undrain_address(worker):
+            if not await drain_client.undrain_address(worker):
                 raise
             click.echo(f"No worker is at {worker} now. The next one there will serve")
         else:
-            await operator.undrain(target)
-            click.echo(f"{target.id} is serving")
+            await drain_client.undrain(chosen)
+            click.echo(f"{chosen.id} is serving")
 
-    operate(store, cluster_secret, cluster_name, undrain)
+    run_with_cluster(store, cluster_secret, cluster_name, undrain)

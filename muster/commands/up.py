@@ -12,7 +12,7 @@ from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
 from muster.flags.shared import flag
 from muster.up import cluster
-from muster.up.plan import HOST, SIMULATED, Model
+from muster.up.plan import HOST, SIMULATED, ServedModel
 
 COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 
@@ -51,8 +51,8 @@ def command(
     if Engine(engine).can.handoff is Handoff.NONE:
         workers = {Role.AGGREGATED: context + generation}
     served = SIMULATED if simulated else _fetch(model)
-    shape = cluster.Shape(workers, proxies, port, Engine(engine), served, proxy_flags)
-    asyncio.run(cluster.run(shape))
+    cluster_spec = cluster.ClusterSpec(workers, proxies, port, Engine(engine), served, proxy_flags)
+    asyncio.run(cluster.run(cluster_spec))
 
 
 def _require_free(port: int) -> None:
@@ -63,12 +63,12 @@ def _require_free(port: int) -> None:
         raise click.ClickException(f"{error}. Choose another with --port.") from None
 
 
-def _fetch(name: str) -> Model:
+def _fetch(name: str) -> ServedModel:
     click.echo(f"Getting {name}")
     # Nothing needs cleaning up yet, and KeyboardInterrupt would wait for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return Model(name, download(name))
+        return ServedModel(name, download(name))
     except DownloadFailed as error:
         click.echo(f"{error}\nUsing the simulated model instead: its answers are nonsense words.")
         return SIMULATED

@@ -7,7 +7,7 @@ from click.core import ParameterSource
 
 from controlplane.net.serving import is_loopback
 from controlplane.store import EtcdSettings
-from muster.config.sources import Layer
+from muster.config.sources import ConfigSources
 from muster.config.spellings import respell
 from muster.config.trtllm import read_files
 
@@ -23,10 +23,10 @@ _ADMIN_ON_LOOPBACK = (
 _EXPLICIT = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 
 
-class LayeredCommand(click.Command):
+class ConfigFileCommand(click.Command):
     """Parses twice: to learn what was given, and again with the files' values as defaults.
 
-    The context's `obj` is the `Layer`.
+    The context's `obj` is the `ConfigSources`.
     """
 
     def make_context(
@@ -41,25 +41,25 @@ class LayeredCommand(click.Command):
         given = {
             k: v for k, v in first.params.items() if first.get_parameter_source(k) in _EXPLICIT
         }
-        layer = Layer({str(param.name): param.type for param in self.params}, given)
+        sources = ConfigSources({str(param.name): param.type for param in self.params}, given)
         if ignored:
-            layer.notes.append(f"These flags are ignored: {', '.join(ignored)}")
-        read_files(layer)
-        _choose_defaults(layer)
-        layered = extra | {"default_map": layer.defaults, "obj": layer}
-        return super().make_context(info_name, args, parent, **layered)
+            sources.notes.append(f"These flags are ignored: {', '.join(ignored)}")
+        read_files(sources)
+        _choose_defaults(sources)
+        with_defaults = extra | {"default_map": sources.defaults, "obj": sources}
+        return super().make_context(info_name, args, parent, **with_defaults)
 
 
-def _choose_defaults(layer: Layer) -> None:
+def _choose_defaults(sources: ConfigSources) -> None:
     """Those that depend on how the proxy was started."""
-    if not layer.stands_alone:
-        if not (layer.value("store") or layer.value("serve_cluster_storage")):
-            layer.defaults["etcd"] = EtcdSettings.LOCAL
+    if not sources.stands_alone:
+        if not (sources.value("store") or sources.value("serve_cluster_storage")):
+            sources.defaults["etcd"] = EtcdSettings.LOCAL
         return
-    layer.defaults["monitor"] = True
-    if layer.lists_workers:
-        layer.defaults["server_start_timeout"] = LIST_START_TIMEOUT
-    exposed = layer.value("host") and not is_loopback(layer.value("host"))
-    if exposed and not (layer.value("cluster_secret") or layer.value("admin_host")):
-        layer.defaults["admin_host"] = "127.0.0.1"
-        layer.notes.append(_ADMIN_ON_LOOPBACK)
+    sources.defaults["monitor"] = True
+    if sources.lists_workers:
+        sources.defaults["server_start_timeout"] = LIST_START_TIMEOUT
+    exposed = sources.value("host") and not is_loopback(sources.value("host"))
+    if exposed and not (sources.value("cluster_secret") or sources.value("admin_host")):
+        sources.defaults["admin_host"] = "127.0.0.1"
+        sources.notes.append(_ADMIN_ON_LOOPBACK)

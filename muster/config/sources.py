@@ -16,7 +16,7 @@ LIST_FLAGS = ("prefill", "decode", "worker_urls")
 
 
 @dataclass
-class Layer:
+class ConfigSources:
     """Flags go by the names of their parameters."""
 
     types: Mapping[str, click.ParamType[Any]]  # Of every flag.

@@ -12,7 +12,7 @@ from controlplane.net.urls import authority, base_url, host_and_port
 from controlplane.store import EtcdSettings
 from controlplane.workers import Role
 from muster.config.document import Convert, Document
-from muster.config.sources import FILE_FLAGS, Layer
+from muster.config.sources import FILE_FLAGS, ConfigSources
 from proxy.app.static import StaticWorker
 from proxy.routing.settings import MinimalInstances, PolicyName
 
@@ -62,84 +62,87 @@ CREDENTIALS = {
 _PAIRS = (("user", "password"), ("cert_cert", "cert_key"))
 
 
-def read_files(layer: Layer) -> None:
+def read_files(sources: ConfigSources) -> None:
     disagg, metadata = (
-        Document(layer.given[flag]) if flag in layer.given else None for flag in FILE_FLAGS
+        Document(sources.given[flag]) if flag in sources.given else None for flag in FILE_FLAGS
     )
     if not (disagg or metadata):
         return
     if disagg:
-        read_disagg(disagg, layer)
+        read_disagg(disagg, sources)
     # Workers are found in one way only, in TensorRT-LLM's order of preference.
     if disagg and disagg.has("disagg_cluster"):
-        read_cluster(disagg, layer)
+        read_cluster(disagg, sources)
     elif metadata:
-        read_metadata(metadata, layer)
-    elif disagg and not layer.lists_workers:
-        read_urls(disagg, layer)
-    _read_environment(layer)
+        read_metadata(metadata, sources)
+    elif disagg and not sources.lists_workers:
+        read_urls(disagg, sources)
+    _read_environment(sources)
     for document in filter(None, (disagg, metadata)):
         if untaken := document.untaken():
-            layer.notes.append(f"{document.path}: these keys are ignored: {', '.join(untaken)}")
+            sources.notes.append(f"{document.path}: these keys are ignored: {', '.join(untaken)}")
 
 
-def _read_environment(layer: Layer) -> None:
+def _read_environment(sources: ConfigSources) -> None:
     if os.environ.get("TRTLLM_DISAGG_BENCHMARK_GEN_ONLY") == "1":
         raise click.ClickException(f"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY=1: {GENERATION_ONLY}")
     if os.environ.get("TRTLLM_DISAGG_NO_RETRY") == "1":
-        layer.defaults["max_retries"] = 0
+        sources.defaults["max_retries"] = 0
 
 
-def read_disagg(document: Document, layer: Layer) -> None:
+def read_disagg(document: Document, sources: ConfigSources) -> None:
     _, host, port = take_host(document)
     # TensorRT-LLM listens on IPv4, whereas `localhost` may resolve to ::1 first.
-    layer.defaults["host"] = "127.0.0.1" if host == "localhost" else host
-    layer.defaults["port"] = DEFAULT_PORT if port is None else port
-    layer.take(document, DISAGG_FLAGS)
-    if "schedule_style" not in layer.given and layer.value("schedule_style") == "generation_first":
+    sources.defaults["host"] = "127.0.0.1" if host == "localhost" else host
+    sources.defaults["port"] = DEFAULT_PORT if port is None else port
+    sources.take(document, DISAGG_FLAGS)
+    if (
+        "schedule_style" not in sources.given
+        and sources.value("schedule_style") == "generation_first"
+    ):
         raise document.error("schedule_style", GENERATION_FIRST)
-    sections = [RoleSection(document, layer, role) for role in _ROLES]
-    layer.policies = {section.role: section.policy() for section in sections}
+    sections = [RoleSection(document, sources, role) for role in _ROLES]
+    sources.policies = {section.role: section.policy() for section in sections}
     if tokenizers := [name for section in sections if (name := section.tokenizer())]:
-        layer.defaults["tokenizer"] = tokenizers[0]
+        sources.defaults["tokenizer"] = tokenizers[0]
 
 
-def read_cluster(document: Document, layer: Layer) -> None:
+def read_cluster(document: Document, sources: ConfigSources) -> None:
     """The `disagg_cluster` section."""
     store = document.take("disagg_cluster.cluster_uri", _cluster_store)
     if store is None:
         raise document.error("disagg_cluster.cluster_uri", "it is missing")
     if isinstance(store, EtcdSettings):
-        use_etcd(document, layer, store, "disagg_cluster.")
-    elif "etcd" not in layer.given:
+        use_etcd(document, sources, store, "disagg_cluster.")
+    elif "etcd" not in sources.given:
         # The host cannot tell: workers may know the proxy by any name.
-        own = host_and_port(store)[1] in (layer.defaults["port"], layer.value("port"))
-        if layer.given.get("serve_cluster_storage", own):
-            layer.defaults["serve_cluster_storage"] = True
+        own = host_and_port(store)[1] in (sources.defaults["port"], sources.value("port"))
+        if sources.given.get("serve_cluster_storage", own):
+            sources.defaults["serve_cluster_storage"] = True
         else:
-            layer.defaults["store"] = store
-    layer.defaults["cluster_name"] = document.take("disagg_cluster.cluster_name", str) or ""
+            sources.defaults["store"] = store
+    sources.defaults["cluster_name"] = document.take("disagg_cluster.cluster_name", str) or ""
     counts = (
         document.take(f"disagg_cluster.minimal_instances.{role}_servers", click.IntRange(min=0))
         for role in _ROLES
     )
-    layer.minimal_instances = MinimalInstances(*(max(count or 0, 1) for count in counts))
+    sources.minimal_instances = MinimalInstances(*(max(count or 0, 1) for count in counts))
 
 
-def read_urls(document: Document, layer: Layer) -> None:
-    context, generation = (RoleSection(document, layer, role).urls() for role in _ROLES)
-    if not layer.given.keys() & {"etcd", "store"}:
-        _require_both(document, context, generation)
-    roles = dict.fromkeys(context, Role.PREFILL) | dict.fromkeys(generation, Role.DECODE)
-    roles |= dict.fromkeys(set(context) & set(generation), Role.AGGREGATED)
-    layer.workers = [StaticWorker(url, role) for url, role in roles.items()]
-    layer.defaults["engine"] = Engine.TRTLLM
+def read_urls(document: Document, sources: ConfigSources) -> None:
+    prefill, decode = (RoleSection(document, sources, role).urls() for role in _ROLES)
+    if not sources.given.keys() & {"etcd", "store"}:
+        _require_both(document, prefill, decode)
+    roles = dict.fromkeys(prefill, Role.PREFILL) | dict.fromkeys(decode, Role.DECODE)
+    roles |= dict.fromkeys(set(prefill) & set(decode), Role.AGGREGATED)
+    sources.workers = [StaticWorker(url, role) for url, role in roles.items()]
+    sources.defaults["engine"] = Engine.TRTLLM
 
 
-def _require_both(document: Document, context: list[str], generation: list[str]) -> None:
-    if generation and not context:
+def _require_both(document: Document, prefill: list[str], decode: list[str]) -> None:
+    if decode and not prefill:
         raise document.error("context_servers.urls", f"none is listed, and {GENERATION_ONLY}")
-    if not generation:
+    if not decode:
         problem = "none is listed, and no `disagg_cluster`, -m or --etcd says where to find workers"
         raise document.error("generation_servers.urls", problem)
 
@@ -155,7 +158,7 @@ def _cluster_store(uri: str) -> EtcdSettings | str:
 @dataclass(frozen=True)
 class RoleSection:
     document: Document
-    layer: Layer
+    sources: ConfigSources
     role: Role
 
     @property
@@ -164,7 +167,7 @@ class RoleSection:
 
     def policy(self) -> dict[str, Any]:
         found = {
-            setting: self._first(keys, self.layer.converter(setting))
+            setting: self._first(keys, self.sources.converter(setting))
             for setting, keys in POLICY_KEYS.items()
         }
         found["name"] = self._take("router.type", self._policy_name) or PolicyName.ROUND_ROBIN
@@ -184,8 +187,8 @@ class RoleSection:
 
     def _policy_name(self, text: str) -> PolicyName:
         if text.strip().lower() != "conversation":
-            return PolicyName(self.layer.converter("router")(text))
-        self.layer.notes.append(
+            return PolicyName(self.sources.converter("router")(text))
+        self.sources.notes.append(
             f"{self.document.path}: {self.name} are routed by kv_cache_aware in place of "
             "conversation: a conversation returns to its worker by its prefix, not by its id"
         )
@@ -205,23 +208,25 @@ class RoleSection:
         return shared if own is None else own
 
 
-def read_metadata(document: Document, layer: Layer) -> None:
+def read_metadata(document: Document, sources: ConfigSources) -> None:
     if document.take("server_type", click.Choice(["etcd"], case_sensitive=False)) is None:
         raise document.error("server_type", "it is missing; write `server_type: etcd`")
     scheme, host, port = take_host(document)
     if port == 0:
         raise document.error("port", "etcd cannot be on port 0")
-    use_etcd(document, layer, EtcdSettings.parse(f"{scheme}://{authority(host, port)}"))
-    layer.take(document, METADATA_FLAGS)
+    use_etcd(document, sources, EtcdSettings.parse(f"{scheme}://{authority(host, port)}"))
+    sources.take(document, METADATA_FLAGS)
 
 
-def use_etcd(document: Document, layer: Layer, etcd: EtcdSettings, section: str = "") -> None:
-    if "store" in layer.given:
+def use_etcd(
+    document: Document, sources: ConfigSources, etcd: EtcdSettings, section: str = ""
+) -> None:
+    if "store" in sources.given:
         return
-    layer.defaults["etcd"] = ",".join(etcd.urls)
-    layer.take(document, CREDENTIALS, section)
+    sources.defaults["etcd"] = ",".join(etcd.urls)
+    sources.take(document, CREDENTIALS, section)
     for pair in _PAIRS:
-        present = [key for key in pair if layer.value(CREDENTIALS[key])]
+        present = [key for key in pair if sources.value(CREDENTIALS[key])]
         if len(present) == 1 and document.has(section + present[0]):
             raise document.error(section + present[0], f"`{pair[0]}` and `{pair[1]}` go together")
 

@@ -10,7 +10,7 @@ from controlplane.capabilities import Engine
 from controlplane.health.rules import Timing
 from controlplane.net.urls import base_url
 from controlplane.workers import Role
-from muster.config.sources import Layer
+from muster.config.sources import ConfigSources
 from muster.flags.shared import FILE, SECONDS, flag, flags, probe_flags, remote_workers_flag
 from proxy.app.static import StaticList, StaticWorker
 
@@ -103,12 +103,12 @@ def discovery_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     @_flags
     @wraps(command)
     def with_discovery(**options: Any) -> Any:
-        layer: Layer = click.get_current_context().obj
+        sources: ConfigSources = click.get_current_context().obj
         del options["config"], options["metadata_server_config_file"]  # They are in the layer.
         typed = [*options.pop("prefill"), *options.pop("decode"), *options.pop("worker_urls")]
         engine = options.pop("engine")
         static = StaticList(
-            workers=_distinct(typed or layer.workers),
+            workers=_distinct(typed or sources.workers),
             engine=Engine(engine) if engine else None,
             start_timeout=options.pop("server_start_timeout"),
             one_pool=not typed,

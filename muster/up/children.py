@@ -26,7 +26,7 @@ class Child:
     def running(self) -> bool:
         return self.process.returncode is None
 
-    def obituary(self) -> str:
+    def exit_report(self) -> str:
         tail = self.log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         return "\n    ".join([f"{self.name} exited with status {self.process.returncode}", *tail])
 

@@ -17,23 +17,23 @@ from controlplane.capabilities import Engine
 from controlplane.net.serving import control_client, http_url
 from controlplane.workers import Role
 from muster.up.children import Child, Children
-from muster.up.plan import HOST, Member, Model, Plan
+from muster.up.plan import HOST, Plan, ProcessSpec, ServedModel
 
 START_TIMEOUT = 300.0  # Several workers may be reading a model from a slow disk at once.
 POLL_INTERVAL = 0.1
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterSpec:
     workers: dict[Role, int]
     proxies: int
     port: int
     engine: Engine
-    model: Model
+    model: ServedModel
     proxy_flags: tuple[str, ...]
 
 
-async def run(shape: Shape) -> None:
+async def run(cluster_spec: ClusterSpec) -> None:
     """Until a signal asks to stop. A second signal cuts the orderly stop short."""
     task = asyncio.current_task()
     assert task
@@ -41,61 +41,61 @@ async def run(shape: Shape) -> None:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError), tempfile.TemporaryDirectory(prefix="muster-") as folder:
         async with Children(Path(folder)) as children:
-            proxies = await _start(shape, Path(folder), children)
-            await _report_deaths(children, proxies)
+            proxies = await _start(cluster_spec, Path(folder), children)
+            await _report_exits(children, proxies)
 
 
-async def _start(shape: Shape, folder: Path, children: Children) -> list[Child]:
+async def _start(cluster_spec: ClusterSpec, folder: Path, children: Children) -> list[Child]:
     plan = Plan(folder)
     if plan.store.name != "etcd":
         click.echo("etcd is not installed, so the registry is kept by `muster store`.")
     monitor = plan.monitor()
     workers = [
-        member
-        for role, count in shape.workers.items()
+        spec
+        for role, count in cluster_spec.workers.items()
         for number in range(1, count + 1)
-        for member in plan.worker(f"{role}-{number}", role, shape.engine, shape.model)
+        for spec in plan.worker(f"{role}-{number}", role, cluster_spec.engine, cluster_spec.model)
     ]
     proxies = [
-        plan.proxy(f"proxy-{number}", shape.port, shape.proxy_flags)
-        for number in range(1, shape.proxies + 1)
+        plan.proxy(f"proxy-{number}", cluster_spec.port, cluster_spec.proxy_flags)
+        for number in range(1, cluster_spec.proxies + 1)
     ]
 
-    click.echo(f"Starting a {shape.engine} cluster that serves {shape.model.name}")
+    click.echo(f"Starting a {cluster_spec.engine} cluster that serves {cluster_spec.model.name}")
     await _start_together([plan.store], children)
     await _start_together([monitor, *workers], children)
     started = await _start_together(proxies, children)
-    click.echo(_welcome(shape, plan, monitor, folder))
+    click.echo(_welcome(cluster_spec, plan, monitor, folder))
     return started
 
 
-async def _start_together(members: Iterable[Member], children: Children) -> list[Child]:
-    started = {member: await children.start(member.name, member.command) for member in members}
+async def _start_together(specs: Iterable[ProcessSpec], children: Children) -> list[Child]:
+    started = {spec: await children.start(spec.name, spec.command) for spec in specs}
     async with control_client(None) as client:
-        for member, child in started.items():
+        for spec, child in started.items():
             try:
-                await asyncio.wait_for(_healthy(member, children, client), START_TIMEOUT)
+                await asyncio.wait_for(_healthy(spec, children, client), START_TIMEOUT)
             except TimeoutError:
-                problem = f"{member.name} was not ready after {START_TIMEOUT:.0f} s"
+                problem = f"{spec.name} was not ready after {START_TIMEOUT:.0f} s"
                 raise click.ClickException(problem) from None
-            click.echo(f"  ready  {member.name:<20} {member.url}  pid {child.process.pid}")
+            click.echo(f"  ready  {spec.name:<20} {spec.url}  pid {child.process.pid}")
     return list(started.values())
 
 
-async def _healthy(member: Member, children: Children, client: httpx.AsyncClient) -> None:
+async def _healthy(spec: ProcessSpec, children: Children, client: httpx.AsyncClient) -> None:
     while True:
         if dead := next((child for child in children.all if not child.running), None):
-            raise click.ClickException(dead.obituary())
+            raise click.ClickException(dead.exit_report())
         with suppress(httpx.TransportError):
-            if (await client.get(f"{member.url}/health")).is_success:
+            if (await client.get(f"{spec.url}/health")).is_success:
                 return
         await asyncio.sleep(POLL_INTERVAL)
 
 
-def _welcome(shape: Shape, plan: Plan, monitor: Member, logs: Path) -> str:
-    url = http_url(HOST, shape.port)
+def _welcome(cluster_spec: ClusterSpec, plan: Plan, monitor: ProcessSpec, logs: Path) -> str:
+    url = http_url(HOST, cluster_spec.port)
     question = {"role": "user", "content": "What is the capital of France?"}
-    body = {"model": shape.model.name, "messages": [question], "max_tokens": 32}
+    body = {"model": cluster_spec.model.name, "messages": [question], "max_tokens": 32}
     return f"""
 Muster is serving at {url}/v1. Try it:
 
@@ -109,7 +109,7 @@ Logs       {logs}
 Press Ctrl-C to stop."""
 
 
-async def _report_deaths(children: Children, proxies: list[Child]) -> None:
+async def _report_exits(children: Children, proxies: list[Child]) -> None:
     """The others carry on when one dies: killing a worker is a fair thing to try."""
 
     async def death(child: Child) -> Child:
@@ -117,6 +117,6 @@ async def _report_deaths(children: Children, proxies: list[Child]) -> None:
         return child
 
     for next_death in asyncio.as_completed([death(child) for child in children.all]):
-        click.echo((await next_death).obituary(), err=True)
+        click.echo((await next_death).exit_report(), err=True)
         if not any(proxy.running for proxy in proxies):
             raise click.ClickException("no proxy is left")

@@ -15,16 +15,16 @@ HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     folder: Path | None  # None for the simulated model.
 
 
-SIMULATED = Model("simulated", None)
+SIMULATED = ServedModel("simulated", None)
 
 
 @dataclass(frozen=True)
-class Member:
+class ProcessSpec:
     name: str
     command: tuple[str, ...]
     url: str  # Its /health answers 200 once it does its job.
@@ -37,10 +37,12 @@ class Plan:
         self.store = self._etcd(etcd, folder / "etcd") if etcd else self._muster("store", "store")
         self.store_flags = ("--etcd" if etcd else "--store", self.store.url)
 
-    def monitor(self) -> Member:
+    def monitor(self) -> ProcessSpec:
         return self._muster("monitor", "monitor", *self.store_flags)
 
-    def worker(self, name: str, role: Role, engine: Engine, model: Model) -> list[Member]:
+    def worker(
+        self, name: str, role: Role, engine: Engine, model: ServedModel
+    ) -> list[ProcessSpec]:
         """An engine and its agent."""
         identity = ("--engine", engine, "--role", role)
         weights = ("--model", model.folder) if model.folder else ("--simulated",)
@@ -58,7 +60,7 @@ class Plan:
         )
         return [devengine, agent]
 
-    def proxy(self, name: str, port: int, flags: tuple[str, ...]) -> Member:
+    def proxy(self, name: str, port: int, flags: tuple[str, ...]) -> ProcessSpec:
         """One of the proxies that share `port`. It is told apart by its admin port."""
         return self._muster(
             name,
@@ -67,13 +69,13 @@ class Plan:
             port_flag="--admin-port",
         )
 
-    def _muster(self, name: str, *arguments: object, port_flag: str = "--port") -> Member:
+    def _muster(self, name: str, *arguments: object, port_flag: str = "--port") -> ProcessSpec:
         port = self._free_port()
         # -P keeps the current folder off the path: one named `proxy` must not replace ours.
         command = (sys.executable, "-P", "-m", "muster", *arguments, port_flag, port)
-        return Member(name, tuple(map(str, command)), http_url(HOST, port))
+        return ProcessSpec(name, tuple(map(str, command)), http_url(HOST, port))
 
-    def _etcd(self, executable: str, data: Path) -> Member:
+    def _etcd(self, executable: str, data: Path) -> ProcessSpec:
         url, peer_url = http_url(HOST, self._free_port()), http_url(HOST, self._free_port())
         command = (
             executable,
@@ -84,7 +86,7 @@ class Plan:
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
         )
-        return Member("etcd", command, url)
+        return ProcessSpec("etcd", command, url)
 
     def _free_port(self) -> int:
         while True:

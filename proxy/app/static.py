@@ -14,11 +14,11 @@ from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
 from controlplane.net.urls import authority, host_and_port
-from controlplane.registry.registration import enlist
+from controlplane.registry.registration import register_agentless
 from controlplane.registry.roster import address_of
 from controlplane.registry.view import Update
 from controlplane.store import Store
-from controlplane.store.recovery import persist
+from controlplane.store.recovery import keep_trying
 from controlplane.tasks import alongside
 from controlplane.workers import Role, Source, Worker
 
@@ -105,7 +105,9 @@ class StaticWorkers:
         while True:
             worker = await self._await_answer(listed)
             if worker != enlisted:
-                await persist(f"enlist {worker.id}", partial(enlist, self._store, worker))
+                await keep_trying(
+                    f"enlist {worker.id}", partial(register_agentless, self._store, worker)
+                )
                 enlisted = worker
             await seen.wait()
             seen.clear()

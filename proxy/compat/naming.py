@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError
-from controlplane.detection.client import Server
+from controlplane.detection.client import InfoClient
 from controlplane.registry.view import Update
 from controlplane.workers import Source, Worker
 
@@ -76,7 +76,7 @@ class Naming:
     async def _ask(self, worker: Worker) -> str:
         try:
             async with asyncio.timeout(ASKING_SECONDS):
-                return (await Server(self._client, worker.url).model_card()).id
+                return (await InfoClient(self._client, worker.url).model_card()).id
         except (DetectionError, TimeoutError):
             return ""
 

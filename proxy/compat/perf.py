@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
-from controlplane.tasks import Pulse
+from controlplane.tasks import ChangeSignal
 from controlplane.workers import Role, Worker
 from proxy.compat import clocks
 from proxy.compat.clocks import CLOCK_PATH, Lead, Reading
@@ -59,7 +59,7 @@ class PerfMetrics:
         self._peers: list[str] = []  # Their admin URLs.
         self._leads: dict[str, Lead] = {}  # By URL.
         self._ungreeted: set[str] = set()
-        self._joins = Pulse()
+        self._joins = ChangeSignal()
         self._reading = asyncio.Lock()
         self._calls = asyncio.Semaphore(MAX_CALLS)
         self.public_routes = [Route(PERF_PATH, self._report)]
@@ -69,7 +69,9 @@ class PerfMetrics:
         ]
 
     async def run(self) -> NoReturn:
-        await self._joins.drive(self._greet_all, spacing=GREETING_SPACING, period=GREETING_PERIOD)
+        await self._joins.run_on_change(
+            self._greet_all, spacing=GREETING_SPACING, period=GREETING_PERIOD
+        )
 
     def apply(self, update: Update) -> None:
         if not self._enabled:
@@ -82,7 +84,7 @@ class PerfMetrics:
             if worker.engine is Engine.TRTLLM and worker.role is not Role.AGGREGATED:
                 self._workers[worker.id] = worker
                 self._ungreeted.add(worker.id)
-                self._joins.beat()
+                self._joins.notify()
         if update.replicas is not None:
             peers = [peer.admin_url for peer in update.replicas if peer.id != self._replica_id]
             for url in set(self._peers).difference(peers):

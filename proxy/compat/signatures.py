@@ -7,7 +7,7 @@ import logging
 
 from msgspec.structs import replace
 
-from controlplane.registry.roster import Record, Roster
+from controlplane.registry.roster import Roster, WorkerRecord
 from controlplane.registry.view import Departure, Update
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def only_signed(update: Update, roster: Roster, key: str) -> Update:
     )
 
 
-def _is_signed(record: Record, key: str) -> bool:
+def _is_signed(record: WorkerRecord, key: str) -> bool:
     value = json.loads(record.entry.value)
     signature = str(value.pop("signature", ""))
     signed = json.dumps({"key": record.key, "value": value}, sort_keys=True, separators=(",", ":"))

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from controlplane.tasks import Pulse, alongside, race
+from controlplane.tasks import ChangeSignal, alongside, race
 
 
 async def fail():
@@ -31,11 +31,11 @@ async def test_a_job_that_fails_ends_the_block_with_its_own_exception():
 
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_loop_that_is_cancelled_just_as_it_is_woken_ends(turns):
-    pulse = Pulse()
-    loop = asyncio.create_task(pulse.drive(lambda: asyncio.sleep(0), spacing=0, period=60))
+    signal = ChangeSignal()
+    loop = asyncio.create_task(signal.run_on_change(lambda: asyncio.sleep(0), spacing=0, period=60))
     for _ in range(5):
         await asyncio.sleep(0)
-    pulse.beat()
+    signal.notify()
     for _ in range(turns):
         await asyncio.sleep(0)
 

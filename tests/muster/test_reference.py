@@ -1,7 +1,7 @@
 """docs/configuration.md keeps in step with the command line."""
 
 from muster.commands import proxy
-from muster.config import disagg, metadata, roles, spellings
+from muster.config import spellings, trtllm
 from tests.muster.reference import PAGE, current_page
 
 
@@ -10,8 +10,13 @@ def test_the_flag_tables_are_current():
 
 
 def test_every_key_that_stands_for_a_flag_is_described():
-    policy_keys = [key for keys in roles.POLICY_KEYS.values() for key in keys]
-    keys = [*disagg.FLAGS, *metadata.FLAGS, *metadata.CREDENTIALS, *roles.TOKENIZER_KEYS]
+    policy_keys = [key for keys in trtllm.POLICY_KEYS.values() for key in keys]
+    keys = [
+        *trtllm.DISAGG_FLAGS,
+        *trtllm.METADATA_FLAGS,
+        *trtllm.CREDENTIALS,
+        *trtllm.TOKENIZER_KEYS,
+    ]
     page = PAGE.read_text()
     assert [key for key in keys + policy_keys if f"`{key}`" not in page] == []
 

@@ -9,7 +9,7 @@ import pytest
 
 from controlplane.net.serving import control_client
 from controlplane.overview import diagnosis, gather
-from controlplane.overview.reports import Reading
+from controlplane.overview.reports import ReplicaReport
 from controlplane.registry.roster import Roster
 from controlplane.workers import Role, Worker
 from tests.harness import Cluster, Service, free_port, muster, wait_until
@@ -147,7 +147,7 @@ def test_what_a_proxy_reports_of_its_troubles_is_in_the_warnings():
     state = {"stale_seconds": 1, "unready_reason": None, "requests": 0, "routing": routing}
     state |= {"store_error": "etcd at b:2379: no leader", "troubles": ["it is at its limit"]}
 
-    _, *lines = diagnosis.warnings(roster, {"p": msgspec.convert(state, Reading)}, {}, None)
+    _, *lines = diagnosis.warnings(roster, {"p": msgspec.convert(state, ReplicaReport)}, {}, None)
 
     assert lines == [
         "Proxy p: it is at its limit.",

@@ -19,7 +19,7 @@ from controlplane.tokens.chat_template import (
     read_templates,
     render_chat,
 )
-from worker_agent.lightllm.failures import Failure, bad_field, too_long
+from worker_agent.lightllm.failures import BridgeError, bad_field, too_long
 from worker_agent.lightllm.handshake import StartArguments
 from worker_agent.lightllm.messages import GROUP_SIZE
 from worker_agent.lightllm.sampling import Sampling, SamplingFields, TokenId
@@ -44,7 +44,7 @@ _UNSUPPORTED = (
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelInfo:
     name: str
     max_len: int
     vocabulary_size: int | None
@@ -55,7 +55,7 @@ class _Config(msgspec.Struct):
     vocab_size: int | None = None
 
 
-def read_model(name: str, max_len: int, arguments: StartArguments, elsewhere: Path) -> Model:
+def read_model(name: str, max_len: int, arguments: StartArguments, elsewhere: Path) -> ModelInfo:
     """`elsewhere` has the files if `model_dir` is a path that only the worker's container has.
 
     Without its files a model still serves completions.
@@ -70,7 +70,7 @@ def read_model(name: str, max_len: int, arguments: StartArguments, elsewhere: Pa
         log.warning("Cannot read the model's files in %s: %r", folder, error)
     if not templates:
         log.warning("No chat template in %s, so chats will be refused: see --tokenizer", folder)
-    return Model(name, max_len, vocabulary_size, templates)
+    return ModelInfo(name, max_len, vocabulary_size, templates)
 
 
 def _find(folder: Path, arguments: StartArguments, file: str) -> Path | None:
@@ -108,7 +108,7 @@ class Completion:
     chat: bool
     sampling: Sampling
 
-    def prompt(self, model: Model) -> str | list[int]:
+    def prompt(self, model: ModelInfo) -> str | list[int]:
         """What the prefill worker is to tokenize, or its tokens."""
         prompt = self._render(model) if self.chat else self.body.prompt
         if not prompt:
@@ -118,7 +118,7 @@ class Completion:
             self.output_limit(len(prompt), model)
         return prompt
 
-    def output_limit(self, prompt_tokens: int, model: Model) -> int:
+    def output_limit(self, prompt_tokens: int, model: ModelInfo) -> int:
         """As on LightLLM's own routes, a limit that does not fit the context is cut to it."""
         room = model.max_len - prompt_tokens
         if room < 1:
@@ -127,21 +127,21 @@ class Completion:
             raise bad_field("min_tokens", f"must not exceed the {room} tokens left in the context")
         return min(room, self.body.token_limit)
 
-    def _render(self, model: Model) -> str:
+    def _render(self, model: ModelInfo) -> str:
         try:
             return render_chat(model.templates, self.fields)
         except Untokenizable as error:
             raise bad_field("messages", f"cannot be sent to a LightLLM pair: {error}") from None
 
 
-def read_completion(data: bytes, model: Model, *, chat: bool, constrains: bool) -> Completion:
-    """`constrains` is whether the worker can narrow its output. Raises `Failure`."""
+def read_completion(data: bytes, model: ModelInfo, *, chat: bool, constrains: bool) -> Completion:
+    """`constrains` is whether the worker can narrow its output. Raises `BridgeError`."""
     try:
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         body = msgspec.json.decode(data, type=Body, strict=False)
         unsupported = [n for n in _UNSUPPORTED if n in fields and msgspec.json.decode(fields[n])]
     except (ValueError, RecursionError) as error:
-        raise Failure(400, f"The request is not valid: {error}") from None
+        raise BridgeError(400, f"The request is not valid: {error}") from None
     if unsupported:
         raise bad_field(unsupported[0], "is not supported by LightLLM's prefill and decode workers")
     if body.tool_choice not in (None, "none", "auto"):
@@ -156,6 +156,6 @@ def read_completion(data: bytes, model: Model, *, chat: bool, constrains: bool) 
     return Completion(body, fields, chat, sampling.with_scalars(add_special_tokens=special))
 
 
-def _check_vocabulary(name: str, ids: list[int], model: Model) -> None:
+def _check_vocabulary(name: str, ids: list[int], model: ModelInfo) -> None:
     if model.vocabulary_size and max(ids, default=0) >= model.vocabulary_size:
         raise bad_field(name, f"has a token id beyond the model's {model.vocabulary_size}")

@@ -7,7 +7,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from worker_agent.lightllm.failures import Failure
+from worker_agent.lightllm.failures import BridgeError
 from worker_agent.lightllm.unpickling import MAX_BYTES
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ CALLER_LEFT = 499
 _encode = msgspec.json.Encoder().encode
 
 
-class Exchange:
+class Caller:
     def __init__(self, request: Request, send: Send) -> None:
         self.request = request
         self._send = send
@@ -30,12 +30,12 @@ class Exchange:
             async for piece in self.request.stream():
                 body += piece
                 if len(body) > MAX_BODY_BYTES:
-                    raise Failure(413, f"The request is larger than {MAX_BODY_BYTES} bytes.")
+                    raise BridgeError(413, f"The request is larger than {MAX_BODY_BYTES} bytes.")
         except ClientDisconnect:
             raise _caller_left() from None
         return bytes(body)
 
-    async def disconnect(self) -> Failure:
+    async def disconnect(self) -> BridgeError:
         """Wait until the caller has left."""
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
@@ -54,7 +54,7 @@ class Exchange:
         else:
             await self._reply(200, reply)
 
-    async def fail(self, failure: Failure) -> None:
+    async def fail(self, failure: BridgeError) -> None:
         if self._streaming:
             await self._write(_event(failure.body))
         else:
@@ -73,24 +73,24 @@ class Exchange:
 
 
 class Endpoint:
-    """Serves a handler that returns its JSON reply, streams events, or raises `Failure`."""
+    """Serves a handler that returns its JSON reply, streams events, or raises `BridgeError`."""
 
-    def __init__(self, handler: Callable[[Exchange], Awaitable[object]]) -> None:
+    def __init__(self, handler: Callable[[Caller], Awaitable[object]]) -> None:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), send)
+        caller = Caller(Request(scope, receive), send)
         try:
-            await exchange.finish(await self._handler(exchange))
-        except Failure as failure:
+            await caller.finish(await self._handler(caller))
+        except BridgeError as failure:
             if failure.status >= 500:  # A proxy keeps only the status.
                 log.warning("%s failed: %s", scope["path"], failure)
-            await exchange.fail(failure)
+            await caller.fail(failure)
 
 
 def _event(event: object) -> bytes:
     return b"data: %b\n\n" % _encode(event)
 
 
-def _caller_left() -> Failure:
-    return Failure(CALLER_LEFT, "The caller has left.")
+def _caller_left() -> BridgeError:
+    return BridgeError(CALLER_LEFT, "The caller has left.")

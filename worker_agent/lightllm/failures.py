@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 
-class Failure(Exception):
+class BridgeError(Exception):
     """A proxy passes a 4xx on to its client, and tries other workers after a 5xx."""
 
     def __init__(
@@ -17,9 +17,9 @@ class Failure(Exception):
         self.param = param
         self.code = code
 
-    def copy(self) -> "Failure":
+    def copy(self) -> "BridgeError":
         """Without the traceback, which keeps a request's prompt alive."""
-        return Failure(self.status, str(self), param=self.param, code=self.code)
+        return BridgeError(self.status, str(self), param=self.param, code=self.code)
 
     @property
     def body(self) -> dict[str, Any]:
@@ -28,13 +28,13 @@ class Failure(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
 
 
-def bad_field(name: str, complaint: str) -> Failure:
-    return Failure(400, f"`{name}` {complaint}.", param=name)
+def bad_field(name: str, problem: str) -> BridgeError:
+    return BridgeError(400, f"`{name}` {problem}.", param=name)
 
 
-def too_long(prompt_tokens: int, max_model_len: int) -> Failure:
+def too_long(prompt_tokens: int, max_model_len: int) -> BridgeError:
     message = f"The prompt has {prompt_tokens} tokens, and the context holds {max_model_len}."
-    return Failure(400, message, code="context_length_exceeded")
+    return BridgeError(400, message, code="context_length_exceeded")
 
 
 @asynccontextmanager
@@ -44,4 +44,4 @@ async def within(seconds: float, otherwise: str) -> AsyncIterator[None]:
         async with asyncio.timeout(seconds):
             yield
     except TimeoutError:
-        raise Failure(504, f"{otherwise} within {seconds:g} s.") from None
+        raise BridgeError(504, f"{otherwise} within {seconds:g} s.") from None

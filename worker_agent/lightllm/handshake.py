@@ -9,7 +9,7 @@ from controlplane.workers import Role
 
 
 @dataclass(frozen=True, slots=True)
-class Protocol:
+class ProtocolVersion:
     """The two versions of the paged flow differ, for us, only in the names of their classes."""
 
     name: str
@@ -17,8 +17,8 @@ class Protocol:
     decode_node_class: str
 
 
-NIXL = Protocol("nixl", "NixlUpKVStatus", "NIXLDecodeNodeInfo")
-V1_2 = Protocol("1.2", "PDUpKVStatus", "PDDecodeNodeInfo")
+NIXL = ProtocolVersion("nixl", "NixlUpKVStatus", "NIXLDecodeNodeInfo")
+V1_2 = ProtocolVersion("1.2", "PDUpKVStatus", "PDDecodeNodeInfo")
 PROTOCOLS = {protocol.name: protocol for protocol in (NIXL, V1_2)}
 
 
@@ -31,7 +31,7 @@ class StartArguments(msgspec.Struct, frozen=True):
     chat_template: str | None = None  # A file that replaces the model's own.
 
 
-class Greeting(msgspec.Struct, frozen=True):
+class Handshake(msgspec.Struct, frozen=True):
     mode: str
     start_args: StartArguments
 
@@ -39,7 +39,7 @@ class Greeting(msgspec.Struct, frozen=True):
     def role(self) -> Role:
         return Role.parse(self.mode.removeprefix("nixl_"))
 
-    def protocol(self, assumed: Protocol | None) -> Protocol:
+    def protocol(self, assumed: ProtocolVersion | None) -> ProtocolVersion:
         """The protocol names no version, so this goes by what changed along with it."""
         if self.mode in ("nixl_prefill", "nixl_decode"):
             return assumed or NIXL

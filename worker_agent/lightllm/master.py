@@ -13,45 +13,47 @@ from websockets import CloseCode, ConnectionClosed, State
 from websockets.asyncio.server import ServerConnection, broadcast, serve
 
 from controlplane.detection import DetectionError
-from controlplane.tasks import Job, race
+from controlplane.tasks import Coro, race
 from worker_agent.lightllm import messages
-from worker_agent.lightllm.failures import Failure
-from worker_agent.lightllm.handshake import Greeting, Protocol
+from worker_agent.lightllm.failures import BridgeError
+from worker_agent.lightllm.handshake import Handshake, ProtocolVersion
 from worker_agent.lightllm.messages import DecodeNode, PromptIds, Rejection, group_of
-from worker_agent.lightllm.pending import Call, Calls, Slot
+from worker_agent.lightllm.pending import PendingRequest, PendingRequests, Slot
 from worker_agent.lightllm.sampling import Sampling
 from worker_agent.lightllm.unpickling import MAX_BYTES, RefusedPickle
 
 log = logging.getLogger(__name__)
 
-GREETING_TIMEOUT = 10.0  # A worker sends it as soon as it has connected.
+HANDSHAKE_TIMEOUT = 10.0  # A worker sends it as soon as it has connected.
 CLOSE_TIMEOUT = 1.0  # On loopback, only a frozen worker takes longer to agree.
 MAX_REASON_BYTES = 123  # What a close frame holds.
 
 
 @dataclass(frozen=True)
-class Session:
+class WorkerSession:
     """A worker's `/pd_register` socket, from its greeting on."""
 
     socket: ServerConnection
-    greeting: Greeting
-    protocol: Protocol
+    handshake: Handshake
+    protocol: ProtocolVersion
 
-    async def start(self, call: Call, prompt: str | list[int], sampling: Sampling) -> None:
-        frame = messages.request(call.group, prompt, sampling)
+    async def start(
+        self, request: PendingRequest, prompt: str | list[int], sampling: Sampling
+    ) -> None:
+        frame = messages.request(request.group, prompt, sampling)
         if len(frame) > MAX_BYTES:
-            raise Failure(413, f"The prompt is larger than LightLLM's {MAX_BYTES} bytes.")
-        call.running = True
+            raise BridgeError(413, f"The prompt is larger than LightLLM's {MAX_BYTES} bytes.")
+        request.running = True
         await self._send(frame)
 
-    async def direct(self, call: Call, node: DecodeNode) -> None:
+    async def direct(self, request: PendingRequest, node: DecodeNode) -> None:
         """Tell a prefill worker where to send the call's KV."""
-        await self._send(messages.decode_node(call.group, node, self.protocol))
+        await self._send(messages.decode_node(request.group, node, self.protocol))
 
-    def stop(self, call: Call) -> None:
-        if call.running:
-            call.running = False
-            broadcast([self.socket], messages.abort(call.group))  # The send that does not wait.
+    def stop(self, request: PendingRequest) -> None:
+        if request.running:
+            request.running = False
+            broadcast([self.socket], messages.abort(request.group))  # The send that does not wait.
 
     async def _send(self, frame: bytes) -> None:
         try:
@@ -61,22 +63,22 @@ class Session:
 
 
 class Master:
-    def __init__(self, calls: Calls, assumed: Protocol | None) -> None:
+    def __init__(self, requests: PendingRequests, assumed: ProtocolVersion | None) -> None:
         self.status_lost = asyncio.Event()  # A `/kv_move_status` socket has closed.
-        self._calls = calls
+        self._requests = requests
         self._assumed = assumed
-        self._arrival = Slot[Session | DetectionError]()
+        self._arrival = Slot[WorkerSession | DetectionError]()
 
-    async def session(self) -> Session:
+    async def session(self) -> WorkerSession:
         """Wait for a worker. Raises `DetectionError` if its protocol is not one of ours."""
         arrival = await self._arrival.get()
         if isinstance(arrival, DetectionError):
             raise arrival
         return arrival
 
-    async def until_lost(self, session: Session) -> str:
+    async def until_lost(self, session: WorkerSession) -> str:
         """Wait until either of the worker's sockets closes, and say which."""
-        waits: list[Job] = [session.socket.wait_closed(), self.status_lost.wait()]
+        waits: list[Coro] = [session.socket.wait_closed(), self.status_lost.wait()]
         await race(*waits)
         route = "/kv_move_status" if session.socket.state is State.OPEN else "/pd_register"
         return f"its {route} websocket closed"
@@ -106,9 +108,9 @@ class Master:
 
     async def _register(self, connection: ServerConnection) -> None:
         try:
-            async with asyncio.timeout(GREETING_TIMEOUT):
-                greeting = msgspec.json.decode(await connection.recv(), type=Greeting)
-            session = Session(connection, greeting, greeting.protocol(self._assumed))
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                handshake = msgspec.json.decode(await connection.recv(), type=Handshake)
+            session = WorkerSession(connection, handshake, handshake.protocol(self._assumed))
         except (TimeoutError, ValueError, RecursionError) as error:
             await _refuse(connection, f"unknown LightLLM protocol: no valid greeting: {error}")
         except DetectionError as error:
@@ -117,7 +119,7 @@ class Master:
         else:
             await self._follow_reports(session)
 
-    async def _follow_reports(self, session: Session) -> None:
+    async def _follow_reports(self, session: WorkerSession) -> None:
         if self._arrival.value is not None:
             reason = "a bridge serves one worker, which must have --httpserver_workers 1"
             await _refuse(session.socket, reason)
@@ -127,7 +129,7 @@ class Master:
             await _read(session.socket, self._take_report)
         finally:
             self._arrival = Slot()
-            self._calls.fail_all(_worker_left())
+            self._requests.fail_all(_worker_left())
 
     async def _follow_statuses(self, connection: ServerConnection) -> None:
         try:
@@ -139,18 +141,18 @@ class Master:
         match messages.read_report(frame):
             case list(tokens):
                 for token in tokens:
-                    if call := self._calls.get(group_of(token.sub_id)):
-                        call.add(token)
-            case PromptIds(group, ids) if call := self._calls.get(group):
-                call.prompt_ids.put(ids)
-            case Rejection(group, busy) if call := self._calls.get(group):
+                    if request := self._requests.get(group_of(token.sub_id)):
+                        request.add(token)
+            case PromptIds(group, ids) if request := self._requests.get(group):
+                request.prompt_ids.put(ids)
+            case Rejection(group, busy) if request := self._requests.get(group):
                 status, what = (503, "is busy") if busy else (502, "failed; its log says why")
-                call.failure.put(Failure(status, f"The LightLLM worker {what}."))
+                request.failure.put(BridgeError(status, f"The LightLLM worker {what}."))
 
     def _take_status(self, frame: bytes) -> None:
         group, node = messages.read_status(frame)
-        if call := self._calls.get(group):
-            call.decode_node.put(node)
+        if request := self._requests.get(group):
+            request.decode_node.put(node)
 
 
 async def _read(connection: ServerConnection, take: Callable[[bytes], None]) -> None:
@@ -167,5 +169,5 @@ async def _refuse(connection: ServerConnection, reason: str) -> None:
     await connection.close(CloseCode.POLICY_VIOLATION, brief)
 
 
-def _worker_left() -> Failure:
-    return Failure(502, "The LightLLM worker closed its websocket.")
+def _worker_left() -> BridgeError:
+    return BridgeError(502, "The LightLLM worker closed its websocket.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from worker_agent.lightllm.handshake import PROTOCOLS, Protocol
+from worker_agent.lightllm.handshake import PROTOCOLS, ProtocolVersion
 from worker_agent.lightllm.pickling import SUBJECT, Code, dumps, instance, named, prepared
 from worker_agent.lightllm.sampling import Sampling
 from worker_agent.lightllm.unpickling import RefusedPickle, StandIns, load
@@ -144,7 +144,7 @@ def request(group: int, prompt: str | list[int], sampling: Sampling) -> bytes:
     return _message(_Tag.REQUEST, (prompt, _sampling_params(group, sampling), no_media))
 
 
-def decode_node(group: int, node: DecodeNode, protocol: Protocol) -> bytes:
+def decode_node(group: int, node: DecodeNode, protocol: ProtocolVersion) -> bytes:
     kind = named(_STRUCTS, protocol.decode_node_class)
     return _message(_Tag.DECODE_NODE, group, instance(kind, msgspec.structs.asdict(node)))
 

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 _REASONS: dict[int, str] = {Finish.STOP: "stop", Finish.LENGTH: "length"}
 
 
-class Answer:
+class OutputFormatter:
     def __init__(
         self, completion: Completion, model: str, prompt_ids: list[int], cached_tokens: int
     ) -> None:

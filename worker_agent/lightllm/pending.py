@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from controlplane.tasks import race
-from worker_agent.lightllm.failures import Failure
+from worker_agent.lightllm.failures import BridgeError
 from worker_agent.lightllm.messages import DecodeNode, Finish, Token
 
 T = TypeVar("T")
 
-MAX_CALLS = 8192  # Several times what a worker runs at once: LightLLM's default is 1,000.
+MAX_REQUESTS = 8192  # Several times what a worker runs at once: LightLLM's default is 1,000.
 # The websocket is shared, so it cannot wait for one slow reader. This is minutes of output.
 MAX_UNREAD_TOKENS = 16_384
 FAILURES_KEPT = 1024  # For the other leg of a pair, which comes soon or not at all.
 
-_BREAKDOWNS = {3: "aborted the request", 4: "could not transfer the KV cache"}
+_FAILED_FINISHES = {3: "aborted the request", 4: "could not transfer the KV cache"}
 
 
 class Slot(Generic[T]):
@@ -38,7 +38,7 @@ class Slot(Generic[T]):
         return self.value
 
 
-class Call:
+class PendingRequest:
     """One group id. On a context bridge it is also the room in which the two legs meet."""
 
     def __init__(self, group: int) -> None:
@@ -49,7 +49,7 @@ class Call:
         self.prompt_ids = Slot[list[int]]()
         self.decode_node = Slot[DecodeNode]()
         self.cached_tokens = Slot[int]()  # Known when prefill is over.
-        self.failure = Slot[Failure]()
+        self.failure = Slot[BridgeError]()
         self._tokens: list[Token] = []
         self._more = asyncio.Event()
 
@@ -57,10 +57,12 @@ class Call:
         if token.finish != Finish.RUNNING:
             self.running = False
         if not Finish.RUNNING <= token.finish <= Finish.LENGTH:
-            what = _BREAKDOWNS.get(token.finish, f"ended with the unknown status {token.finish}")
-            self.failure.put(Failure(502, f"The LightLLM worker {what}."))
+            what = _FAILED_FINISHES.get(
+                token.finish, f"ended with the unknown status {token.finish}"
+            )
+            self.failure.put(BridgeError(502, f"The LightLLM worker {what}."))
         elif len(self._tokens) >= MAX_UNREAD_TOKENS:
-            self.failure.put(Failure(503, "The answer is not being read."))
+            self.failure.put(BridgeError(503, "The answer is not being read."))
         else:
             self._tokens.append(token)
             self._more.set()
@@ -74,58 +76,60 @@ class Call:
 
 
 async def unless_interrupted(
-    work: Coroutine[Any, Any, T], call: Call, interruption: Coroutine[Any, Any, Failure]
+    work: Coroutine[Any, Any, T],
+    request: PendingRequest,
+    interruption: Coroutine[Any, Any, BridgeError],
 ) -> T:
     """The result of `work`, unless the call fails or `interruption` comes first."""
 
-    async def attempt() -> T | Failure:
+    async def attempt() -> T | BridgeError:
         try:
             return await work
-        except Failure as failure:  # Returned, so that failures which coincide make no group.
+        except BridgeError as failure:  # Returned, so that failures which coincide make no group.
             return failure
 
-    outcome: T | Failure = await race(attempt(), call.failure.get(), interruption)
-    if isinstance(outcome, Failure):
+    outcome: T | BridgeError = await race(attempt(), request.failure.get(), interruption)
+    if isinstance(outcome, BridgeError):
         raise outcome
     return outcome
 
 
-class Calls:
+class PendingRequests:
     def __init__(self) -> None:
-        self._open: dict[int, Call] = {}
-        self._failed: OrderedDict[int, Failure] = OrderedDict()
+        self._open: dict[int, PendingRequest] = {}
+        self._failed: OrderedDict[int, BridgeError] = OrderedDict()
 
-    def get(self, group: int) -> Call | None:
+    def get(self, group: int) -> PendingRequest | None:
         return self._open.get(group)
 
     @contextmanager
-    def hold(self, group: int) -> Iterator[Call]:
+    def hold(self, group: int) -> Iterator[PendingRequest]:
         """The proxy's request or the other bridge's may come first, so either opens the call."""
-        call = self._open.get(group) or self._new(group)
-        call.holders += 1
+        request = self._open.get(group) or self._new(group)
+        request.holders += 1
         try:
-            yield call
+            yield request
         finally:
-            call.holders -= 1
-            if not call.holders:
-                self._close(call)
+            request.holders -= 1
+            if not request.holders:
+                self._close(request)
 
-    def fail_all(self, failure: Failure) -> None:
-        for call in self._open.values():
-            call.running = False
-            call.failure.put(failure)
+    def fail_all(self, failure: BridgeError) -> None:
+        for request in self._open.values():
+            request.running = False
+            request.failure.put(failure)
 
-    def _new(self, group: int) -> Call:
-        if len(self._open) >= MAX_CALLS:
-            raise Failure(503, f"The bridge already has {MAX_CALLS} requests.")
-        call = self._open[group] = Call(group)
+    def _new(self, group: int) -> PendingRequest:
+        if len(self._open) >= MAX_REQUESTS:
+            raise BridgeError(503, f"The bridge already has {MAX_REQUESTS} requests.")
+        request = self._open[group] = PendingRequest(group)
         if group in self._failed:
-            call.failure.put(self._failed[group].copy())
-        return call
+            request.failure.put(self._failed[group].copy())
+        return request
 
-    def _close(self, call: Call) -> None:
-        del self._open[call.group]
-        if call.failure.value is not None:
-            self._failed[call.group] = call.failure.value.copy()
+    def _close(self, request: PendingRequest) -> None:
+        del self._open[request.group]
+        if request.failure.value is not None:
+            self._failed[request.group] = request.failure.value.copy()
             if len(self._failed) > FAILURES_KEPT:
                 self._failed.popitem(last=False)

@@ -18,16 +18,16 @@ from controlplane.registry.membership import Membership
 from controlplane.registry.view import Update
 from controlplane.store import Store
 from controlplane.workers import Role
-from worker_agent.lightllm.endpoint import Endpoint, Exchange
-from worker_agent.lightllm.failures import Failure, within
+from worker_agent.lightllm.endpoint import Caller, Endpoint
+from worker_agent.lightllm.failures import BridgeError, within
 from worker_agent.lightllm.messages import DecodeNode, group_of
-from worker_agent.lightllm.pending import Call, Calls, unless_interrupted
+from worker_agent.lightllm.pending import PendingRequest, PendingRequests, unless_interrupted
 
 T = TypeVar("T")
 
 ROOMS = "/pd/rooms"
 REGISTRY_LAG = 2.0  # A proxy may hear of a new context worker before we do.
-FAREWELL_TIMEOUT = 0.5  # It is a courtesy: the proxy aborts the other leg too.
+GIVE_UP_TIMEOUT = 0.5  # It is a courtesy: the proxy aborts the other leg too.
 
 
 class Prompt(msgspec.Struct):
@@ -48,11 +48,11 @@ class _Refusal(msgspec.Struct):
     error: _Error
 
 
-class Rooms:
+class RoomRoutes:
     """The context bridge's side. Each route but the last waits for its prefill worker."""
 
-    def __init__(self, calls: Calls, timeout: float) -> None:
-        self._calls = calls
+    def __init__(self, requests: PendingRequests, timeout: float) -> None:
+        self._requests = requests
         self._timeout = timeout
         self.routes = [
             Route(ROOMS + "/{room:int}", Endpoint(self._tell_prompt), methods=["GET"]),
@@ -60,36 +60,38 @@ class Rooms:
             Route(ROOMS + "/{room:int}", Endpoint(self._give_up), methods=["DELETE"]),
         ]
 
-    async def _tell_prompt(self, exchange: Exchange) -> Prompt:
-        with self._calls.hold(_group(exchange)) as call:
-            return Prompt(await self._wait(call.prompt_ids.get(), call, exchange))
+    async def _tell_prompt(self, caller: Caller) -> Prompt:
+        with self._requests.hold(_group(caller)) as request:
+            return Prompt(await self._wait(request.prompt_ids.get(), request, caller))
 
-    async def _take_node(self, exchange: Exchange) -> Prefill:
+    async def _take_node(self, caller: Caller) -> Prefill:
         try:
-            node = msgspec.json.decode(await exchange.body(), type=DecodeNode)
+            node = msgspec.json.decode(await caller.body(), type=DecodeNode)
         except ValueError as error:
-            raise Failure(400, f"The decode node is not valid: {error}") from None
-        with self._calls.hold(_group(exchange)) as call:
-            if call.prompt_ids.value is None and call.failure.value is None:
-                raise Failure(409, "No prompt is waiting in this room.")
-            call.decode_node.put(node)
-            return Prefill(await self._wait(call.cached_tokens.get(), call, exchange))
+            raise BridgeError(400, f"The decode node is not valid: {error}") from None
+        with self._requests.hold(_group(caller)) as request:
+            if request.prompt_ids.value is None and request.failure.value is None:
+                raise BridgeError(409, "No prompt is waiting in this room.")
+            request.decode_node.put(node)
+            return Prefill(await self._wait(request.cached_tokens.get(), request, caller))
 
-    async def _give_up(self, exchange: Exchange) -> object:
-        with self._calls.hold(_group(exchange)) as call:
-            call.failure.put(Failure(502, "The generation bridge gave up the request."))
+    async def _give_up(self, caller: Caller) -> object:
+        with self._requests.hold(_group(caller)) as request:
+            request.failure.put(BridgeError(502, "The generation bridge gave up the request."))
         return {}
 
-    async def _wait(self, value: Coroutine[Any, Any, T], call: Call, exchange: Exchange) -> T:
+    async def _wait(
+        self, value: Coroutine[Any, Any, T], request: PendingRequest, caller: Caller
+    ) -> T:
         async with within(self._timeout, "The prefill worker did not get to the request"):
-            return await unless_interrupted(value, call, exchange.disconnect())
+            return await unless_interrupted(value, request, caller.disconnect())
 
 
-def _group(exchange: Exchange) -> int:
-    return group_of(exchange.request.path_params["room"])
+def _group(caller: Caller) -> int:
+    return group_of(caller.request.path_params["room"])
 
 
-class Visit:
+class RoomClient:
     """The generation bridge's side of one room."""
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
@@ -106,7 +108,7 @@ class Visit:
 
     async def give_up(self) -> None:
         with suppress(httpx.HTTPError):
-            await self._client.delete(self._url, timeout=FAREWELL_TIMEOUT)
+            await self._client.delete(self._url, timeout=GIVE_UP_TIMEOUT)
 
     async def _ask(self, method: str, url: str, body: bytes | None, shape: type[T]) -> T:
         patient = httpx.Timeout(self._client.timeout.connect, read=None)  # The caller has a limit.
@@ -115,17 +117,19 @@ class Visit:
             if reply.is_success:
                 return msgspec.json.decode(reply.content, type=shape)
             if reply.status_code == 401:
-                raise Failure(502, "The context bridge has another --cluster-secret.")
+                raise BridgeError(502, "The context bridge has another --cluster-secret.")
             error = msgspec.json.decode(reply.content, type=_Refusal).error
         except (httpx.HTTPError, ValueError) as trouble:
-            raise Failure(502, f"The context bridge failed: {type(trouble).__name__}.") from None
+            raise BridgeError(
+                502, f"The context bridge failed: {type(trouble).__name__}."
+            ) from None
         if method == "GET" and reply.status_code in (400, 413):  # Its verdict on the same request.
             code = error.code if isinstance(error.code, str) else None
-            raise Failure(reply.status_code, error.message, param=error.param, code=code)
-        raise Failure(502, f"At the context bridge: {error.message}")
+            raise BridgeError(reply.status_code, error.message, param=error.param, code=code)
+        raise BridgeError(502, f"At the context bridge: {error.message}")
 
 
-class Partners:
+class PrefillBridges:
     """The context bridges that are registered, by the address that a proxy gives for them."""
 
     def __init__(self, store: Store, client: httpx.AsyncClient) -> None:
@@ -141,12 +145,14 @@ class Partners:
         await self._membership.run()
 
     @asynccontextmanager
-    async def visit(self, host: str, port: int, room: int) -> AsyncIterator[Visit]:
-        visit = Visit(self._client, f"{await self._agent_at(host.strip('[]'), port)}{ROOMS}/{room}")
+    async def open_room(self, host: str, port: int, room: int) -> AsyncIterator[RoomClient]:
+        room_client = RoomClient(
+            self._client, f"{await self._agent_at(host.strip('[]'), port)}{ROOMS}/{room}"
+        )
         try:
-            yield visit
+            yield room_client
         except BaseException:
-            await visit.give_up()
+            await room_client.give_up()
             raise
 
     async def _agent_at(self, host: str, port: int) -> str:

@@ -86,7 +86,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
         return self.max_completion_tokens or self.max_tokens or default
 
     def sampling(self) -> Sampling:
-        """Raises `Failure`, naming a field that the worker could not take."""
+        """Raises `BridgeError`, naming a field that the worker could not take."""
         if (self.min_tokens or 0) > self.token_limit:
             raise bad_field("min_tokens", "must not exceed `max_tokens`")
         scalars = {

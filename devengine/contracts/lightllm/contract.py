@@ -13,7 +13,7 @@ from devengine.contracts.lightllm.parameters import NEW, OLD
 from devengine.contracts.openai import OpenAI
 from devengine.core.errors import Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Job, Step, collect
+from devengine.core.sequence import SequenceState, Step, collect
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
@@ -133,7 +133,7 @@ class LightLlm(OpenAI):
         await self._stream_tokens(jobs[0], exchange)
         return None
 
-    async def _tokens(self, job: Job) -> list[Json]:
+    async def _tokens(self, job: SequenceState) -> list[Json]:
         steps = await collect(partial(self.worker.engines[self.worker.rank()].generate, job))
         speller = Speller(self.worker, job)
         return [
@@ -141,7 +141,7 @@ class LightLlm(OpenAI):
             for i, step in enumerate(steps, 1)
         ]
 
-    async def _stream_tokens(self, job: Job, exchange: Exchange) -> None:
+    async def _stream_tokens(self, job: SequenceState, exchange: Exchange) -> None:
         speller = Speller(self.worker, job)
 
         async def emit(step: Step) -> None:

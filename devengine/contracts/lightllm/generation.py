@@ -8,8 +8,8 @@ import msgspec
 
 from devengine.contracts.contract import Json
 from devengine.core.faults import Faults
-from devengine.core.job import Job, Step
 from devengine.core.model import Sampling
+from devengine.core.sequence import SequenceState, Step
 from devengine.core.worker import Worker
 
 # LightLLM cannot say "no limit". These stand for it: a master's round, and the two defaults.
@@ -30,14 +30,16 @@ class Parameters(msgspec.Struct):
     best_of: Annotated[int, msgspec.Meta(ge=1, le=8)] = 1
     return_details: bool = False
 
-    def job(self, worker: Worker, prompt: "array[int]", faults: Faults, choice: int = 0) -> Job:
+    def job(
+        self, worker: Worker, prompt: "array[int]", faults: Faults, choice: int = 0
+    ) -> SequenceState:
         room = worker.output_limit(prompt, None)
         temperature = self.temperature if self.do_sample and self.top_k != 1 else 0
         seed = random.getrandbits(63) if self.seed == -1 else self.seed + choice
         open_ended = self.max_new_tokens in _UNLIMITED or self.max_new_tokens >= room - 1
         stops = self.stop_sequences or []
         stops = [stops] if isinstance(stops, str) else stops
-        return Job(
+        return SequenceState(
             prompt=prompt,
             max_tokens=min(room, self.max_new_tokens),
             sampling=Sampling(temperature, seed, open_ended),
@@ -52,7 +54,7 @@ class Parameters(msgspec.Struct):
 class Speller:
     """Each token's own text. LightLLM holds nothing back, and leaves a stop string in."""
 
-    def __init__(self, worker: Worker, job: Job) -> None:
+    def __init__(self, worker: Worker, job: SequenceState) -> None:
         self._job = job
         self._decoder = worker.model.tokenizer.decoder_after(job.prompt)
         self._total = 0.0

@@ -22,7 +22,7 @@ from devengine.contracts.lightllm.generation import Parameters, Speller, token_l
 from devengine.contracts.lightllm.paged import PagedFlow
 from devengine.contracts.lightllm.parameters import NEW
 from devengine.core.errors import Cut, EngineFailed, Refused
-from devengine.core.job import Job, Step
+from devengine.core.sequence import SequenceState, Step
 from devengine.core.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ class Node:
             worker.output_limit(ids, parameters["max_new_tokens"])
             await self._generate(group, convert(parameters, Parameters).job(worker, ids, faults))
 
-    async def _generate(self, group: int, job: Job) -> None:
+    async def _generate(self, group: int, job: SequenceState) -> None:
         speller = Speller(self._worker, job)
 
         async def emit(step: Step) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from devengine.contracts.lightllm.classes import Classes, ObjType
 from devengine.core.errors import TransferFailed
-from devengine.core.job import Emit, Job
+from devengine.core.sequence import Emit, SequenceState
 from devengine.core.transfer import Address
 from devengine.core.worker import Worker
 
@@ -36,7 +36,7 @@ class PagedFlow:
         self._doorbell: asyncio.Task[asyncio.Server] | None = None
         worker.outbox.admits_early_pullers = True
 
-    async def run(self, group: int, job: Job, emit: Emit) -> None:
+    async def run(self, group: int, job: SequenceState, emit: Emit) -> None:
         play = self._prefill if self._worker.settings.role == "context" else self._decode
         self._awaited[group] = asyncio.get_running_loop().create_future()
         try:
@@ -49,7 +49,7 @@ class PagedFlow:
             raise TypeError(f"not a {self._classes.decode_node.__name__}")
         self._tell(group, decode_node)
 
-    async def _prefill(self, group: int, job: Job, emit: Emit, rank: int) -> None:
+    async def _prefill(self, group: int, job: SequenceState, emit: Emit, rank: int) -> None:
         worker, engine = self._worker, self._worker.engines[rank]
         self._report((ObjType.PD_UPLOAD_PREFILL_PROMPT_IDS, group, job.prompt.tolist()))
         decode_node = await self._partner(group)
@@ -63,7 +63,7 @@ class PagedFlow:
             await worker.outbox.meet(str(group), prefill, worker.source(rank)), emit
         )
 
-    async def _decode(self, group: int, job: Job, emit: Emit, rank: int) -> None:
+    async def _decode(self, group: int, job: SequenceState, emit: Emit, rank: int) -> None:
         worker, engine = self._worker, self._worker.engines[rank]
         ready = len(engine.cache.lookup(job.prompt, None)) * engine.cache.block_size
         decode_node = self._classes.decode_node(

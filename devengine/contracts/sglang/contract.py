@@ -17,7 +17,7 @@ from devengine.contracts.sglang.native import NativeRoute
 from devengine.contracts.sglang.scheduler import NEW, OLD, Scheduler
 from devengine.core.cache import Cleared
 from devengine.core.errors import Refused
-from devengine.core.job import Run, Step
+from devengine.core.sequence import Run, Step
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 

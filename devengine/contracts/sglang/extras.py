@@ -15,7 +15,7 @@ from devengine.contracts.sglang.scheduler import Scheduler
 from devengine.contracts.sse import EventStream
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Job, Step, collect
+from devengine.core.sequence import SequenceState, Step, collect
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
@@ -92,7 +92,7 @@ class Extras:
             await stream.send(event | {"sequence_number": number}, name=event["type"])
         return None
 
-    def _response_job(self, body: _Responses, faults: Faults) -> Job:
+    def _response_job(self, body: _Responses, faults: Faults) -> SequenceState:
         if body.previous_response_id:
             raise Refused("Responses are not stored")
         given = body.input
@@ -101,7 +101,7 @@ class Extras:
         [job] = chat.jobs(self._worker, chat.prompts(self._worker.model, chat=True), faults)
         return job
 
-    def _response(self, job: Job, steps: list[Step]) -> Json:
+    def _response(self, job: SequenceState, steps: list[Step]) -> Json:
         text = "".join(step.text for step in steps)
         message = {
             "id": f"msg_{secrets.token_hex(8)}",

@@ -11,8 +11,8 @@ from devengine.contracts.sglang.scheduler import Placement, Scheduler
 from devengine.contracts.sse import EventStream
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Job, Step
 from devengine.core.model import Token
+from devengine.core.sequence import SequenceState, Step
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
@@ -63,10 +63,12 @@ class _Body(msgspec.Struct):
     top_logprobs_num: int | None = None
 
 
-class _Answer:
+class _NativeOutput:
     """One sequence's answer so far. Streamed events are cumulative, so each is the whole of it."""
 
-    def __init__(self, worker: Worker, body: _Body, job: Job, placement: Placement) -> None:
+    def __init__(
+        self, worker: Worker, body: _Body, job: SequenceState, placement: Placement
+    ) -> None:
         self._worker = worker
         self._body = body
         self.job = job
@@ -142,7 +144,7 @@ class NativeRoute:
         jobs, n = self._jobs(body, prompt, faults)
         placements = self._scheduler.place(fields, jobs, n=n, batch=is_batch(prompt), native=True)
         answers = [
-            _Answer(self._worker, body, *pair) for pair in zip(jobs, placements, strict=True)
+            _NativeOutput(self._worker, body, *pair) for pair in zip(jobs, placements, strict=True)
         ]
         several = is_batch(prompt) or n > 1
         if body.stream:
@@ -153,7 +155,7 @@ class NativeRoute:
         results = [answer.json() for answer in answers]
         return json_response(results if several else results[0])
 
-    def _jobs(self, body: _Body, prompt: Any, faults: Faults) -> tuple[list[Job], int]:
+    def _jobs(self, body: _Body, prompt: Any, faults: Faults) -> tuple[list[SequenceState], int]:
         """The jobs, and how many of them each prompt has."""
         prompts = read_prompts(self._worker.model, prompt)
         params = body.sampling_params or _SamplingParams()
@@ -167,7 +169,9 @@ class NativeRoute:
         ]
         return jobs, each[0].n or 1
 
-    async def _stream(self, answers: list[_Answer], stream: EventStream, *, indexed: bool) -> None:
+    async def _stream(
+        self, answers: list[_NativeOutput], stream: EventStream, *, indexed: bool
+    ) -> None:
         stream.start()
         try:
             for index, answer in enumerate(answers):
@@ -176,7 +180,7 @@ class NativeRoute:
             await stream.send({"error": {"message": str(error)}})
         await stream.done()
 
-    async def _stream_one(self, answer: _Answer, stream: EventStream, label: Json) -> None:
+    async def _stream_one(self, answer: _NativeOutput, stream: EventStream, label: Json) -> None:
         async def emit(step: Step) -> None:
             await answer.add(step)
             await stream.send(answer.json() | label)

@@ -13,7 +13,7 @@ import msgspec
 
 from devengine.contracts.contract import convert
 from devengine.core.errors import Refused
-from devengine.core.job import Emit, Job, Step
+from devengine.core.sequence import Emit, SequenceState, Step
 from devengine.core.transfer import Address
 from devengine.core.worker import Worker
 
@@ -56,7 +56,13 @@ class Scheduler:
         self._early_aborts: OrderedDict[str, float] = OrderedDict()
 
     def place(
-        self, body: Mapping[str, Any], jobs: list[Job], *, n: int, batch: bool, native: bool
+        self,
+        body: Mapping[str, Any],
+        jobs: list[SequenceState],
+        *,
+        n: int,
+        batch: bool,
+        native: bool,
     ) -> list[Placement]:
         """A placement for each job. The `n` choices of one prompt share theirs, room and all."""
         fields = convert(body, _Fields)
@@ -72,7 +78,7 @@ class Scheduler:
             self._check(placement, job)
         return [placement for placement in placements for _ in range(n)]
 
-    async def run(self, job: Job, placement: Placement, emit: Emit) -> None:
+    async def run(self, job: SequenceState, placement: Placement, emit: Emit) -> None:
         try:
             # A timeout that is moved to now is how one task interrupts another and is told apart.
             async with asyncio.timeout(None) as self._live[placement.rid]:
@@ -94,7 +100,7 @@ class Scheduler:
             if len(self._early_aborts) > EARLY_ABORTS_KEPT:
                 self._early_aborts.popitem(last=False)
 
-    def _check(self, placement: Placement, job: Job) -> None:
+    def _check(self, placement: Placement, job: SequenceState) -> None:
         if placement.rid in self._live:
             raise Refused(f"Duplicate request id: {placement.rid}")
         if placement.rank is not None:
@@ -102,12 +108,12 @@ class Scheduler:
         if placement.room is None and not self._answers_alone(placement, job):
             raise Refused("Disaggregated request received without bootstrap room id")
 
-    def _answers_alone(self, placement: Placement, job: Job) -> bool:
+    def _answers_alone(self, placement: Placement, job: SequenceState) -> bool:
         if self._role == "context" and self._release == NEW:
             return placement.host is None and job.max_tokens == 1
         return self._role == "aggregated"
 
-    async def _run_in_role(self, job: Job, placement: Placement, emit: Emit) -> None:
+    async def _run_in_role(self, job: SequenceState, placement: Placement, emit: Emit) -> None:
         if placement.room is None or self._answers_alone(placement, job):
             await self._worker.engines[self._worker.rank(placement.rank)].generate(job, emit)
         elif self._role == "context":
@@ -115,7 +121,9 @@ class Scheduler:
         else:
             await self._decode(job, placement, placement.room, emit)
 
-    async def _prefill(self, job: Job, placement: Placement, room: int, emit: Emit) -> None:
+    async def _prefill(
+        self, job: SequenceState, placement: Placement, room: int, emit: Emit
+    ) -> None:
         worker = self._worker
         rank = room % len(worker.engines) if placement.rank is None else placement.rank
         if rank != room % len(worker.engines) and placement.prefill_rank is None:
@@ -126,7 +134,9 @@ class Scheduler:
         job.max_tokens = 1
         await engine.decode(prefilled, emit)
 
-    async def _decode(self, job: Job, placement: Placement, room: int, emit: Emit) -> None:
+    async def _decode(
+        self, job: SequenceState, placement: Placement, room: int, emit: Emit
+    ) -> None:
         worker, host = self._worker, placement.host or ""
         if room == 0 or not host:
             raise worker.misuse("The bootstrap host or room is missing")

@@ -23,7 +23,7 @@ from devengine.contracts.trtllm.schema import (
 )
 from devengine.core.engine import Prefilled
 from devengine.core.errors import Cut, EngineFailed, Refused, TransferFailed
-from devengine.core.job import Emit, Job, Run, Step
+from devengine.core.sequence import Emit, Run, SequenceState, Step
 from devengine.core.transfer import Address
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
@@ -97,7 +97,7 @@ class TensorRtLlm(OpenAI):
     def plan(self, call: Call) -> list[Run]:
         return [partial(self._run, call, job) for job in call.jobs]
 
-    async def _run(self, call: Call, job: Job, emit: Emit) -> None:
+    async def _run(self, call: Call, job: SequenceState, emit: Emit) -> None:
         handoff, request_id = _handoff(call), next(self._request_ids)
         if handoff is None:
             await self.worker.engines[self.worker.rank()].generate(job, emit)
@@ -141,7 +141,7 @@ class TensorRtLlm(OpenAI):
             ctx_dp_rank=rank,
         )
 
-    async def _generation_leg(self, job: Job, ticket: Handoff, emit: Emit) -> None:
+    async def _generation_leg(self, job: SequenceState, ticket: Handoff, emit: Emit) -> None:
         try:
             state = base64.b64decode(ticket.encoded_opaque_state or "")
             address = msgspec.json.decode(state, type=Address)

@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 
 from devengine.contracts.contract import Json, decode
-from devengine.core.job import Job
+from devengine.core.sequence import SequenceState
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
@@ -26,7 +26,7 @@ class PerfMetrics:
         self._skew = worker.settings.clock_skew
         self._offset = 0.0
 
-    def add(self, job: Job, request_id: int, ctx_request_id: int | None) -> None:
+    def add(self, job: SequenceState, request_id: int, ctx_request_id: int | None) -> None:
         size = self._worker.settings.block_size
         blocks, reused = -(-len(job.prompt) // size), job.cached_tokens // size
         metrics = {
@@ -59,7 +59,7 @@ class PerfMetrics:
         self._offset = decode(exchange.body, _Offset).offset
         return Response()
 
-    def _timings(self, job: Job) -> Json:
+    def _timings(self, job: SequenceState) -> Json:
         timings = job.timings
         moments = {
             "server_arrival_time": timings.arrived,

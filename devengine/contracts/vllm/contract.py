@@ -17,10 +17,10 @@ from devengine.contracts.publisher import HIGH_WATER_MARK, Dialect, EventStreams
 from devengine.contracts.vllm import events, metrics
 from devengine.core import transfer
 from devengine.core.cache import Cleared
+from devengine.core.detokenizer import hold_characters
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
-from devengine.core.job import Emit, Job, Run, Step
-from devengine.core.transcript import hold_characters
+from devengine.core.sequence import Emit, Run, SequenceState, Step
 from devengine.core.transfer import Address
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
@@ -132,7 +132,7 @@ class Vllm(OpenAI):
         holder = chunk if call.chat else chunk["choices"][0]
         holder["prompt_token_ids"] = _prompt_ids(call, index)
 
-    async def _prefill_leg(self, call: Call, rank: int, job: Job, emit: Emit) -> None:
+    async def _prefill_leg(self, call: Call, rank: int, job: SequenceState, emit: Emit) -> None:
         """Leaves `max_tokens` alone, and pins every job's blocks but tells only of the first."""
         worker, engine = self.worker, self.worker.engines[rank]
         key, port = f"{call.id}-{secrets.token_hex(4)}", await worker.outbox.port()
@@ -157,7 +157,7 @@ class Vllm(OpenAI):
             "remote_prefill_cached_tokens": job.cached_tokens,
         }
 
-    async def _decode_leg(self, ticket: _Ticket, rank: int, job: Job, emit: Emit) -> None:
+    async def _decode_leg(self, ticket: _Ticket, rank: int, job: SequenceState, emit: Emit) -> None:
         """Prefill's token is not carried over: it is produced again here."""
         kv, _ = await self.worker.fetch(job, rank, ticket.address, ticket.remote_request_id)
         hits = ticket.remote_prefill_cached_tokens

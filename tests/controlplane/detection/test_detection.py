@@ -57,14 +57,14 @@ async def server_with(routes):
         yield client, http_url(*sock.getsockname())
 
 
-async def facts_from(routes, engine=None):
+async def info_from(routes, engine=None):
     async with server_with(routes) as (client, url):
         return await detect(client, url, engine)
 
 
 async def test_a_real_vllm_with_a_connector_is_described_but_for_its_role():
-    facts = await facts_from(VLLM)
-    assert facts == EngineInfo(
+    info = await info_from(VLLM)
+    assert info == EngineInfo(
         Engine.VLLM,
         role=None,
         model="smol",
@@ -75,19 +75,19 @@ async def test_a_real_vllm_with_a_connector_is_described_but_for_its_role():
         cache_tokens=5760,
         event_sources=(EventSource(0, "tcp://127.0.0.1:18121", "tcp://127.0.0.1:18131"),),
     )
-    assert facts.worker(id="w", url="http://h:1", role=Role.PREFILL).role is Role.PREFILL
+    assert info.worker(id="w", url="http://h:1", role=Role.PREFILL).role is Role.PREFILL
     with pytest.raises(DetectionError, match="--role"):
-        facts.worker(id="w", url="http://h:1")
+        info.worker(id="w", url="http://h:1")
 
 
 async def test_a_vllm_without_a_connector_is_aggregated():
     plain = "\n".join(line for line in VLLM["/metrics"].splitlines() if "nixl" not in line)
-    assert (await facts_from(VLLM | {"/metrics": plain})).role is Role.AGGREGATED
+    assert (await info_from(VLLM | {"/metrics": plain})).role is Role.AGGREGATED
 
 
 async def test_an_old_sglang_is_described_without_its_api_key():
-    facts = await facts_from({"/get_server_info": OLD_SGLANG})
-    assert facts == EngineInfo(
+    info = await info_from({"/get_server_info": OLD_SGLANG})
+    assert info == EngineInfo(
         Engine.SGLANG,
         Role.PREFILL,
         model="m",
@@ -102,16 +102,16 @@ async def test_an_old_sglang_is_described_without_its_api_key():
             EventSource(1, "tcp://*:5558", "tcp://*:5601"),
         ),
     )
-    assert b"sk-private" not in encode_worker(facts.worker(id="w", url="http://h:1"))
+    assert b"sk-private" not in encode_worker(info.worker(id="w", url="http://h:1"))
 
 
 async def test_a_new_sglang_has_its_switched_role_and_its_attention_ranks():
     publisher = {"endpoint_host": "::", "endpoint_port_base": 7000}
-    info = OLD_SGLANG | {"attn_dp_size": 2, "kv_events": publisher}
+    server_info = OLD_SGLANG | {"attn_dp_size": 2, "kv_events": publisher}
     switched = {"disaggregation_mode": "decode"}
-    facts = await facts_from({"/server_info": info, "/model_info": switched})
-    assert (facts.role, facts.bootstrap_port, facts.dp_ranks) == (Role.DECODE, None, 4)
-    assert facts.event_sources[3] == EventSource(3, "tcp://[::]:7003")
+    info = await info_from({"/server_info": server_info, "/model_info": switched})
+    assert (info.role, info.bootstrap_port, info.dp_ranks) == (Role.DECODE, None, 4)
+    assert info.event_sources[3] == EventSource(3, "tcp://[::]:7003")
 
 
 @pytest.mark.parametrize(
@@ -127,18 +127,18 @@ async def test_a_new_sglang_has_its_switched_role_and_its_attention_ranks():
     ],
 )
 async def test_engines_are_told_apart(routes, engine, role):
-    facts = await facts_from(routes)
-    assert (facts.engine, facts.role) == (engine, role)
+    info = await info_from(routes)
+    assert (info.engine, info.role) == (engine, role)
 
 
 async def test_a_lightllm_master_is_one_aggregated_worker_once_it_has_workers():
     arguments = {"run_mode": "pd_master", "model_dir": "/models/m", "max_req_total_len": 4096}
     master = {"/get_model_name": {"model_name": "m"}, "/get_server_info": arguments}
-    assert await facts_from(master) == EngineInfo(
+    assert await info_from(master) == EngineInfo(
         Engine.LIGHTLLM, Role.AGGREGATED, model="m", tokenizer="/models/m", max_model_len=4096
     )
     with pytest.raises(NoAnswer):
-        await facts_from(master | {"/readiness": 503})
+        await info_from(master | {"/readiness": 503})
 
 
 @pytest.mark.parametrize(
@@ -151,13 +151,13 @@ async def test_a_lightllm_master_is_one_aggregated_worker_once_it_has_workers():
 )
 async def test_a_server_that_cannot_be_used_is_refused_with_advice(routes, engine, advice):
     with pytest.raises(DetectionError, match=advice) as caught:
-        await facts_from(routes, engine)
+        await info_from(routes, engine)
     assert not isinstance(caught.value, NoAnswer)
 
 
 async def test_a_busy_or_absent_server_is_not_mistaken_for_a_plain_one():
     with pytest.raises(NoAnswer):
-        await facts_from({"/get_server_info": 503})
+        await info_from({"/get_server_info": 503})
     async with control_client(None) as client:
         with pytest.raises(NoAnswer):
             await detect(client, f"http://127.0.0.1:{free_port()}")
@@ -167,7 +167,7 @@ async def test_a_live_role_switch_ends_an_incarnation(monkeypatch):
     monkeypatch.setattr(engine_module, "ROLE_CHECK_PERIOD", 0.01)
     routes = {"/server_info": OLD_SGLANG}
     async with server_with(routes) as (client, url):
-        link = engine_module.HttpEngine(client, url, None, None, open_outlook=None)
+        link = engine_module.HttpEngine(client, url, None, None, open_cluster_view=None)
         found = await link.up()
         routes["/model_info"] = {"disaggregation_mode": "decode"}
         assert await link.down(found, "w") == "its role is now generation"

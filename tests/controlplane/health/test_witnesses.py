@@ -125,8 +125,8 @@ async def test_the_one_proxy_that_can_probe_is_found_among_old_ones(
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
         for _ in range(5):
-            seen = await witnesses.examine(cut_off, "w", 10, suspect=True)
-            assert (seen.own.answer, seen.finding.answer) == (ProbeResult.REFUSED, ProbeResult.WELL)
+            seen = await witnesses.cross_check(cut_off, "w", 10, suspect=True)
+            assert (seen.own.result, seen.finding.result) == (ProbeResult.REFUSED, ProbeResult.WELL)
 
 
 async def test_a_proxy_probes_registered_workers_only_and_answers_each_when_it_can(
@@ -161,11 +161,11 @@ async def test_a_proxy_with_no_room_for_a_probe_says_so(
     background(witnesses.run())
 
     with Prober(engines["frozen"].url) as slow, Prober(f"http://127.0.0.1:{free_port()}") as other:
-        background(witnesses.examine(slow, "frozen", 60, suspect=True))
+        background(witnesses.cross_check(slow, "frozen", 60, suspect=True))
         await eventually(lambda: engines["frozen"].probes == 2)
-        seen = await witnesses.examine(other, "well", 0.1, suspect=True)
+        seen = await witnesses.cross_check(other, "well", 0.1, suspect=True)
 
-    assert seen.theirs.answer is ProbeResult.UNASKED
+    assert seen.theirs.result is ProbeResult.UNASKED
     assert engines["well"].connections == 0
 
 
@@ -193,9 +193,9 @@ async def test_a_proxy_that_is_slow_to_connect_does_not_confirm_a_refusal(
     )  # As if its first packet were lost.
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
-        seen = await witnesses.examine(cut_off, "w", 10, suspect=False)
+        seen = await witnesses.cross_check(cut_off, "w", 10, suspect=False)
 
-    assert (seen.finding.answer, engines["w"].probes) == (ProbeResult.WELL, 1)
+    assert (seen.finding.result, engines["w"].probes) == (ProbeResult.WELL, 1)
 
 
 async def test_a_monitor_inside_the_only_proxy_takes_its_own_word_for_a_refusal(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from controlplane.capabilities import Engine
 from controlplane.kv_events.batches import UnchainedHashes, decode_batch
 from controlplane.kv_events.events import Cleared, MalformedEvent, Removed, Stored
-from controlplane.kv_events.mirror import Mirror
+from controlplane.kv_events.mirror import CacheMirror
 from controlplane.tokens.blocks import pack_tokens, root_key
 from tests.controlplane.feeds.readers import keys_of
 
@@ -32,7 +32,7 @@ def captured(note):
 
 
 def keys_after(*payloads):
-    mirror = Mirror(cascade=False)
+    mirror = CacheMirror(cascade=False)
     for payload in payloads:
         for event in decode_batch(payload, Engine.VLLM):
             assert mirror.apply(event)
@@ -71,8 +71,8 @@ def test_maps_and_tagged_arrays_mean_the_same(encode):
     removed = {"type": "BlockRemoved", "block_hashes": [77], "medium": "GPU"}
     events = STORED, removed, {"type": "AllBlocksCleared"}, {"type": "SomethingNew"}
     assert decoded(*map(encode, events)) == [
-        Stored(None, [-41, 77], pack_tokens([5, 6, 7, 8]), 2, medium="GPU", pool=0),
-        Removed([77], "GPU", pool=0),
+        Stored(None, [-41, 77], pack_tokens([5, 6, 7, 8]), 2, medium="GPU", group=0),
+        Removed([77], "GPU", group=0),
         Cleared(),
     ]
 
@@ -113,7 +113,7 @@ field_names = st.sampled_from([*STORED, "extra_keys", "group_idx", "lora_name", 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(st.dictionaries(field_names, values, max_size=2), st.booleans())
 def test_any_event_is_either_mirrored_or_called_malformed(damage, as_array):
-    event, mirror = STORED | damage, Mirror(cascade=False)
+    event, mirror = STORED | damage, CacheMirror(cascade=False)
     with suppress(MalformedEvent):
         for translated in decoded(list(event.values()) if as_array else event):
             mirror.apply(translated)

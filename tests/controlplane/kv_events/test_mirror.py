@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from controlplane.feeds.cache import CacheChanges
 from controlplane.kv_events.events import Cleared, Removed, Stored
-from controlplane.kv_events.mirror import Mirror
+from controlplane.kv_events.mirror import CacheMirror
 from controlplane.kv_events.relay import CacheRelay
 from controlplane.tokens.blocks import pack_tokens
 from tests.controlplane.feeds.readers import CacheCopy, following_cache, held, keys_of, serving
@@ -24,7 +24,7 @@ def stored(tokens, start=0, page=16, **fields):
 
 
 def mirror_of(*events, cascade=False, **options):
-    mirror = Mirror(cascade=cascade, **options)
+    mirror = CacheMirror(cascade=cascade, **options)
     for event in events:
         mirror.apply(event)
     return mirror
@@ -52,10 +52,10 @@ def test_a_block_stays_until_it_has_left_every_medium():
 
 def test_only_the_pool_with_the_widest_window_counts():
     mirror = mirror_of(
-        stored(TOKENS, pool="sliding", window=128),
-        stored(TOKENS[:32], pool="full", window=4096),
-        stored(TOKENS, pool="sliding", window=128),
-        Removed([name(TOKENS[:16])], pool="sliding"),
+        stored(TOKENS, group="sliding", window=128),
+        stored(TOKENS[:32], group="full", window=4096),
+        stored(TOKENS, group="sliding", window=128),
+        Removed([name(TOKENS[:16])], group="sliding"),
     )
     assert set(mirror.keys) == keys_of(TOKENS[:32])
 
@@ -127,7 +127,7 @@ fates = st.sampled_from(["batched", "published", "published", "lost"])
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.sampled_from([1, 4, 16]), st.booleans(), st.lists(st.tuples(actions, fates), max_size=25))
 def test_readers_know_the_cache_exactly_and_after_a_loss_never_too_much(page, cascade, steps):
-    engine, mirror, copy = TreeCache(page, cascade), Mirror(cascade=cascade), CacheCopy()
+    engine, mirror, copy = TreeCache(page, cascade), CacheMirror(cascade=cascade), CacheCopy()
     complete = True
     for (action, argument), fate in steps:
         event = getattr(engine, action)(argument)

@@ -7,7 +7,7 @@ import secrets
 from controlplane.health.rules import Timing
 from controlplane.monitor.history import Event
 from controlplane.registry import records
-from controlplane.registry.cluster_view import Lookout
+from controlplane.registry.cluster_view import ReplicaTracker
 from controlplane.registry.view import Replica
 from controlplane.store import Put, keys
 from controlplane.store.memory import MemoryStore
@@ -56,23 +56,23 @@ async def test_nothing_is_kept_of_workers_and_proxies_that_have_gone(
         free_port(),
     )
     monitors = [start_monitor(store, timing=Timing(interval=0.3)) for _ in range(2)]
-    lookout = Lookout(store, None)
-    background(lookout.run())
-    await stack.enter_async_context(lookout.open())
+    tracker = ReplicaTracker(store, None)
+    background(tracker.run())
+    await stack.enter_async_context(tracker.open())
 
     async def delete(prefix):
         await store.commit(dict.fromkeys((await store.read([prefix])).entries))
 
     for round_ in range(ROUNDS):
         await store.commit(members(mark, port))
-        await eventually(lambda: any(len(m.reach.cut_off) == AT_ONCE for m in monitors))
+        await eventually(lambda: any(len(m.reachability.cut_off) == AT_ONCE for m in monitors))
         assert round_ or mentions(mark) >= AT_ONCE
         await delete(keys.REPLICAS)
         if round_ % 2:  # With no proxy left to ask, they are evicted.
             await eventually(lambda: not monitors[0].membership.workers)
         await delete(keys.WORKERS)
         await delete(keys.EVICTED)
-        await eventually(lambda: not any(m.reach.cut_off for m in monitors))
+        await eventually(lambda: not any(m.reachability.cut_off for m in monitors))
 
     # A loop that waits for its next step may still hold one of the last round's.
     await store.commit({keys.REPLICAS + "last": Put(b"{}")})

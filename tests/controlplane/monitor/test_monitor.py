@@ -12,13 +12,18 @@ from controlplane.feeds import Feed
 from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
 from controlplane.health.rules import ProbeResult, Timing
-from controlplane.monitor.caches import Caches
+from controlplane.monitor.caches import CacheReaders
 from controlplane.monitor.evictions import Evictor
 from controlplane.monitor.upkeep import RECOVERY_LIMIT
 from controlplane.net import serving
-from controlplane.registry import agentless, parking, records
+from controlplane.registry import parking, records
 from controlplane.registry.records import Eviction
-from controlplane.registry.registration import Registration, announce
+from controlplane.registry.registration import (
+    Registration,
+    announce,
+    register_agentless,
+    set_agentless_state,
+)
 from controlplane.registry.view import Departure, Replica
 from controlplane.store import Put
 from controlplane.store.memory import MemoryStore
@@ -96,7 +101,7 @@ async def test_a_static_worker_is_evicted_and_restored_without_etcd(
     stack, engine, start_monitor, follow
 ):
     store = await stack.enter_async_context(MemoryStore())
-    await agentless.enlist(store, engine.worker("w", source=Source.STATIC))
+    await register_agentless(store, engine.worker("w", source=Source.STATIC))
     follower = await follow(store)
     start_monitor(store)
 
@@ -150,7 +155,7 @@ async def test_a_new_leader_probes_without_waiting_for_a_workers_turn(
 async def test_a_feed_is_served_to_a_proxy_that_asks_just_before_its_reader_starts(
     engine, background
 ):
-    caches = Caches(Activity(), None)
+    caches = CacheReaders(Activity(), None)
     asked = background(caches.feed(Request({"type": "http", "path_params": {"worker_id": "w"}})))
     background(caches.read(("w", engine.url)))
     assert (await asked).status_code == 200
@@ -186,7 +191,7 @@ async def test_a_worker_that_never_recovers_is_forgotten_with_its_state(
         time=time.time() - RECOVERY_LIMIT - 1,
     )
     etcd.put("muster/evicted/w", records.encode(eviction))
-    await agentless.set_state(store, "w", State.PARKED)
+    await set_agentless_state(store, "w", State.PARKED)
 
     await eventually(lambda: set(etcd.items()) == {"muster/leader", "muster/epoch"})
 
@@ -198,7 +203,7 @@ async def test_after_a_wipe_stock_keys_are_written_back_but_not_one_that_its_own
     engines = {name: await listen(Engine()) for name in ("parked", "deleted", "dead")}
     for name, engine in engines.items():
         etcd.put(f"trtllm/{name}", stock_record(engine.url))
-    await agentless.set_state(store, "parked", State.PARKED)
+    await set_agentless_state(store, "parked", State.PARKED)
     etcd.delete("trtllm/deleted")
     engines["dead"].kill()
     await eventually(lambda: "dead" in monitor.membership.roster.evictions)
@@ -217,8 +222,8 @@ async def test_after_a_wipe_stock_keys_are_written_back_but_not_one_that_its_own
 async def test_several_monitors_mend_a_large_wipe_together(etcd, store, start_monitor):
     unusable = {f"trtllm/{n}": Put(stock_record("http://a", "MM_ENCODER")) for n in range(100)}
     await store.commit(unusable)
-    mirrors = [start_monitor(store).membership.roster.mirror for _ in range(3)]
-    await eventually(lambda: all("muster/epoch" in mirror.entries for mirror in mirrors))
+    copies = [start_monitor(store).membership.roster.store_copy for _ in range(3)]
+    await eventually(lambda: all("muster/epoch" in store_copy.entries for store_copy in copies))
 
     etcd.delete_prefix()
 
@@ -230,7 +235,7 @@ async def test_a_key_that_was_deleted_while_the_monitor_was_cut_off_stays_delete
 ):
     etcd.put("trtllm/w", stock_record(engine.url))
     monitor = start_monitor(client(link.url))
-    await eventually(lambda: "muster/epoch" in monitor.membership.roster.mirror.entries)
+    await eventually(lambda: "muster/epoch" in monitor.membership.roster.store_copy.entries)
 
     link.kill()
     etcd.delete("trtllm/w")
@@ -335,7 +340,7 @@ async def test_a_parked_address_is_kept_while_it_has_a_drained_worker_and_then_f
     etcd.put("trtllm/w", records.encode_worker(worker))
     ages = {engine.url: 1.1, "http://recent:1": 0.9, "http://abandoned:1": 1.1}
     for url, age in ages.items():
-        mark = records.Parking(State.PARKED, time.time() - age * parking.KEPT_FOR)
+        mark = records.ParkingRecord(State.PARKED, time.time() - age * parking.KEPT_FOR)
         etcd.put(parking.key_for(url), records.encode(mark))
 
     await eventually(lambda: "abandoned:1" not in etcd.records("muster/parked/"))

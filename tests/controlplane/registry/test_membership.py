@@ -6,8 +6,11 @@ import random
 
 import pytest
 
-from controlplane.registry import agentless
-from controlplane.registry.registration import Registration, announce
+from controlplane.registry.registration import (
+    Registration,
+    announce,
+    set_agentless_state,
+)
 from controlplane.registry.roster import read_roster
 from controlplane.registry.view import Departure, Replica
 from controlplane.store import Put, StoreError
@@ -118,7 +121,7 @@ async def test_only_the_named_disagg_cluster_is_followed(etcd, store, follow):
 async def test_a_stock_worker_is_drained_without_touching_its_key(etcd, store, follower):
     etcd.put("trtllm/w", record := stock_record("http://a:1"))
     for state in (State.DRAINING, State.SERVING):
-        revision = await agentless.set_state(store, "w", state)
+        revision = await set_agentless_state(store, "w", state)
         await eventually(lambda revision=revision: follower.membership.revision >= revision)
         assert follower.workers["w"].state is state
     assert etcd.get("trtllm/w") == record

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from controlplane.net import serving
-from controlplane.registry import agentless
-from controlplane.registry.registration import Registration
+from controlplane.registry.registration import Registration, set_agentless_state
 from controlplane.registry.view import Departure
 from controlplane.store import (
     BuiltinSettings,
@@ -85,7 +84,7 @@ async def test_a_dead_worker_is_dropped_from_a_full_etcd_and_restored_after_it(
     leased, stock, follower = await listen(Engine()), await listen(Engine()), await follow(store)
     background(Registration(store, leased.worker("leased")).run())
     etcd.put("trtllm/stock", record := stock_record(stock.url))
-    await agentless.set_state(store, "stock", State.PARKED)
+    await set_agentless_state(store, "stock", State.PARKED)
     await follower.sees("leased", "stock")
     if not leads:
         await asyncio.to_thread(etcd.fill)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.registry import records
-from controlplane.registry.records import Eviction, Leader, Marking
+from controlplane.registry.records import Eviction, Leader, StateRecord
 from controlplane.registry.roster import Roster
 from controlplane.registry.view import Departure, Replica
 from controlplane.store import Changes, Entry
@@ -60,7 +60,7 @@ def gone(worker_id):
 
 
 def left(worker_id):
-    return gone(worker_id) | {f"muster/left/trtllm/{worker_id}": (records.FAREWELL, 7)}
+    return gone(worker_id) | {f"muster/left/trtllm/{worker_id}": (records.LEAVE_NOTICE, 7)}
 
 
 def evicted(worker_id):
@@ -70,7 +70,7 @@ def evicted(worker_id):
 
 
 def marked(worker_id, state):
-    return {f"muster/states/{worker_id}": (records.encode(Marking(state)), 0)}
+    return {f"muster/states/{worker_id}": (records.encode(StateRecord(state)), 0)}
 
 
 def leader(url):
@@ -131,7 +131,7 @@ def test_a_stock_key_missing_from_a_listing_is_a_suspect_and_is_not_to_be_writte
     scene.relist()
 
     assert scene.ids == {"w"}
-    assert not scene.roster.mirror.lost
+    assert not scene.roster.store_copy.lost
 
 
 @pytest.mark.parametrize("wipe", [Scene.wipe, lambda s: s.write(dict.fromkeys(s.entries))])
@@ -142,7 +142,7 @@ def test_a_wipe_changes_no_worker_and_leaves_the_ownerless_keys_to_be_written_ba
     wipe(scene)
 
     assert scene.follower.workers == before
-    assert set(scene.roster.mirror.lost) == {"trtllm/s", "muster/states/s"}
+    assert set(scene.roster.store_copy.lost) == {"trtllm/s", "muster/states/s"}
 
 
 @pytest.mark.parametrize("watched", [True, False])
@@ -199,7 +199,7 @@ def test_a_replica_outlasts_a_wipe_but_not_its_own_notice(scene):
     scene.wipe()
     assert scene.follower.replicas == {"p"}
 
-    scene.write({"muster/left/muster/proxies/p": (records.FAREWELL, 7)})
+    scene.write({"muster/left/muster/proxies/p": (records.LEAVE_NOTICE, 7)})
     assert scene.follower.replicas == set()
 
 

@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 
 from controlplane.detection import DetectionError
 from tests.harness import free_port, is_listening, muster, wait_until
-from worker_agent.lightllm.handshake import NIXL, V1_2, Greeting, StartArguments
+from worker_agent.lightllm.handshake import NIXL, V1_2, Handshake, StartArguments
 
 ARGUMENTS = {"model_dir": "/models/m", "max_req_total_len": 100}
 CLASSIC = {"node_id": 2**127, "mode": "prefill", "start_args": ARGUMENTS}
@@ -38,7 +38,7 @@ def refusal(port, path, *frames):
     ],
 )
 def test_the_greeting_tells_the_protocol(mode, transport, assumed, expected):
-    greeting = Greeting(mode, StartArguments(**ARGUMENTS, pd_trans_mode=transport))
+    greeting = Handshake(mode, StartArguments(**ARGUMENTS, pd_trans_mode=transport))
     if isinstance(expected, str):
         with pytest.raises(DetectionError, match=expected):
             greeting.protocol(assumed)

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker_agent.lightllm import pending as calls
-from worker_agent.lightllm.completions import Model, read_completion
-from worker_agent.lightllm.failures import Failure
+from worker_agent.lightllm import pending
+from worker_agent.lightllm.completions import ModelInfo, read_completion
+from worker_agent.lightllm.failures import BridgeError
 from worker_agent.lightllm.messages import Finish, Metadata, Token
 from worker_agent.lightllm.output import StopTrimmer
 
-MODEL = Model("m", max_len=100, vocabulary_size=1000, templates={})
+MODEL = ModelInfo("m", max_len=100, vocabulary_size=1000, templates={})
 PAIRING = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 8}
 
 
@@ -63,7 +63,7 @@ def read(*, chat=False, constrains=True, **fields):
     ids=lambda fields: str(fields)[:40],
 )
 def test_what_the_worker_could_not_take_is_refused_by_name(fields):
-    with pytest.raises(Failure, match=next(iter(fields))) as refusal:
+    with pytest.raises(BridgeError, match=next(iter(fields))) as refusal:
         read(**fields)
     assert refusal.value.status == 400
 
@@ -84,7 +84,7 @@ def test_the_four_fields_of_randomness_are_set_together(fields, expected):
 
 def test_a_limit_is_cut_to_the_context_and_a_prompt_is_not():
     assert read(max_tokens=10**12).output_limit(60, MODEL) == 40
-    with pytest.raises(Failure) as refusal:
+    with pytest.raises(BridgeError) as refusal:
         read(prompt=[1] * 100)
     assert refusal.value.code == "context_length_exceeded"
 
@@ -116,9 +116,9 @@ def test_a_stop_token_has_no_text():
 
 
 def test_an_answer_that_nobody_reads_fails_alone():
-    registry = calls.Calls()
+    registry = pending.PendingRequests()
     with registry.hold(8) as unread, registry.hold(16) as other:
-        for _ in range(calls.MAX_UNREAD_TOKENS + 1):
+        for _ in range(pending.MAX_UNREAD_TOKENS + 1):
             unread.add(token("x"))
         assert unread.failure.value.status == 503
         assert other.failure.value is None

@@ -47,7 +47,7 @@ class Timings:
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class Job:
+class SequenceState:
     prompt: "array[int]"
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)

@@ -19,7 +19,7 @@ def hold_characters(text: str, stops: Sequence[str]) -> int:
     return min(max(map(len, stops), default=1) - 1, len(text))
 
 
-class Transcript:
+class Detokenizer:
     """Text lags behind tokens: it waits for a character to be whole, and for the holdback."""
 
     def __init__(
