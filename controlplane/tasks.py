@@ -1,4 +1,4 @@
-"""Tasks whose lives are tied to something else's."""
+"""Helpers for asyncio tasks, so that each has an owner that cancels it and sees its errors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Set
@@ -52,6 +52,7 @@ class TaskPerKey(Generic[K]):
         self._tasks: dict[K, asyncio.Task[object]] = {}
 
     def match(self, keys: Set[K]) -> None:
+        """Start a task for each new key, and cancel those whose key is no longer in `keys`."""
         for key in self._tasks.keys() - keys:
             self._tasks.pop(key).cancel()
         for key in keys - self._tasks.keys():
@@ -69,17 +70,17 @@ class ChangeSignal:
         self._next = asyncio.Event()
 
     def wait(self) -> Coro:
-        """Ends at the first beat after this call, even one that comes before it is awaited."""
+        """Wait for the first `notify` after this call, even one that comes before the await."""
         return self._next.wait()
 
     async def run_on_change(
         self, job: Callable[[], Coro], *, spacing: float, period: float | None = None
     ) -> NoReturn:
-        """Run `job` now, `spacing` seconds after each burst of beats, and every `period`."""
+        """Run `job` now, `spacing` seconds after each burst of changes, and every `period`."""
         while True:
             changed = self._next
             await job()
-            # Not `wait_for`, which in Python 3.11 drops a cancellation that comes with a beat.
+            # Not `wait_for`, which in Python 3.11 drops a cancellation that comes with a change.
             with suppress(TimeoutError):
                 async with asyncio.timeout(period):
                     await changed.wait()

@@ -1,4 +1,4 @@
-"""What a worker is, to everyone who routes to it or watches it."""
+"""The members of a cluster: workers, which run an engine, and replicas of the proxy."""
 
 from enum import StrEnum
 from typing import Self
@@ -30,7 +30,7 @@ class State(StrEnum):
 
 
 class Source(StrEnum):
-    """Who told us about a worker."""
+    """How a worker came to be in the registry."""
 
     AGENT = "agent"
     STOCK = "stock"  # TensorRT-LLM's own unleased key under `trtllm/`.

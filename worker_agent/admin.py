@@ -1,4 +1,4 @@
-"""The routes of an agent's private port."""
+"""The routes of an agent's private port, and the Prometheus metrics that it serves there."""
 
 import math
 import time

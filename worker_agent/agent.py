@@ -1,4 +1,17 @@
-"""The life of a worker: found, registered, lost, and found again as a new incarnation."""
+"""The life of an agent: it finds its engine, registers it, loses it, and finds it again.
+
+`Agent.run` repeats three steps:
+
+- Wait until the engine is well, and learn what it serves. The `EngineLink` does this.
+- Register it under a new id, as one incarnation of the worker. If an operator drained this address
+  before, it starts parked.
+- Keep the record in the store until a monitor evicts the worker or the engine fails. On a failure
+  the agent withdraws the record itself, so that proxies move its requests at once.
+
+The drain state and the mirror of the KV cache outlive an incarnation, since an engine that was
+evicted may well be the same process when it returns. On SIGTERM the agent drains the worker,
+deregisters it, and only then stops the engine if it started it.
+"""
 
 import asyncio
 import logging
@@ -71,7 +84,7 @@ class Agent:
                 await asyncio.sleep(backoff.next_delay())
 
     async def prepare_to_leave(self) -> None:
-        """Drain for good, as far as the deadline allows."""
+        """Drain the worker before the agent exits, for at most the drain timeout."""
         self.leaving = True
         was_serving = self.drain_controller.status.state is State.SERVING
         self.drain_controller.wind_down()

@@ -1,4 +1,11 @@
-"""Whether a worker is to take requests, and how far its record has come towards that."""
+"""An agent's side of draining: the state that its worker should have, and getting it there.
+
+`drain`, `wind_down` and `undrain` give an order, which changes `status` at once. While the worker
+is registered, `keep` carries out the latest order and cancels any before it. For a drain it writes
+the record as draining, waits until no proxy holds a request on the worker, and writes it as parked.
+`status.waiting_for` says what is still awaited, and is empty when the order is done. An order for a
+worker that is not registered is done at once, since no proxy routes to it.
+"""
 
 import asyncio
 import logging
@@ -24,17 +31,17 @@ class DrainController:
         self.status = DrainStatus(State.SERVING)
         self._open_cluster_view = open_cluster_view
         self._stay_parked: bool | None = None  # Whether an operator wants it parked, once we know.
-        self._on_record = False
+        self._registered = False
         self._ordered = asyncio.Event()
         self._advanced = asyncio.Event()
 
     def drain(self) -> None:
-        """An operator's order, which holds for later agents too."""
+        """Drain on an operator's order, which holds for later agents at this address too."""
         self._stay_parked = True
         self.wind_down()
 
     def wind_down(self) -> None:
-        """Drain because this agent is leaving. That says nothing of what the next is to do."""
+        """Drain because this agent is leaving. That does not keep the next agent parked."""
         if self.status.state is State.SERVING:
             self._order(State.DRAINING)
 
@@ -64,20 +71,20 @@ class DrainController:
 
     async def keep(self, registration: Registration) -> NoReturn:
         """Carry out orders on this incarnation's record, until cancelled."""
-        self._on_record = True
+        self._registered = True
         try:
             while True:
                 self._ordered.clear()
                 async with alongside(self._apply_order(registration)):
                     await self._ordered.wait()
         finally:
-            self._on_record = False
+            self._registered = False
             self._settle()
 
     def _order(self, state: State) -> None:
         self._advance(DrainStatus(state, AWAITING_STORE))
         self._ordered.set()
-        if not self._on_record:
+        if not self._registered:
             self._settle()
 
     async def _apply_order(self, registration: Registration) -> None:

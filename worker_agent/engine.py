@@ -1,4 +1,12 @@
-"""The seam between an agent and the engine beside it."""
+"""How an agent finds the engine beside it, and notices that it has failed.
+
+`EngineLink` is the interface, and `HttpEngine` implements it with the engine's own HTTP API. The
+supervisor and the LightLLM bridge each wrap a link and add their own signs of failure.
+
+`HttpEngine` probes once a second. A refused connection that no proxy contradicts ends the worker at
+once. After any other failure it opens a view of the proxies' load, so that the health rules can
+tell a busy engine from a stuck one.
+"""
 
 import asyncio
 import logging
@@ -25,7 +33,7 @@ from controlplane.tasks import race
 log = logging.getLogger(__name__)
 
 
-# Opens a view of the cluster's load. It is dear, so an agent keeps one only while it has a need.
+# Opens a view of the cluster's load. It is costly, so an agent keeps one only while it must.
 OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
 
 
@@ -99,7 +107,7 @@ class HttpEngine:
         return ReadyEngine(self._url, await detect(self._client, self._url, self._engine))
 
     async def _failure(self, worker_id: str) -> str:
-        """Proxies can overrule us, since the fault may lie between this agent and its engine."""
+        """Wait until the engine has failed, and say how. Proxies that reach it overrule us."""
         with Prober(self._url, self._api_key) as prober:
             while True:
                 seen = await self._witnesses.cross_check(
@@ -113,7 +121,7 @@ class HttpEngine:
                 await prober.rest(TIMING.interval)
 
     async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
-        """Busy is not dead: follow a suspect's requests until it is either well or stuck."""
+        """Probe an engine that has failed a check, until it is well (None) or counts as dead."""
         state, overruled = health.Health(), False
         async with self._open_cluster_view() as view:
             requests = view.activity.of(worker_id)

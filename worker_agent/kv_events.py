@@ -111,7 +111,10 @@ class EventReader:
 
 
 class _Traffic:
-    """Follows the load feeds from the first time that it is asked, which new workers never do."""
+    """Follows the load feeds from the first time that it is asked.
+
+    Only the reader of an older engine asks, since that one stalls if polled with no events waiting.
+    """
 
     def __init__(self, open_cluster_view: OpenClusterView) -> None:
         self._open_cluster_view = open_cluster_view

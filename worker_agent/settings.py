@@ -1,4 +1,4 @@
-"""What an operator tells an agent."""
+"""The settings of an agent, and of its LightLLM bridge."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ STEP_TIMEOUT = 180.0
 class BridgeSettings:
     master_port: int = MASTER_PORT
     http_port: int = 0
-    protocol: str | None = None  # In place of the one that the worker's greeting implies.
+    protocol: str | None = None  # In place of the one that the worker's handshake implies.
     timeout: float = STEP_TIMEOUT
 
 

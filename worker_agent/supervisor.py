@@ -1,4 +1,9 @@
-"""Running an engine's command: again when it exits, and never beyond the agent's own life."""
+"""Running an engine's command: again when it exits, and never beyond the agent's own life.
+
+Each run has a process group of its own, led by a small shell that kills the group if the agent
+dies. An engine that exits is started again after a pause. One that has served and then stays unwell
+for `STUCK_TIMEOUT` is stopped, and so started again too.
+"""
 
 import asyncio
 import logging
@@ -124,7 +129,7 @@ class Supervisor:
             assert run is not None
             async with alongside(_stop_if_stuck(run)):
                 ready = await self._link.up()
-            if run.running:  # Or the facts may be those of the process before.
+            if run.running:  # Otherwise the answer may have come from the process before.
                 run.has_served = True
                 return ready
             await asyncio.sleep(0)  # Let `run` see the exit too.

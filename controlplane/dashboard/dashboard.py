@@ -70,7 +70,7 @@ class Dashboard:
                 await self._sample()
 
     async def _sample(self) -> None:
-        """The leader's page opens with a history. The others, maybe one in each proxy, save CPU."""
+        """Add a point to the charts. To save CPU, only the leader does so with no viewer."""
         wanted = self._election.leading or time.monotonic() - self._viewed_at < SPAN_SECONDS
         if not wanted:
             self._series = Series(time.monotonic())
@@ -135,7 +135,10 @@ def _json(body: object, status: int = 200) -> Response:
 
 
 class BackgroundDrains:
-    """At most one task for each worker, and each for at most `DRAIN_TIMEOUT`."""
+    """Drains that were begun from the page, which go on when the page is closed.
+
+    Each worker has at most one task, which ends after `DRAIN_TIMEOUT` at the latest.
+    """
 
     def __init__(self, drain_client: DrainClient) -> None:
         self.waiting_for: dict[str, list[str]] = {}  # By worker id.

@@ -56,7 +56,10 @@ class Series:
     def note(
         self, figures: Mapping[str, Figures], silent: Collection[str], now: float, date: float
     ) -> None:
-        """A replica's first figures only set its mark. One that is `silent` keeps its mark."""
+        """Add a point from the growth of each replica's totals.
+
+        A replica's first figures are only a baseline. One that is `silent` keeps its baseline.
+        """
         growth = _Growth(now - self._sampled_at)
         for replica_id in figures.keys() & self._latest.keys():
             growth.add(self._latest[replica_id], figures[replica_id])

@@ -1,4 +1,9 @@
-"""What an engine says about itself: which one it is, and what it serves."""
+"""What an engine says about itself: which one it is, and what it serves.
+
+An engine's module has `recognize`, which tells whether a server runs that engine, and `describe`,
+which fills in an `EngineInfo` from its routes. An engine without a module is described by its
+`/v1/models` alone, and the agent's flags give the rest.
+"""
 
 from types import ModuleType
 

@@ -1,4 +1,4 @@
-"""An engine's informational routes, any of which may be missing."""
+"""A client for an engine's informational routes, any of which may be missing."""
 
 from typing import TypeVar
 

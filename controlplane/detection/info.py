@@ -40,7 +40,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     event_sources: tuple[EventSource, ...] = ()
 
     def worker(self, *, role: Role | None = None, **fields: Any) -> Worker:
-        """A record of these facts. `fields` add to them and override them."""
+        """A worker's record made from this. `fields` add to it and override it."""
         role = role or self.role
         if role is None:
             raise DetectionError(

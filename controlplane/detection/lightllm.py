@@ -1,4 +1,4 @@
-"""What LightLLM says about itself over HTTP: a whole server, or the master of its own P/D pool."""
+"""What LightLLM says about itself over HTTP: a whole server, or the master of its own workers."""
 
 import msgspec
 

@@ -1,4 +1,9 @@
-"""What the replicas' load feeds show each worker doing."""
+"""Whether each worker's requests are moving, as the proxies' load feeds show it.
+
+Each report is compared with the same proxy's last. A rise in a worker's progress counter shows that
+it is alive, however slow its health check is. A request that has ended shows that it may have new
+KV events to poll.
+"""
 
 import asyncio
 import time

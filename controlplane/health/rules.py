@@ -1,4 +1,21 @@
-"""When a server counts as dead, and when as alive again: a pure function of what probes saw."""
+"""When a server counts as dead, and when as alive again.
+
+Agents, monitors and the membership view all probe a server's `/health`, and hand each result to
+`step`. That is a pure function from the old `Health` to the new one, so the caller owns the sockets
+and the clock. A result that agrees with the present state ends any streak. One that disagrees
+lengthens the streak, and a probe that could not be sent changes nothing.
+
+A server that is alive becomes dead in one of two ways:
+
+- It refuses a connection. Nothing listens on its port, so one probe is enough.
+- It fails `FAILURES_TO_DIE` probes in a row, and `Timing.patience` has passed both since the first
+  of them was sent and since any of its requests last made progress. A busy engine may be slow to
+  answer a health check, but it goes on producing tokens.
+
+If the caller suspects its own network, it marks the observation `doubtful`. Silence then has to
+last `SELF_DOUBT` seconds before it counts as death. A dead server is alive again after
+`SUCCESSES_TO_RECOVER` good probes in a row.
+"""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -22,7 +39,7 @@ class ProbeResult(StrEnum):
     SILENT = "its health check gets no answer"
     REFUSED = "it refuses connections"
     UNREACHABLE = "it cannot be reached"  # No connection was made, and none was refused.
-    UNASKED = "it could not be asked"  # For want of descriptors or ports on our side.
+    UNASKED = "it could not be asked"  # The prober ran out of descriptors or memory.
 
     @property
     def is_silence(self) -> bool:
@@ -30,7 +47,7 @@ class ProbeResult(StrEnum):
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """An answer, and what the kernel said if the answer does not already say that."""
+    """What one probe found: its result, and the cause if the result does not already say it."""
 
     result: ProbeResult = msgspec.field(name="answer")  # As witnesses send it.
     cause: str = ""
@@ -49,7 +66,10 @@ NO_REPLY = Finding(ProbeResult.UNWELL, "the connection ended without an HTTP rep
 
 @dataclass(frozen=True)
 class Timing:
-    """A frozen server is found within interval + 2 x timeout: 11 s."""
+    """How often to probe, and how long to wait.
+
+    A frozen server is found within interval + 2 x timeout, which is 11 s by default.
+    """
 
     interval: float = 3.0  # Under the 5 s after which engines close an idle connection.
     timeout: float = 4.0  # SGLang's check generates a token, and takes a second or more.
@@ -62,6 +82,8 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
+    """One probe's result, with what else the rules need to know about the server."""
+
     result: ProbeResult
     asked_at: float
     progressed_at: float = -inf  # When a request on this server last moved.
@@ -71,11 +93,12 @@ class Observation:
 @dataclass(frozen=True, slots=True)
 class Health:
     alive: bool = True
-    streak: int = 0  # Probes in a row that said otherwise.
+    streak: int = 0  # Probes in a row that contradict `alive`.
     since: float = 0.0  # When the first of them was sent.
 
 
 def step(health: Health, seen: Observation, now: float, timing: Timing) -> Health:
+    """The server's health after one more observation."""
     if seen.result is ProbeResult.UNASKED:
         return health
     if (seen.result is ProbeResult.WELL) == health.alive:

@@ -1,4 +1,14 @@
-"""A POST of a JSON list of questions, and a line of JSON for each as soon as it is answered."""
+"""Second opinions: before a worker is evicted, some proxies probe it for themselves.
+
+A failed probe shows only that one process cannot reach a worker, and the fault may lie on the way
+there. Proxies are the ones that need the worker, so a monitor or an agent asks up to three of them
+to act as witnesses, and goes by the most favourable finding.
+
+`Witnesses` is the asking side. It gathers the probes that are wanted within a short time, and posts
+them to each chosen proxy as one JSON list. `Witness` is the proxy's side, which streams back a line
+of JSON as each probe ends. The asker stops waiting once a witness finds the worker well, all have
+replied, or time runs out.
+"""
 
 import asyncio
 import logging
@@ -30,9 +40,9 @@ log = logging.getLogger(__name__)
 PROBES_PATH = "/probes"
 
 
-MAX_PROBES = 1024  # At once: enough for the largest cluster that is tested to freeze as a whole.
-DESCRIPTOR_SHARE = 16  # Probes take no more than one in so many. Requests need the rest.
-MAX_TIMEOUT = 60.0  # Bounds how long a question is held. The default probe takes 4 s.
+MAX_PROBES = 1024  # At once. It allows for the largest tested cluster freezing as a whole.
+DESCRIPTOR_SHARE = 16  # Probes take at most one descriptor in 16. Requests need the rest.
+MAX_TIMEOUT = 60.0  # Bounds how long a probe is held. The default probe takes 4 s.
 
 _WATCH_LAG = 0.25  # Whoever asks may have heard of a new worker before we have.
 
@@ -43,11 +53,11 @@ MAX_WITNESSES = 3  # One may share our firewall and one may be down, and a third
 _REFUSAL_TIMEOUT = 0.5
 _REPLY_MARGIN = 1.0  # For a busy proxy. A frozen one delays a verdict by this much.
 
-# Questions that arise within this time share a request. httpx's pool is quadratic in its
+# Probes that are wanted within this time share a request. httpx's pool is quadratic in its
 # connections, and a thousand workers can fail at once.
 _REQUEST_SPACING = 0.1
 
-# From the most favourable. An error does not disprove a refusal: a port forwarder in front of a
+# An error does not disprove a refusal: a port forwarder in front of a
 # dead engine gives one. Whoever could not connect at all knows least.
 _BEST_TO_WORST = (
     ProbeResult.WELL,
@@ -80,6 +90,8 @@ class KnownWorkers(Protocol):
 
 
 class Witness:
+    """A proxy's route that probes the workers which it is asked about."""
+
     def __init__(self, roster: KnownWorkers, worker_api_key: str | None) -> None:
         self.route = Route(PROBES_PATH, self._answer, methods=["POST"])
         self._roster = roster
@@ -92,7 +104,7 @@ class Witness:
         return StreamingResponse(self._lines(probes), media_type="application/x-ndjson")
 
     async def _lines(self, probes: list[ProbeRequest]) -> AsyncIterator[bytes]:
-        """A killed worker's line does not wait for a frozen one's."""
+        """Yield each reply as it is ready, so that a frozen worker delays no other's."""
         replies = [asyncio.create_task(self._reply(probe)) for probe in probes]
         try:
             for reply in asyncio.as_completed(replies):
@@ -125,6 +137,8 @@ class Witness:
 
 
 class NoFinding(Enum):
+    """Why there is no second opinion."""
+
     NOT_ASKED = auto()  # There was no need, or there is no proxy to ask.
     NO_WITNESS = auto()  # Those that were asked are too old, or do not know the worker.
     OUT_OF_REACH = auto()  # There are proxies, and none of those asked was reached.
@@ -132,6 +146,8 @@ class NoFinding(Enum):
 
 @dataclass(frozen=True)
 class CrossCheck:
+    """What our own probe of a worker found, and the best that the witnesses found."""
+
     own: Finding
     theirs: Finding | NoFinding = NoFinding.NOT_ASKED
 
@@ -142,7 +158,7 @@ class CrossCheck:
 
 
 class Witnesses:
-    """Calls on those that `candidates` gives at the time. It works for as long as `run` does."""
+    """Asks some of the proxies that `candidates` returns. It works only while `run` runs."""
 
     def __init__(self, secret: str | None, candidates: Callable[[], Collection[Replica]]) -> None:
         self._secret = secret
@@ -153,9 +169,10 @@ class Witnesses:
     async def cross_check(
         self, prober: Prober, worker_id: str, timeout: float, *, suspect: bool
     ) -> CrossCheck:
-        """Probe a worker, and have proxies do so too wherever the result could condemn it.
+        """Probe a worker, and have proxies do so too if the result could get it evicted.
 
-        A `suspect` has failed before, so theirs run beside our own probe and add no time.
+        A `suspect` worker has failed before, so the proxies probe it while we do, which adds no
+        time.
         """
         if not suspect:
             if await prober.ask(timeout) is not ProbeResult.REFUSED:
@@ -197,7 +214,7 @@ class Witnesses:
 
 
 class _PendingProbe:
-    """One question, and what has come of it so far."""
+    """A probe that witnesses have been asked to make, and their replies so far."""
 
     def __init__(self, probe: ProbeRequest) -> None:
         self.probe = probe
@@ -263,7 +280,7 @@ async def _ask_witness(
 
 
 def _choose(candidates: Collection[Replica]) -> list[Replica]:
-    """Those that can probe, and from as many hosts as possible, since a host shares a firewall."""
+    """Pick proxies that can probe, on different hosts if possible: a host shares a firewall."""
     seen: Counter[str] = Counter()
 
     def rank(replica: Replica) -> tuple[bool, int]:

@@ -17,8 +17,8 @@ class Stored(msgspec.Struct, frozen=True):
     page_tokens: int
     root: int = 0  # The key from which a chain without a parent starts.
     medium: str | None = None
-    group: Hashable = None  # Models that mix kinds of attention have a pool for each.
-    window: float = math.inf  # How far back that pool's attention reaches.
+    group: Hashable = None  # Models that mix kinds of attention have a KV cache group for each.
+    window: float = math.inf  # How far back that group's attention reaches.
 
 
 class Removed(msgspec.Struct, frozen=True):

@@ -1,4 +1,15 @@
-"""One rank's KV cache as its events describe it, under Muster's own block keys. No I/O."""
+"""One rank's KV cache as its events describe it, under Muster's own block keys. No I/O.
+
+An engine names its pages by hashes that a proxy cannot compute from a prompt. But a stored event
+also carries the page's tokens and its parent's hash. So the mirror remembers each page under the
+engine's hash, and computes Muster's key from the parent's key and those tokens. Small pages are
+grouped into blocks of at least `MIN_BLOCK_TOKENS`, and only the page that completes a block holds
+its key. A chain whose parent was never seen cannot be keyed, and is skipped.
+
+A page counts as cached while any medium, such as GPU or CPU memory, holds it. After lost events
+every page is in doubt: it is remembered, but not reported until the engine stores it or something
+under it. Changes add up until `take_changes` collects their net effect.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Hashable
@@ -24,8 +35,8 @@ class _Page:
 class CacheMirror:
     """Maps the engine's hashes to block keys, and gathers the changes that readers need.
 
-    Of several pools it follows the one with the widest window, which decides how much of a prompt
-    can be reused. With `cascade`, removing a page removes its descendants too.
+    Of several KV cache groups it follows the one with the widest window, which decides how much of
+    a prompt can be reused. With `cascade`, removing a page removes its descendants too.
     """
 
     def __init__(self, *, cascade: bool, max_pages: int = MAX_PAGES) -> None:
@@ -66,7 +77,7 @@ class CacheMirror:
     def clear(self) -> None:
         self._pages.clear()
         self._children.clear()
-        self._window = -1.0  # A restarted engine may have other pools, or smaller pages.
+        self._window = -1.0  # A restarted engine may have other groups, or smaller pages.
         self.doubt()
 
     def doubt(self) -> None:

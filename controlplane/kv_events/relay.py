@@ -1,4 +1,10 @@
-"""From one worker's numbered KV events to its cache feed."""
+"""From one worker's numbered KV events to its cache feed.
+
+Each rank numbers its messages. A number that is too high means that events were lost, and puts the
+rank's mirror in doubt. One that is too low means that the engine restarted, and clears the mirror.
+Changes are gathered for `BATCH_DELAY` and published as one delta. While most chains cannot be
+keyed, the feed reports a block size of 0, and proxies go by their routing history.
+"""
 
 import asyncio
 import logging

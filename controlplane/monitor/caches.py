@@ -76,7 +76,7 @@ class CacheReaders:
 
 
 class _RateLimiter:
-    """Lets callers through in order, so many a second."""
+    """Lets `rate` callers through each second, in the order in which they came."""
 
     def __init__(self, rate: float) -> None:
         self._spacing = 1 / rate

@@ -78,7 +78,7 @@ class Election:
         return await self._store.commit(claim, {keys.LEADER: None}) is not None
 
     async def _resign(self) -> None:
-        """Spares the next leader the wait for our lease to run out."""
+        """Release our lease, so that the next leader need not wait for it to run out."""
         with suppress(TimeoutError):
             async with asyncio.timeout(LEAVE_TIMEOUT):
                 await self._lease.release()

@@ -1,4 +1,10 @@
-"""The transactions that throw a worker out, and that bring it back."""
+"""The transactions that evict a worker, and that restore it.
+
+An eviction swaps the worker's key for a notice, which holds the reason and the old record. Each
+transaction also checks the leader's key, so a monitor that has lost the lead without knowing it
+changes nothing. A full store has no room for the notice: the key is then deleted alone, and the
+notice is written once there is room.
+"""
 
 import logging
 import time
@@ -34,7 +40,7 @@ class Evictor:
         deletions: dict[str, Put | None] = dict.fromkeys(expect)
         # Chosen before the first await, after which the roster may no longer know them.
         current = [record for record in rivals if not self.roster.is_outdated(record)]
-        remains = {r.key: self._remains(r, reason) for r in current if not _has_agent(r)}
+        kept = {r.key: self._keys_to_keep(r, reason) for r in current if not _has_agent(r)}
         try:
             notices = {keys.EVICTED + r.worker.id: await self._notice(r, reason) for r in current}
             return await self.election.commit(deletions | notices, expect)
@@ -44,17 +50,17 @@ class Evictor:
                 log.warning(
                     "Deleted %s, since %s. The store has no room to say so", worker_id, reason
                 )
-                self._owed.update(remains)
+                self._owed.update(kept)
             return evicted
 
     async def write_owed_notices(self) -> None:
-        """Without them, a worker that has no agent would never be restored."""
-        for key, remains in list(self._owed.items()):
-            await self.store.commit(remains, expect={key: None})
+        """Write the notices that a full store refused. Restoring a worker depends on them."""
+        for key, kept in list(self._owed.items()):
+            await self.store.commit(kept, expect={key: None})
             del self._owed[key]
 
     async def restore(self, worker_id: str) -> bool:
-        """Put back the key of a worker that never writes it twice, exactly as it was."""
+        """Put back an evicted key exactly as it was, since its worker writes it only once."""
         eviction, notice_key = self.roster.evictions[worker_id], keys.EVICTED + worker_id
         unchanged = {notice_key: self._value(notice_key)}
         if self._value(eviction.key) is None:
@@ -70,12 +76,12 @@ class Evictor:
         lease = await self.store.grant(NOTICE_TTL) if _has_agent(record) else 0
         return Put(_eviction(record, reason), lease)
 
-    def _remains(self, record: WorkerRecord, reason: str) -> dict[str, Put]:
-        """Its notice, and its drain state, which is cleared while there is no notice."""
-        remains = {keys.EVICTED + record.worker.id: Put(_eviction(record, reason))}
+    def _keys_to_keep(self, record: WorkerRecord, reason: str) -> dict[str, Put]:
+        """The record's eviction notice, and its drain state, which is cleared without one."""
+        kept = {keys.EVICTED + record.worker.id: Put(_eviction(record, reason))}
         if state := self._value(keys.STATES + record.worker.id):
-            remains[keys.STATES + record.worker.id] = Put(state)
-        return remains
+            kept[keys.STATES + record.worker.id] = Put(state)
+        return kept
 
     def _value(self, key: str) -> bytes | None:
         entry = self.roster.store_copy.entries.get(key)

@@ -1,7 +1,18 @@
-"""A monitor's probes: of workers, which may die, and of evicted ones, which may recover.
+"""A monitor's health checks: of workers, which may die, and of evicted ones, which may recover.
 
-No worker is evicted on this monitor's word while there is a proxy to ask. A probe that could
-condemn one is repeated by some proxies, and `health.step` is given the most favourable finding.
+Each worker has a task that probes it once an interval. No worker is evicted on this monitor's word
+alone while there is a proxy to ask, so a round has four steps:
+
+- `Witnesses.cross_check` probes the worker, and has some proxies repeat a probe that could get it
+  evicted.
+- `_verdict` weighs the findings. It takes the most favourable, and decides whether our own failure
+  was the fault of our network.
+- `health.step` is given that result, with the time at which the worker's requests last made
+  progress. When most workers are silent at once, it is told to wait longer.
+- If the worker now counts as dead, it is evicted.
+
+An evicted worker that has an agent is registered again by that agent. One that has none is probed
+here until it is well, and then its record is restored.
 """
 
 import asyncio
@@ -72,7 +83,11 @@ class HealthChecker:
         self._in_charge = False
 
     def review(self, *, in_charge: bool) -> None:
-        """An isolated monitor probes even if another is in charge, to learn when it can stand."""
+        """Start and stop tasks to match the roster.
+
+        An isolated monitor probes even while another is in charge, to learn when it can stand for
+        election again.
+        """
         self._in_charge = in_charge
         living = self._roster.workers if in_charge or self._reachability.isolated else {}
         evicted = self._roster.restorable if in_charge else {}
@@ -122,7 +137,7 @@ class HealthChecker:
                 await asyncio.sleep(min(_RECOVERY_INTERVAL, self._timing.interval))
 
     def _pause(self, asked_at: float, phase: float) -> float:
-        """Until this worker's next turn, or not at all if its last probe has overrun that."""
+        """The time until this worker's next turn, or 0 if its last probe overran the interval."""
         interval, now = self._timing.interval, time.monotonic()
         pause = (phase - now) % interval
         if pause < interval / _BATCHES / 2:  # The timer fired early, and this is the turn just had.
@@ -148,6 +163,7 @@ class HealthChecker:
         return state
 
     async def _verdict(self, worker_id: str, seen: CrossCheck, failing_since: float) -> _Verdict:
+        """Which finding to go by. `UNASKED` leaves the worker's health as it was."""
         undecided = Finding(ProbeResult.UNASKED)
         match seen.own.result, seen.theirs:
             case _, Finding(result=ProbeResult.WELL):
@@ -170,7 +186,11 @@ class HealthChecker:
         return idle_for < self._timing.patience or self._activity.has_requests(worker_id)
 
     async def _stays_in_use(self, worker_id: str) -> bool:
-        """Proxies of release 0.1.0 cannot probe, but a killed worker would lose their requests."""
+        """Whether proxies go on using a worker that has just refused our connection.
+
+        This stands in for a second opinion, which proxies of release 0.1.0 cannot give. A worker
+        that was really killed would lose their requests.
+        """
         if not self._is_in_use(worker_id):
             return False
         activity, refused_at = self._activity.of(worker_id), time.monotonic()
@@ -179,10 +199,11 @@ class HealthChecker:
         return progresses or self._activity.has_requests(worker_id)
 
     def _is_doubtful(self, seen: CrossCheck) -> bool:
-        """When most are silent, it takes a proxy's word to rule out our own network.
+        """Whether a worker's silence may have another cause than its death.
 
-        Even that does not rule out overload, in which workers accept connections and go on with
-        their requests, but health checks hang everywhere.
+        When most workers are silent, only a proxy's finding rules out our own network. Even that
+        does not rule out overload, in which workers accept connections and go on with their
+        requests, but health checks hang everywhere.
         """
         overload = seen.finding.result is ProbeResult.SILENT and bool(self._silent_in_use)
         return self._most_are_silent() and (overload or not isinstance(seen.theirs, Finding))
@@ -219,7 +240,7 @@ class HealthChecker:
 
 
 async def _attempt(doing: str, transaction: Awaitable[bool]) -> bool:
-    """Once only: by the time that the store is back, the next probe may know better."""
+    """Try a transaction once. By the time the store is back, a later probe may know better."""
     try:
         return await transaction
     except StoreError as error:

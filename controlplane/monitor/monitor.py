@@ -1,7 +1,12 @@
 """One monitor: what it does always, and what it does while it leads.
 
-The leader is in charge of evictions. Where no monitor can lead, because the store refuses writes
-or all of them are isolated from the workers, each of them is: dead workers must still go.
+Every monitor follows the membership and the proxies' load, stands for election, and writes back
+what a wipe of the store took. The leader also deletes stale keys, and reads the KV events of
+workers that have no agent. Each of these jobs is a loop that wakes when something changes.
+
+The leader is in charge of health checks and evictions. Where no monitor can lead, because the store
+refuses writes or all of them are isolated from the workers, each of them is in charge, so that dead
+workers are still evicted.
 """
 
 import asyncio
@@ -147,7 +152,7 @@ class Monitor:
         return self.election.leading or (barred and self._roster.leader is None)
 
     def _possible_witnesses(self) -> list[Replica]:
-        """Not a proxy that embeds this monitor, and if possible only those that we hear from."""
+        """The proxies other than our own process, and if possible only those we hear from."""
         others = [r for r in self._roster.replicas.values() if r.admin_url != self._url]
         return [replica for replica in others if replica.id in self.load.reports] or others
 

@@ -1,4 +1,10 @@
-"""Which workers this monitor cannot reach through no fault of theirs. No I/O."""
+"""Which workers this monitor cannot reach through no fault of theirs, and its report of that.
+
+A worker is cut off when our probe fails although proxies can use it, or although no proxy can be
+reached either. A monitor that is cut off from some workers and answered by none is isolated, and
+gives up the lead. It reports either trouble in the store, since `muster status` may not be able to
+reach the monitor itself.
+"""
 
 import logging
 from collections.abc import Callable, Sized
@@ -72,7 +78,7 @@ class Reachability:
 
 
 class TroubleReporter:
-    """The key exists only while there is trouble."""
+    """Keeps a key in the store that describes this monitor's trouble, for as long as it has any."""
 
     def __init__(self, store: Store, roster: Roster, monitor: Leader, ttl: int) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""Keeping the store true: writing back what a wipe took, and clearing what has no more use."""
+"""Housekeeping in the store: writing back what a wipe took, and deleting stale keys."""
 
 import logging
 import time
@@ -22,7 +22,10 @@ _KEYS_PER_TRANSACTION = 20  # Of the longest records, this many fit in one etcd 
 
 
 async def restore_after_wipe(store: Store, roster: Roster) -> None:
-    """Every monitor does this, since the one that leads after a wipe may remember nothing."""
+    """Write back the unleased keys that a wipe took.
+
+    Every monitor does this, since the one that leads after a wipe may remember nothing.
+    """
     store_copy = roster.store_copy
     if keys.EPOCH not in store_copy.entries:
         await _create(store, {keys.EPOCH: Put(records.encode(Epoch(time.time())))})
@@ -61,7 +64,7 @@ def _is_old(epoch: Entry) -> bool:
 
 
 def _is_wanted(roster: Roster, key: str, lost: Entry) -> bool:
-    """Not if it is back, is junk, or is a worker whose successor has registered since the wipe."""
+    """Whether to restore a key: not if it is back, oversized, or its worker has a successor."""
     if key not in roster.store_copy.lost or len(lost.value) > records.MAX_RECORD_BYTES:
         return False
     if not key.startswith(keys.WORKERS):

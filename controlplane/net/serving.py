@@ -201,6 +201,7 @@ async def _close(server: uvicorn.Server) -> None:
 
 
 async def read_body(request: Request, kind: type[T]) -> T:
+    """Decode a control request's JSON body, or raise an `HTTPException` of 400 or 413."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -213,6 +214,7 @@ async def read_body(request: Request, kind: type[T]) -> T:
 
 
 def raise_descriptor_limit() -> None:
+    """Raise the limit on open files, whose usual 1,024 is too low for a large cluster."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS has no hard limit, and refuses to lift the soft.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

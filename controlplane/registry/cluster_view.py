@@ -1,4 +1,9 @@
-"""The cluster's members and their load, for a process that needs to know only now and then."""
+"""A temporary view of the cluster's members and their load.
+
+Following every proxy's load feed is too costly for each agent to do all the time. So an agent opens
+a view only while it has a need, such as a drain or an engine that fails its checks. The `drain`
+command opens one too, for a worker that has no agent.
+"""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -42,9 +47,10 @@ async def open_cluster_view(
 
 
 class ReplicaTracker:
-    """Keeps track of the replicas between outlooks, which is cheap.
+    """Keeps the list of proxies while no view is open, which is cheap.
 
-    Its outlooks then find the load feeds even while the store is away, or has just lost its keys.
+    A view that it opens can then find the load feeds even while the store is away or has just been
+    wiped.
     """
 
     def __init__(self, store: Store, secret: str | None) -> None:

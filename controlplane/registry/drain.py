@@ -1,4 +1,13 @@
-"""Draining: a worker gets no new work, and is parked once no replica holds anything on it."""
+"""Draining: a worker gets no new requests, and is parked once it has finished those it has.
+
+A drain begins with a write that marks the worker as draining, which gives a revision of the store.
+Each proxy's load feed reports the revision that it has applied, and the requests that it holds on
+each worker. Once every proxy has reached the drain's revision and holds nothing on the worker, no
+more can arrive, and the worker is marked as parked. The engine is never asked.
+
+A worker's agent carries out these steps itself, and `DrainClient` only gives the order and polls
+its progress. For a worker without an agent, `DrainClient` carries them out.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -107,9 +116,9 @@ async def _until_clear(
 
 @dataclass(frozen=True)
 class DrainClient:
-    """Drains and undrains workers from outside: by their agent, or in the store if they have none.
+    """Drains and undrains a worker through its agent, or in the store if it has none.
 
-    Raises `DrainError` or `StoreError`.
+    Its methods raise `DrainError` or `StoreError`.
     """
 
     store: Store
@@ -138,7 +147,7 @@ class DrainClient:
             raise DrainError(f"{worker.id} is still waiting for {'; '.join(status.waiting_for)}")
 
     async def undrain_address(self, name: str) -> bool:
-        """For a parked worker whose agent or engine is down. False if none was parked there."""
+        """Unpark an address whose agent or engine is down. False if it was not parked."""
         return _address(name) is not None and await parking.unpark(self.store, base_url(name))
 
     async def _drain_agentless(self, worker: Worker, report: OnProgress) -> None:
@@ -161,6 +170,7 @@ def _check_still_wanted(worker: Worker, state: State | None) -> None:
 
 
 def _obstacles(view: ClusterView, worker_id: str, revision: int) -> list[str]:
+    """What the drain is still waiting for, in words. Empty once the worker is idle."""
     revision = min(revision, view.membership.revision)  # A wiped store counts from 1 again.
     obstacles = []
     for replica in sorted(view.load.holding(worker_id, revision)):

@@ -1,4 +1,14 @@
-"""The live view of the cluster: the roster, fed by a watch, with its suspects kept under probe."""
+"""The live view of the cluster's workers and proxies.
+
+A `Membership` watches the store and hands each change to a `Roster`, which works out who has
+joined, changed or left. The result goes to the owner as an `Update`. When the watch breaks, the
+last view stands, and a fresh listing corrects it once the store is back.
+
+A key that vanishes does not prove that its owner is dead: a lease may have run out during an outage
+of the store, or the store may have been wiped. So such a member stays in the view as a suspect, and
+is probed here. It is cleared when its key returns. It is dropped when the probes find it dead, or
+when `GRACE` passes without its key although the store works.
+"""
 
 import asyncio
 import logging
@@ -87,6 +97,7 @@ class Membership:
         return str(error) if error else None
 
     def presume(self, replicas: Iterable[Replica]) -> None:
+        """Start from replicas that are already known, without waiting for the store."""
         self._publish(self.roster.presume(replicas))
 
     async def run(self) -> NoReturn:
@@ -129,7 +140,7 @@ class Membership:
                 if not state.alive:
                     return str(prober.finding)
                 await prober.rest(_SUSPECT_TIMING.interval)
-                # It may have returned, or be unable to.
+                # Its key may be back unseen, or the store may refuse it, so the grace starts again.
                 if not self._watch.healthy or self.write_error:
                     deadline = time.monotonic() + self._grace
         return f"it has not returned in {self._grace:g} s"

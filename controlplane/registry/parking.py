@@ -1,7 +1,11 @@
 """What keeps a drained worker out of service when its agent restarts.
 
-A worker's record goes with its lease, and the next one has a new id. So an agent also writes a key
-without a lease for its worker's address, which the next agent there reads before it registers.
+A worker's record goes with its lease, and the next one has a new id. So when an operator drains a
+worker, its agent also writes a key without a lease, named for the worker's address. The next agent
+there reads that key before it registers, and starts parked. An undrain removes the key.
+
+Nothing expires such a key, so the leading monitor refreshes its time while a drained worker is at
+the address, and deletes it once it is older than `KEPT_FOR`.
 """
 
 import logging
@@ -53,7 +57,7 @@ async def unpark(store: Store, url: str) -> bool:
 
 
 def upkeep(roster: Roster) -> Iterator[tuple[str, bytes, Put | None]]:
-    """The keys to renew or to delete: each with its value now, and its next."""
+    """Yield each key to renew or delete, with its present value and its next (None deletes)."""
     marks = {k: e.value for k, e in roster.store_copy.entries.items() if k.startswith(keys.PARKED)}
     drained = {key_for(w.url) for w in roster.workers.values() if w.state is not State.SERVING}
     for key, value in marks.items():

@@ -15,12 +15,10 @@ T = TypeVar("T")
 # Rises only for a change that older readers would misread. New fields need none.
 SCHEMA = 1
 
-LEAVE_NOTICE = msgspec.json.encode(
-    {"schema": SCHEMA}
-)  # The key of a notice of leaving says it all.
+LEAVE_NOTICE = msgspec.json.encode({"schema": SCHEMA})  # Only its key carries meaning.
 
 MAX_RECORD_BYTES = 64 * 1024  # A record is about 500 bytes, and every replica holds them all.
-MAX_DP_RANKS = 1024  # Each rank is a routing target of its own.
+MAX_DP_RANKS = 1024  # The proxy keeps state for each rank.
 
 _ID = re.compile(r"[!-~]{1,256}")  # Ids go into logs and terminals. Host names fit.
 _STOCK_ID = re.compile(r"(?P<hostname>.+)-\d+-\d+")
@@ -57,7 +55,7 @@ class Eviction(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class StateRecord(msgspec.Struct, frozen=True):
-    """The state of a worker that cannot record its own."""
+    """The drain state of a worker that has no agent to put it in its record."""
 
     state: State
 

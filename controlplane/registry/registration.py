@@ -1,4 +1,10 @@
-"""Being a member: an agent's record of its worker, and a proxy's of itself."""
+"""Joining and leaving the registry: a worker's record, and a proxy's record of itself.
+
+A member writes its key under a lease, watches it, and writes it again whenever it is lost or
+altered. Only an eviction notice stops that. To leave, it swaps the key for a notice in one
+transaction, so that readers can tell a departure from a lease that ran out. A worker without an
+agent has no lease, and others write its keys for it.
+"""
 
 import asyncio
 import logging
@@ -50,7 +56,7 @@ class _LeasedKey:
         return self._wanted and self._stored is not None
 
     async def keep(self) -> Entry:
-        """Write the key, and again whenever it is lost. Returns the notice that bars it."""
+        """Write the key, and again whenever it is lost, until a notice bars it. Returns that."""
         self._wanted = True
         self._stored = None
         await keep_trying(f"write {self.key}", self._enter)

@@ -1,4 +1,16 @@
-"""The rules of membership, without I/O: from what the store holds to who takes requests."""
+"""The rules of membership, without I/O: from what the store holds to who takes requests.
+
+`Roster.apply` takes one step of the store's history, in two passes. The first decodes each changed
+key and notes which addresses it affects. The second chooses the one record that is the worker at
+each of those addresses, and returns the differences as an `Update`.
+
+An address can have several records, for instance when an engine restarts before its old lease runs
+out. Evicted records are passed over. Of the rest, an agent's beats any other, then one whose key
+exists beats a suspect, and then the newest wins.
+
+A member leaves at once if its owner deleted its key on purpose or if it was evicted. If its key
+merely vanished, it becomes a suspect and keeps its place until `Membership` gives up on it.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -25,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerRecord:
-    """A key's claim that some worker is at some address."""
+    """One key in the store, and the worker that it describes."""
 
     key: str
     entry: Entry
@@ -35,7 +47,7 @@ class WorkerRecord:
 
 @dataclass
 class _PendingUpdate:
-    """What one step has disturbed so far."""
+    """What the keys of the current step have changed so far."""
 
     addresses: set[Address] = field(default_factory=set)
     departures: dict[str, Departure] = field(default_factory=dict)
@@ -43,7 +55,7 @@ class _PendingUpdate:
 
 
 class Roster:
-    """Of the records for an address, at most one stands for it, and only that one is a worker."""
+    """The cluster's members. `workers` has at most one of the `records` for each address."""
 
     def __init__(self) -> None:
         self.revision = 0
@@ -52,7 +64,7 @@ class Roster:
         self.leader: Leader | None = None
         self.monitor_troubles: dict[str, MonitorTrouble] = {}
         self.evictions: dict[str, Eviction] = {}
-        self.restorable: dict[str, Worker] = {}  # The evicted that have no agent to return them.
+        self.restorable: dict[str, Worker] = {}  # Evicted, with no agent to register them again.
         self.states: dict[str, State] = {}
         self.records: dict[str, WorkerRecord] = {}
         # Workers and replicas that are still members although their keys are gone, by key.
@@ -103,7 +115,7 @@ class Roster:
     def worker_at(self, url: str) -> Worker | None:
         return self.workers.get(self._active_at.get(address_of(url), ""))
 
-    # Taking in one key.
+    # The first pass: decode each key.
 
     def _note(self, key: str, change: Entry | Absence) -> None:
         if not key.startswith(keys.OURS):
@@ -194,7 +206,7 @@ class Roster:
             del self._ids_at[record.address]
         self._pending.addresses.add(record.address)
 
-    # Working out what a step means.
+    # The second pass: choose each address's worker.
 
     def _finish_update(self) -> Update:
         winners = {
@@ -213,7 +225,7 @@ class Roster:
         )
 
     def _choose_record(self, address: Address) -> WorkerRecord | None:
-        """The record that stands for an address. Suspects that lose get no second chance."""
+        """Choose the record that is the worker at this address, and drop suspects that lose."""
         rivals = [self.records[worker_id] for worker_id in self._ids_at.get(address, ())]
         eligible = [record for record in rivals if record.worker.id not in self.evictions]
         winner = max(eligible, key=self._rank, default=None)
@@ -236,7 +248,7 @@ class Roster:
         self._pending.departures.setdefault(holder, Departure.REPLACED)
 
     def _install(self, record: WorkerRecord) -> Worker | None:
-        """Returns the worker if it is new, or has changed."""
+        """Make the record its address's worker. Returns the worker if it is new or has changed."""
         worker = self._with_agentless_fields(record.worker)
         if worker == self.workers.get(worker.id):
             return None
@@ -262,7 +274,7 @@ async def read_roster(store: Store, cluster_name: str | None = None) -> Roster:
 
 
 def is_read_by_leader(worker: Worker) -> bool:
-    """Whether the leading monitor reads this worker's KV events, for want of an agent."""
+    """Whether the leading monitor polls this worker's KV events, because it has no agent."""
     return worker.source is not Source.AGENT and worker.engine.can.poll_kv_events
 
 

@@ -1,4 +1,9 @@
-"""A copy of the registry's keys, which tells what each step from the store really changed."""
+"""A local copy of the registry's keys, which tells what each step from the store changed.
+
+After a broken watch the store sends a whole listing, and comparing it with the copy gives the real
+differences. A change of the epoch key shows that the store was wiped. Keys without a lease have no
+owner to write them again, so they are kept in `lost` for a monitor to restore.
+"""
 
 from enum import Enum, auto
 
@@ -15,7 +20,7 @@ class Absence(Enum):
 class StoreCopy:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        # What a wipe took that has no owner to write it again, until it is back or given up on.
+        # Unleased keys that a wipe took, until they are back or no longer wanted.
         self.lost: dict[str, Entry] = {}
 
     def apply(self, changes: Changes) -> dict[str, Entry | Absence]:

@@ -1,4 +1,4 @@
-"""How a change in membership is told to those who follow it."""
+"""The updates in which the membership view reports each change."""
 
 from enum import StrEnum
 

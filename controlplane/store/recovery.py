@@ -19,7 +19,7 @@ _PAUSES = (0.05, 1.0)
 
 
 async def keep_trying(doing: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Try until the store answers. Only the first failure is worth a warning."""
+    """Retry until the store answers. Only the first failure is logged as a warning."""
     backoff, level = Backoff(*_PAUSES), logging.WARNING
     while True:
         try:

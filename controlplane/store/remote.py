@@ -1,4 +1,8 @@
-"""The client of a `muster store`."""
+"""The built-in store over HTTP: its protocol, its server and its client.
+
+Each method of `Store` is a POST of JSON under `PATH`. The server answers from a `MemoryStore`, and
+`RemoteStore` is the client that `--store URL` selects.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress

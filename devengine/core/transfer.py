@@ -1,6 +1,6 @@
-"""Moving a prompt's KV from the context worker to the generation worker, over a socket.
+"""Moving a prompt's KV from the prefill worker to the decode worker, over a socket.
 
-The generation worker connects and sends a `Pull`; the answer is a `Parcel` or a `Denial`. A
+The decode worker connects and sends a `Pull`; the answer is a `Parcel` or a `Denial`. A
 hand-off has a key that both sides know, and can be collected once.
 """
 
@@ -105,7 +105,7 @@ class _Puller:
 
 
 class Outbox:
-    """The context worker's side.
+    """The prefill worker's side.
 
     Either the KV comes first and waits for its puller (`pin`), or the puller comes first and the
     KV is computed for it (`meet`).

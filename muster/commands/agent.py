@@ -60,7 +60,7 @@ _OVERRIDES = {
     "cache_tokens": flag("--cache-tokens", type=_POSITIVE, help="Each rank's KV capacity."),
     "dp_ranks": flag("--dp-ranks", type=click.IntRange(1, MAX_DP_RANKS), help="How many ranks."),
     "bootstrap_port": flag(
-        "--bootstrap-port", type=click.IntRange(1, 65535), help="A SGLang context worker's."
+        "--bootstrap-port", type=click.IntRange(1, 65535), help="An SGLang prefill worker's."
     ),
     "pairing": flag("--pairing", help="Workers hand off to each other only where this is equal."),
 }
@@ -80,7 +80,12 @@ _OVERRIDES = {
 )
 @worker_key_flag
 @flag("--engine", type=click.Choice(Engine, case_sensitive=False), show_default="detected")
-@flag("--role", type=role, show_default="detected", help="context, generation or aggregated.")
+@flag(
+    "--role",
+    type=role,
+    show_default="detected",
+    help="prefill (context), decode (generation) or aggregated.",
+)
 @flags(*_OVERRIDES.values())
 @flag("--label", "labels", type=label, metavar="NAME=VALUE", multiple=True, help="Repeatable.")
 @flag("--kv-events/--no-kv-events", default=True, help="Read KV events into the cache feed.")

@@ -30,7 +30,7 @@ NOT_NEGATIVE = click.FloatRange(min=0)
     "--engine",
     type=click.Choice(list(host.CONTRACTS)),
     default="trtllm",
-    help="Whose contract to speak.",
+    help="Whose API to speak.",
 )
 @flag(
     "--release",
@@ -84,13 +84,13 @@ NOT_NEGATIVE = click.FloatRange(min=0)
     "--pd-master-port",
     type=click.IntRange(1, HIGHEST_PORT),
     default=1212,
-    help="lightllm: the loopback port that a context or generation worker dials.",
+    help="lightllm: the loopback port that a prefill or decode worker dials.",
 )
 @log_flags
 def command(
     *, simulated: bool, model: str, role: str, served_model_name: str | None, **flags: Any
 ) -> None:
-    """Run a CPU worker that speaks a real engine's contract."""
+    """Run a CPU worker that speaks a real engine's API."""
     flags |= {
         "role": ROLES[role],
         "model": None if simulated else model,

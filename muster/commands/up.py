@@ -18,8 +18,8 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 
 
 @click.command()
-@flag("--context", type=COUNT, default=1, help="Context (prefill) workers.")
-@flag("--generation", type=COUNT, default=1, help="Generation (decode) workers.")
+@flag("--context", type=COUNT, default=1, help="Prefill workers.")
+@flag("--generation", type=COUNT, default=1, help="Decode workers.")
 @flag("--proxies", type=COUNT, default=2, help="Proxy replicas, which share the port.")
 @flag("--port", type=click.IntRange(1, 65535), default=8000, help="The API's port, on loopback.")
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")

@@ -51,7 +51,7 @@ class ConfigFileCommand(click.Command):
 
 
 def _choose_defaults(sources: ConfigSources) -> None:
-    """Those that depend on how the proxy was started."""
+    """Set the defaults that depend on how the proxy was started."""
     if not sources.stands_alone:
         if not (sources.value("store") or sources.value("serve_cluster_storage")):
             sources.defaults["etcd"] = EtcdSettings.LOCAL

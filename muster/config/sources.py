@@ -1,4 +1,4 @@
-"""What files say, as a layer between the flags that were given and the defaults."""
+"""Where a proxy's settings come from: flags and variables first, then files, then defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,12 +17,12 @@ LIST_FLAGS = ("prefill", "decode", "worker_urls")
 
 @dataclass
 class ConfigSources:
-    """Flags go by the names of their parameters."""
+    """What the user gave and what the files say. Flags go by their parameters' names."""
 
     types: Mapping[str, click.ParamType[Any]]  # Of every flag.
     given: Mapping[str, Any]  # On the command line or in the environment.
     defaults: dict[str, Any] = field(default_factory=dict)
-    # The rest is what no flag can say.
+    # The files can also set these, for which there is no flag.
     policies: dict[Role, dict[str, Any]] = field(default_factory=dict)
     minimal_instances: MinimalInstances = field(default_factory=MinimalInstances)
     workers: list[StaticWorker] = field(default_factory=list)

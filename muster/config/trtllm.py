@@ -1,4 +1,9 @@
-"""Which of TensorRT-LLM's files has the say, and what in them goes unused."""
+"""TensorRT-LLM's two files: the disaggregated-serving file (`-c`) and the metadata file (`-m`).
+
+Most keys become the default of a flag, by the tables below. Workers are found in one way only, the
+first of these that is given: a `disagg_cluster` section, the etcd of the metadata file, workers
+listed by flags, and the `urls` of each role. Keys that nothing read are logged as ignored.
+"""
 
 import os
 import re
@@ -157,6 +162,8 @@ def _cluster_store(uri: str) -> EtcdSettings | str:
 
 @dataclass(frozen=True)
 class RoleSection:
+    """The `context_servers` or `generation_servers` section."""
+
     document: Document
     sources: ConfigSources
     role: Role

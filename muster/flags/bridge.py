@@ -13,7 +13,7 @@ bridge_flags = flags(
     flag(
         "--bridge-port",
         type=click.IntRange(1, 65535),
-        show_default=f"{MASTER_PORT} for a lightllm context or generation worker",
+        show_default=f"{MASTER_PORT} for a lightllm prefill or decode worker",
         help="Be the master of a LightLLM prefill or decode worker, on this loopback port.",
     ),
     flag(

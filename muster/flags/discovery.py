@@ -45,14 +45,14 @@ _flags = flags(
         type=_listed(Role.PREFILL),
         metavar="URL [PORT]",
         multiple=True,
-        help="A context worker, and its bootstrap port if that is not the one that it reports.",
+        help="A prefill worker, and its bootstrap port if that is not the one that it reports.",
     ),
     flag(
         "--decode",
         type=_listed(Role.DECODE),
         metavar="URL",
         multiple=True,
-        help="A generation worker.",
+        help="A decode worker.",
     ),
     flag(
         "--worker-urls",
@@ -104,7 +104,7 @@ def discovery_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def with_discovery(**options: Any) -> Any:
         sources: ConfigSources = click.get_current_context().obj
-        del options["config"], options["metadata_server_config_file"]  # They are in the layer.
+        del options["config"], options["metadata_server_config_file"]  # Already read.
         typed = [*options.pop("prefill"), *options.pop("decode"), *options.pop("worker_urls")]
         engine = options.pop("engine")
         static = StaticList(

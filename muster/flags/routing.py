@@ -18,8 +18,8 @@ _RULE_ARGUMENTS = [field.name for field in fields(PolicySettings) if field.name 
 
 _flags = flags(
     flag("--router", type=_POLICY, default=_RULE.name.value, help="The policy for every role."),
-    flag("--context-router", type=_POLICY, help="The policy for context workers, if another."),
-    flag("--generation-router", type=_POLICY, help="The policy for generation workers, likewise."),
+    flag("--context-router", type=_POLICY, help="The policy for prefill workers, if another."),
+    flag("--generation-router", type=_POLICY, help="The policy for decode workers, if another."),
     flag(
         "--tokenizer",
         metavar="NAME_OR_PATH",
@@ -36,7 +36,7 @@ _flags = flags(
         "--max-local-prefill-length",
         type=click.IntRange(min=0),
         default=_DEFAULTS.max_local_prefill_length,
-        help="Skip the context worker when generation lacks at most this many tokens. 0: never.",
+        help="Skip the prefill worker when decode lacks at most this many tokens. 0: never.",
     ),
     flag(
         "--shared-load/--no-shared-load",

@@ -1,4 +1,4 @@
-"""Starting a local cluster, saying how to use it, and keeping it company until Ctrl-C."""
+"""Starting a local cluster, saying how to use it, and watching it until Ctrl-C."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""An engine that is found when it dials in, and lost when it hangs up."""
+"""The bridge as an `EngineLink`: its worker is up when it dials in, and down when it hangs up."""
 
 import asyncio
 import logging
@@ -115,7 +115,7 @@ class Bridge:
         return reason
 
     async def _inspect(self, session: WorkerSession) -> ModelInfo:
-        """The greeting's limit is the configured one. The model card's allows for the memory."""
+        """Read the model's details. Its card's length limit is preferred: it allows for memory."""
         arguments, server = session.handshake.start_args, InfoClient(self._client, self._agent.url)
         await server.body("/health")
         card = await server.model_card()

@@ -45,6 +45,8 @@ _UNSUPPORTED = (
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What the bridge knows of its worker's model, to render chats and check token ids."""
+
     name: str
     max_len: int
     vocabulary_size: int | None

@@ -19,6 +19,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Caller:
+    """The HTTP client of one request: reads its body, streams to it, and sees it leave."""
+
     def __init__(self, request: Request, send: Send) -> None:
         self.request = request
         self._send = send

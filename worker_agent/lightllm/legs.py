@@ -1,4 +1,9 @@
-"""The paged flow, as each bridge of a pair plays it.
+"""The prefill leg and the decode leg of a request, in LightLLM's paged flow.
+
+The prefill worker tokenizes the prompt. The decode bridge fetches those ids from the room, and
+gives them to its worker, which allocates KV pages and says where they are. The decode bridge posts
+that to the room, and the prefill worker computes the KV and sends it there. The decode worker then
+generates the answer.
 
 A worker says nothing of a request that fails inside it, so every wait has a deadline.
 """

@@ -1,4 +1,4 @@
-"""The two websockets on which one LightLLM worker finds what it takes for its master."""
+"""The two websockets on which a LightLLM worker talks to the bridge as its master."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ MAX_REASON_BYTES = 123  # What a close frame holds.
 
 @dataclass(frozen=True)
 class WorkerSession:
-    """A worker's `/pd_register` socket, from its greeting on."""
+    """A worker's `/pd_register` socket, from its handshake on."""
 
     socket: ServerConnection
     handshake: Handshake
@@ -47,7 +47,7 @@ class WorkerSession:
         await self._send(frame)
 
     async def direct(self, request: PendingRequest, node: DecodeNode) -> None:
-        """Tell a prefill worker where to send the call's KV."""
+        """Tell a prefill worker where to send the request's KV."""
         await self._send(messages.decode_node(request.group, node, self.protocol))
 
     def stop(self, request: PendingRequest) -> None:

@@ -1,4 +1,4 @@
-"""A worker's tokens, as OpenAI's replies and chunks."""
+"""A worker's tokens as OpenAI's replies and chunks, with stop strings cut out."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -93,7 +93,10 @@ class OutputFormatter:
 
 
 class StopTrimmer:
-    """Holds back whole tokens, so that an event's text is always that of its token."""
+    """Cuts out stop strings, since the worker stops at one but sends its text.
+
+    It holds back whole tokens, so that an event's text is always that of its token.
+    """
 
     def __init__(self, stops: Sequence[str], stop_ids: Sequence[int]) -> None:
         self._stops = stops

@@ -39,7 +39,7 @@ class Slot(Generic[T]):
 
 
 class PendingRequest:
-    """One group id. On a context bridge it is also the room in which the two legs meet."""
+    """One request, by LightLLM's group id. On a prefill bridge it is also the legs' room."""
 
     def __init__(self, group: int) -> None:
         self.group = group
@@ -80,7 +80,7 @@ async def unless_interrupted(
     request: PendingRequest,
     interruption: Coroutine[Any, Any, BridgeError],
 ) -> T:
-    """The result of `work`, unless the call fails or `interruption` comes first."""
+    """The result of `work`, unless the request fails or `interruption` comes first."""
 
     async def attempt() -> T | BridgeError:
         try:
@@ -104,7 +104,7 @@ class PendingRequests:
 
     @contextmanager
     def hold(self, group: int) -> Iterator[PendingRequest]:
-        """The proxy's request or the other bridge's may come first, so either opens the call."""
+        """The proxy's request or the other bridge's may come first, so either opens the entry."""
         request = self._open.get(group) or self._new(group)
         request.holders += 1
         try:

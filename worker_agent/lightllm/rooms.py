@@ -1,4 +1,4 @@
-"""How the two bridges of a request meet: the context bridge's routes, and their client.
+"""How the two bridges of a request meet: the prefill bridge's routes, and their client.
 
 The prefill worker unpickles part of what is posted here, so these routes stand behind the cluster
 secret, and that secret goes only to agents that the registry names.
@@ -26,7 +26,7 @@ from worker_agent.lightllm.pending import PendingRequest, PendingRequests, unles
 T = TypeVar("T")
 
 ROOMS = "/pd/rooms"
-REGISTRY_LAG = 2.0  # A proxy may hear of a new context worker before we do.
+REGISTRY_LAG = 2.0  # A proxy may hear of a new prefill worker before we do.
 GIVE_UP_TIMEOUT = 0.5  # It is a courtesy: the proxy aborts the other leg too.
 
 
@@ -49,7 +49,7 @@ class _Refusal(msgspec.Struct):
 
 
 class RoomRoutes:
-    """The context bridge's side. Each route but the last waits for its prefill worker."""
+    """The prefill bridge's side. Each route but the last waits for its prefill worker."""
 
     def __init__(self, requests: PendingRequests, timeout: float) -> None:
         self._requests = requests
@@ -92,7 +92,7 @@ def _group(caller: Caller) -> int:
 
 
 class RoomClient:
-    """The generation bridge's side of one room."""
+    """The decode bridge's side of one room."""
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
         self._client = client
@@ -130,11 +130,11 @@ class RoomClient:
 
 
 class PrefillBridges:
-    """The context bridges that are registered, by the address that a proxy gives for them."""
+    """The prefill bridges that are registered, by the address that a proxy gives for them."""
 
     def __init__(self, store: Store, client: httpx.AsyncClient) -> None:
         """`client` presents the cluster secret."""
-        self.needed = asyncio.Event()  # Only a generation bridge has to watch the registry.
+        self.needed = asyncio.Event()  # Only a decode bridge has to watch the registry.
         self._client = client
         self._membership = Membership(store, self._note)
         self._agents: dict[tuple[str, int | None], str | None] | None = None

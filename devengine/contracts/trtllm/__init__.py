@@ -1,4 +1,4 @@
-"""TensorRT-LLM's `trtllm-serve`: context first, with a ticket in `disaggregated_params`."""
+"""TensorRT-LLM's `trtllm-serve`: prefill first, with a ticket in `disaggregated_params`."""
 
 from devengine.contracts.trtllm.contract import TensorRtLlm
 

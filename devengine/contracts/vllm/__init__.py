@@ -1,4 +1,4 @@
-"""vLLM with its NixlConnector: context first, with a ticket in `kv_transfer_params`."""
+"""vLLM with its NixlConnector: prefill first, with a ticket in `kv_transfer_params`."""
 
 from devengine.contracts.vllm.contract import Vllm
 
