@@ -32,10 +32,8 @@ from controlplane.tasks import race
 
 log = logging.getLogger(__name__)
 
-
 # Opens a view of the cluster's load. It is costly, so an agent keeps one only while it must.
 OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
-
 
 TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
 START_PAUSES = (0.05, 0.5)  # An engine that has loaded for minutes should not then stand idle.

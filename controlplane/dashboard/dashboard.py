@@ -31,7 +31,6 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-
 MAX_BODY_BYTES = 1024 * 1024  # More than anyone pastes into a box.
 
 

@@ -36,16 +36,13 @@ from controlplane.workers import Replica, Worker
 
 log = logging.getLogger(__name__)
 
-
 PROBES_PATH = "/probes"
-
 
 MAX_PROBES = 1024  # At once. It allows for the largest tested cluster freezing as a whole.
 DESCRIPTOR_SHARE = 16  # Probes take at most one descriptor in 16. Requests need the rest.
 MAX_TIMEOUT = 60.0  # Bounds how long a probe is held. The default probe takes 4 s.
 
 _WATCH_LAG = 0.25  # Whoever asks may have heard of a new worker before we have.
-
 
 MAX_WITNESSES = 3  # One may share our firewall and one may be down, and a third still knows.
 

@@ -20,7 +20,6 @@ from controlplane.store.recovery import Lease
 
 log = logging.getLogger(__name__)
 
-
 # Every member reads the key, so it stays small however many workers are out of reach.
 MAX_NAMED = 3
 

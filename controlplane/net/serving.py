@@ -26,7 +26,6 @@ from controlplane.net.urls import authority
 
 T = TypeVar("T")
 
-
 BACKLOG = 2048  # Every replica reconnects to every feed at once after a restart.
 CLOSE_GRACE = 0.5  # For a reply that is already written to leave a closing listener.
 CONTROL_TIMEOUT = 5.0  # Control calls do no real work, so a slower one has gone wrong.
@@ -34,7 +33,6 @@ KEEPALIVE_EXPIRY = 4.0  # Engines and uvicorn close an idle connection after 5 s
 
 # Addresses reserved for documentation. They select the default route and never get a packet.
 _ELSEWHERE = {socket.AF_INET: "192.0.2.1", socket.AF_INET6: "2001:db8::1"}
-
 
 MAX_BODY_BYTES = 2**21  # For a control request. etcd's own limit is 1.5 MiB.
 

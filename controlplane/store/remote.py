@@ -33,7 +33,6 @@ from controlplane.store.settings import BuiltinSettings
 
 T = TypeVar("T")
 
-
 PATH = "/store/v1"
 
 # A watch is a line of JSON for each step, and an empty line when there has been none for a while.
@@ -43,14 +42,12 @@ SILENCE_TIMEOUT = 3 * HEARTBEAT_PERIOD
 LEASE_LOST_STATUS = 410
 FULL_STATUS = 507
 
-
 OPEN_PATHS = ("/health", *stock_routes.PATHS)  # Stock workers have no way to present a secret.
 
 _STATUSES: dict[type[StoreError], int] = {
     LeaseLost: LEASE_LOST_STATUS,
     StoreFull: FULL_STATUS,
 }
-
 
 _REFUSALS: dict[int, type[StoreError]] = {401: StoreDenied, FULL_STATUS: StoreFull}
 

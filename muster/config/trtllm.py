@@ -41,7 +41,6 @@ GENERATION_ONLY = "the generation-only benchmark mode is not supported"
 DEFAULT_PORT = 8000
 _ROLES = (Role.PREFILL, Role.DECODE)
 
-
 # For each of a policy's settings, the keys that give it. The first that is present counts.
 POLICY_KEYS = {
     "max_batch_size": ("max_batch_size", "router.max_batch_size"),
@@ -52,7 +51,6 @@ POLICY_KEYS = {
     "track_routed_blocks": ("router.track_routed_blocks",),
 }
 TOKENIZER_KEYS = ("router.tokenizer_dir", "router.model_path")
-
 
 METADATA_FLAGS = {"health_check_timeout": "probe_timeout", "record_auth_key": "record_auth_key"}
 

@@ -26,7 +26,6 @@ from worker_agent.lightllm.sampling import Sampling, SamplingFields, TokenId
 
 log = logging.getLogger(__name__)
 
-
 # Ignoring one of these would change the answer, and LightLLM's workers have nothing like them.
 _UNSUPPORTED = (
     "echo",

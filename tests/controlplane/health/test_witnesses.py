@@ -94,7 +94,7 @@ async def test_a_refusal_counts_only_once_an_old_proxy_has_lost_its_requests_the
     await eventually(lambda: monitor.load.reports and engines["w"].probes)
 
     engines["w"].kill()
-    await eventually(lambda: monitor.reach.isolated)
+    await eventually(lambda: monitor.reachability.isolated)
     assert follower.departures == []
 
     proxy.hold(w=0)
@@ -108,7 +108,7 @@ async def test_a_dead_worker_waits_only_until_a_dead_proxy_is_known_to_be_gone(
     etcd.put("muster/proxies/p", {"url": url, "admin_url": url, "probes": True})
     monitor = start_monitor(store)
     engines["w"].kill()
-    await eventually(lambda: monitor.reach.isolated)
+    await eventually(lambda: monitor.reachability.isolated)
     assert follower.departures == []
 
     etcd.delete("muster/proxies/p")
@@ -221,9 +221,9 @@ async def test_a_connection_that_ends_without_a_reply_is_not_the_workers_own_wor
     etcd.put("muster/proxies/p", {"url": url, "admin_url": url, "probes": True})
     monitor = start_monitor(store)
 
-    await eventually(lambda: monitor.reach.isolated or follower.departures)
+    await eventually(lambda: monitor.reachability.isolated or follower.departures)
     assert follower.departures == []
-    assert "without an HTTP reply" in monitor.reach.trouble
+    assert "without an HTTP reply" in monitor.reachability.trouble
 
     etcd.delete("muster/proxies/p")
     await follower.sees()

@@ -170,7 +170,7 @@ def test_a_damaged_frame_is_read_or_refused(release):
 
 def test_neither_agent_nor_proxy_imports_lightllm_and_the_proxy_has_no_codec():
     script = """
-import sys, proxy.replica
+import sys, proxy.app.replica
 assert not any(name.startswith("worker_agent") for name in sys.modules)
 import worker_agent.lightllm.bridge
 assert not {"lightllm", "torch", "transformers"} & sys.modules.keys()
