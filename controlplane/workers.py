@@ -1,4 +1,4 @@
-"""What a worker is, to everyone who routes to it or watches it."""
+"""The members of a cluster: workers, which run an engine, and replicas of the proxy."""
 
 from enum import StrEnum
 from typing import Self
@@ -30,7 +30,7 @@ class State(StrEnum):
 
 
 class Source(StrEnum):
-    """Who told us about a worker."""
+    """How a worker came to be in the registry."""
 
     AGENT = "agent"
     STOCK = "stock"  # TensorRT-LLM's own unleased key under `trtllm/`.
@@ -68,3 +68,12 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     def address(self) -> str:
         """Host and port, as they stand in the URL."""
         return urlsplit(self.url).netloc
+
+
+class Replica(msgspec.Struct, frozen=True, kw_only=True):
+    """One proxy process."""
+
+    id: str
+    url: str  # The public API.
+    admin_url: str  # The load feed, metrics and admin routes.
+    probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.

@@ -17,10 +17,9 @@ from benchmarks.scale.fleet import BLOCK_TOKENS, Fleet
 from benchmarks.scale.stage import Stage, wait_for_caches
 from controlplane.feeds.cache import pack_keys
 from controlplane.feeds.load import ClusterLoad, LoadReport
-from controlplane.registry.view import Replica
 from controlplane.tasks import alongside
 from controlplane.tokens.blocks import block_keys, pack_tokens
-from controlplane.workers import Role
+from controlplane.workers import Replica, Role
 from devengine.simulated import prompt_ids
 from tests.harness import Proxy
 

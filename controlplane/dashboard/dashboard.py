@@ -1,6 +1,7 @@
 """What the page asks of the monitor. These routes serve the page alone, and change with it."""
 
 import asyncio
+import logging
 import math
 import random
 import time
@@ -13,25 +14,27 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from controlplane.dashboard.drains import Drains
 from controlplane.dashboard.page import page_routes
+from controlplane.dashboard.prompt import PromptError, PromptRequest, send_prompt
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, Series
-from controlplane.dashboard.trial import Trial, TrialError, run_trial
 from controlplane.feeds.figures import FIGURES_PATH, Figures
 from controlplane.monitor import Monitor
 from controlplane.net.serving import control_client
 from controlplane.overview import Overview, gather
-from controlplane.overview.readings import ask_all
-from controlplane.registry.drain import DrainError, Operator, last_of_their_role
+from controlplane.overview.reports import ask_all
+from controlplane.registry.drain import DRAIN_TIMEOUT, DrainClient, DrainError, last_of_their_role
 from controlplane.store import Store, StoreError
 from controlplane.workers import Worker
 
 T = TypeVar("T")
 
+
+log = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 1024 * 1024  # More than anyone pastes into a box.
 
 
-class _Choice(msgspec.Struct, frozen=True):
+class _WorkerChoice(msgspec.Struct, frozen=True):
     worker: str
 
 
@@ -44,15 +47,19 @@ class Dashboard:
         self._membership = monitor.membership
         self._history = monitor.history
         self._client = control_client(settings.secret)
-        self._drains = Drains(Operator(store, settings.secret, settings.cluster_name))
+        self._drains = BackgroundDrains(DrainClient(store, settings.secret, settings.cluster_name))
         self._series = Series(time.monotonic())
         self._viewed_at = -math.inf
         self.routes = [
             *page_routes(),
             Route("/dashboard/state", self._state),
-            _action("/dashboard/drain", _Choice, lambda c: self._drains.begin(self._worker(c))),
-            _action("/dashboard/undrain", _Choice, lambda c: self._drains.undo(self._worker(c))),
-            _action("/dashboard/prompt", Trial, self._try),
+            _action(
+                "/dashboard/drain", _WorkerChoice, lambda c: self._drains.begin(self._worker(c))
+            ),
+            _action(
+                "/dashboard/undrain", _WorkerChoice, lambda c: self._drains.undo(self._worker(c))
+            ),
+            _action("/dashboard/prompt", PromptRequest, self._send_prompt),
         ]
 
     async def run(self) -> NoReturn:
@@ -62,14 +69,14 @@ class Dashboard:
                 await self._sample()
 
     async def _sample(self) -> None:
-        """The leader's page opens with a history. The others, maybe one in each proxy, save CPU."""
+        """Add a point to the charts. To save CPU, only the leader does so with no viewer."""
         wanted = self._election.leading or time.monotonic() - self._viewed_at < SPAN_SECONDS
         if not wanted:
             self._series = Series(time.monotonic())
             return
         replicas = list(self._membership.replicas.values())
-        answers = await ask_all(self._client, replicas, FIGURES_PATH, Figures)
-        self._series.note(answers.given, answers.failures, time.monotonic(), time.time())
+        responses = await ask_all(self._client, replicas, FIGURES_PATH, Figures)
+        self._series.note(responses.given, responses.failures, time.monotonic(), time.time())
 
     async def _state(self, _: Request) -> Response:
         self._viewed_at = time.monotonic()
@@ -91,13 +98,13 @@ class Dashboard:
         write_error = None if membership.watch_error else membership.write_error
         return await gather(self._client, membership.roster, write_error)
 
-    async def _try(self, trial: Trial) -> object:
+    async def _send_prompt(self, request: PromptRequest) -> object:
         proxies = (await self._overview()).proxies
         if not (ready := [proxy for proxy in proxies if not proxy.unready_reason]):
-            raise TrialError("No proxy is ready.")
-        return await run_trial(trial, random.choice(ready).url)
+            raise PromptError("No proxy is ready.")
+        return await send_prompt(request, random.choice(ready).url)
 
-    def _worker(self, choice: _Choice) -> Worker:
+    def _worker(self, choice: _WorkerChoice) -> Worker:
         if worker := self._membership.workers.get(choice.worker):
             return worker
         raise DrainError("That worker is no longer in the cluster.")
@@ -115,7 +122,7 @@ def _action(path: str, kind: type[T], act: Callable[[T], Awaitable[object]]) -> 
             return _json({"error": str(error)}, 400)
         try:
             return _json(await act(order))
-        except (DrainError, StoreError, TrialError) as error:
+        except (DrainError, StoreError, PromptError) as error:
             return _json({"error": str(error)}, 409)
 
     return Route(path, answer, methods=["POST"])
@@ -124,3 +131,52 @@ def _action(path: str, kind: type[T], act: Callable[[T], Awaitable[object]]) -> 
 def _json(body: object, status: int = 200) -> Response:
     headers = {"cache-control": "no-store"}
     return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+class BackgroundDrains:
+    """Drains that were begun from the page, which go on when the page is closed.
+
+    Each worker has at most one task, which ends after `DRAIN_TIMEOUT` at the latest.
+    """
+
+    def __init__(self, drain_client: DrainClient) -> None:
+        self.waiting_for: dict[str, list[str]] = {}  # By worker id.
+        self._drain_client = drain_client
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def begin(self, worker: Worker) -> None:
+        """Returns once the worker takes no new work. Raises `DrainError` or `StoreError`."""
+        if worker.id not in self._tasks:
+            begun = asyncio.get_running_loop().create_future()
+            self._tasks[worker.id] = asyncio.create_task(self._drain(worker, begun))
+            await begun
+
+    async def undo(self, worker: Worker) -> None:
+        if task := self._tasks.get(worker.id):
+            task.cancel()
+            await asyncio.wait([task])
+        await self._drain_client.undrain(worker)
+
+    async def aclose(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _drain(self, worker: Worker, begun: asyncio.Future[None]) -> None:
+        def report(waiting_for: list[str]) -> None:
+            self.waiting_for[worker.id] = waiting_for
+            if not begun.done():
+                begun.set_result(None)
+
+        try:
+            async with asyncio.timeout(DRAIN_TIMEOUT):
+                await self._drain_client.drain(worker, report)
+        except TimeoutError:
+            log.warning("%s is still draining after %g s", worker.id, DRAIN_TIMEOUT)
+        except (DrainError, StoreError) as error:
+            log.warning("Draining failed: %s", error)
+            if not begun.done():
+                begun.set_exception(error)
+        finally:
+            report([])
+            del self._tasks[worker.id], self.waiting_for[worker.id]

@@ -1,4 +1,21 @@
-"""When a server counts as dead, and when as alive again: a pure function of what probes saw."""
+"""When a server counts as dead, and when as alive again.
+
+Agents, monitors and the membership view all probe a server's `/health`, and hand each result to
+`step`. That is a pure function from the old `Health` to the new one, so the caller owns the sockets
+and the clock. A result that agrees with the present state ends any streak. One that disagrees
+lengthens the streak, and a probe that could not be sent changes nothing.
+
+A server that is alive becomes dead in one of two ways:
+
+- It refuses a connection. Nothing listens on its port, so one probe is enough.
+- It fails `FAILURES_TO_DIE` probes in a row, and `Timing.patience` has passed both since the first
+  of them was sent and since any of its requests last made progress. A busy engine may be slow to
+  answer a health check, but it goes on producing tokens.
+
+If the caller suspects its own network, it marks the observation `doubtful`. Silence then has to
+last `SELF_DOUBT` seconds before it counts as death. A dead server is alive again after
+`SUCCESSES_TO_RECOVER` good probes in a row.
+"""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -22,7 +39,7 @@ class ProbeResult(StrEnum):
     SILENT = "its health check gets no answer"
     REFUSED = "it refuses connections"
     UNREACHABLE = "it cannot be reached"  # No connection was made, and none was refused.
-    UNASKED = "it could not be asked"  # For want of descriptors or ports on our side.
+    UNASKED = "it could not be asked"  # The prober ran out of descriptors or memory.
 
     @property
     def is_silence(self) -> bool:
@@ -30,18 +47,18 @@ class ProbeResult(StrEnum):
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """An answer, and what the kernel said if the answer does not already say that."""
+    """What one probe found: its result, and the cause if the result does not already say it."""
 
-    answer: ProbeResult
+    result: ProbeResult = msgspec.field(name="answer")  # As witnesses send it.
     cause: str = ""
 
     @property
     def is_reply(self) -> bool:
         """Whether the server itself spoke. Anything else may be the work of a firewall."""
-        return self.answer in (ProbeResult.WELL, ProbeResult.UNWELL) and self != NO_REPLY
+        return self.result in (ProbeResult.WELL, ProbeResult.UNWELL) and self != NO_REPLY
 
     def __str__(self) -> str:
-        return f"{self.answer}: {self.cause}" if self.cause else str(self.answer)
+        return f"{self.result}: {self.cause}" if self.cause else str(self.result)
 
 
 NO_REPLY = Finding(ProbeResult.UNWELL, "the connection ended without an HTTP reply")
@@ -49,7 +66,10 @@ NO_REPLY = Finding(ProbeResult.UNWELL, "the connection ended without an HTTP rep
 
 @dataclass(frozen=True)
 class Timing:
-    """A frozen server is found within interval + 2 x timeout: 11 s."""
+    """How often to probe, and how long to wait.
+
+    A frozen server is found within interval + 2 x timeout, which is 11 s by default.
+    """
 
     interval: float = 3.0  # Under the 5 s after which engines close an idle connection.
     timeout: float = 4.0  # SGLang's check generates a token, and takes a second or more.
@@ -62,7 +82,9 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    answer: ProbeResult
+    """One probe's result, with what else the rules need to know about the server."""
+
+    result: ProbeResult
     asked_at: float
     progressed_at: float = -inf  # When a request on this server last moved.
     doubtful: bool = False  # Whether silence may well be the prober's own fault.
@@ -71,14 +93,15 @@ class Observation:
 @dataclass(frozen=True, slots=True)
 class Health:
     alive: bool = True
-    streak: int = 0  # Probes in a row that said otherwise.
+    streak: int = 0  # Probes in a row that contradict `alive`.
     since: float = 0.0  # When the first of them was sent.
 
 
 def step(health: Health, seen: Observation, now: float, timing: Timing) -> Health:
-    if seen.answer is ProbeResult.UNASKED:
+    """The server's health after one more observation."""
+    if seen.result is ProbeResult.UNASKED:
         return health
-    if (seen.answer is ProbeResult.WELL) == health.alive:
+    if (seen.result is ProbeResult.WELL) == health.alive:
         return Health(health.alive)
     since = health.since if health.streak else seen.asked_at
     health = replace(health, streak=health.streak + 1, since=since)
@@ -88,9 +111,9 @@ def step(health: Health, seen: Observation, now: float, timing: Timing) -> Healt
 
 
 def _is_dead(health: Health, seen: Observation, now: float, timing: Timing) -> bool:
-    if seen.answer is ProbeResult.REFUSED:
+    if seen.result is ProbeResult.REFUSED:
         return True
-    if seen.answer.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
+    if seen.result.is_silence and seen.doubtful and now - health.since < SELF_DOUBT:
         return False
     last_sign_of_life = max(health.since, seen.progressed_at)  # Busy is not dead.
     return health.streak >= FAILURES_TO_DIE and now - last_sign_of_life >= timing.patience

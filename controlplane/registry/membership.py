@@ -1,4 +1,14 @@
-"""The live view of the cluster: the roster, fed by a watch, with its suspects kept under probe."""
+"""The live view of the cluster's workers and proxies.
+
+A `Membership` watches the store and hands each change to a `Roster`, which works out who has
+joined, changed or left. The result goes to the owner as an `Update`. When the watch breaks, the
+last view stands, and a fresh listing corrects it once the store is back.
+
+A key that vanishes does not prove that its owner is dead: a lease may have run out during an outage
+of the store, or the store may have been wiped. So such a member stays in the view as a suspect, and
+is probed here. It is cleared when its key returns. It is dropped when the probes find it dead, or
+when `GRACE` passes without its key although the store works.
+"""
 
 import asyncio
 import logging
@@ -8,14 +18,13 @@ from typing import NoReturn
 
 from controlplane.health import rules as health
 from controlplane.health.probes import Prober
-from controlplane.registry import keys
 from controlplane.registry.roster import Roster
-from controlplane.registry.view import Replica, Update
-from controlplane.store import Changes, Store, StoreError
-from controlplane.store.persistence import Watch
+from controlplane.registry.view import Update
+from controlplane.store import Changes, Store, StoreError, keys
+from controlplane.store.recovery import Watch
 from controlplane.store.write_check import WriteCheck
 from controlplane.tasks import TaskPerKey
-from controlplane.workers import Worker
+from controlplane.workers import Replica, Worker
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +62,7 @@ class Membership:
         prefixes = keys.REPLICAS_ONLY if replicas_only else keys.registry(cluster_name)
         self._watch = Watch(store, prefixes, self._apply)
         self._writes = WriteCheck(store, writes_under, on_writability) if writes_under else None
-        self._unsettled = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def workers(self) -> Mapping[str, Worker]:
@@ -88,6 +97,7 @@ class Membership:
         return str(error) if error else None
 
     def presume(self, replicas: Iterable[Replica]) -> None:
+        """Start from replicas that are already known, without waiting for the store."""
         self._publish(self.roster.presume(replicas))
 
     async def run(self) -> NoReturn:
@@ -95,22 +105,22 @@ class Membership:
             group.create_task(self._watch.run())
             if self._writes:
                 group.create_task(self._writes.run())
-            inquiries = TaskPerKey(group, self._inquire)
+            checks = TaskPerKey(group, self._check_suspect)
             while True:
-                await self._unsettled.wait()
-                self._unsettled.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 await asyncio.sleep(_SUSPECT_TIMING.interval)
-                inquiries.match(self.roster.suspects.keys())
+                checks.match(self.roster.suspects.keys())
 
     def _apply(self, changes: Changes) -> None:
         self._publish(self.roster.apply(changes))
         self.synced.set()
 
     def _publish(self, update: Update) -> None:
-        self._unsettled.set()
+        self._changed.set()
         self._on_update(update)
 
-    async def _inquire(self, key: str) -> None:
+    async def _check_suspect(self, key: str) -> None:
         while True:  # The same key may come back and vanish again before we are cancelled.
             member = self.roster.suspects.get(key)
             reason = member and await self._reason_to_drop(member)
@@ -124,13 +134,13 @@ class Membership:
         deadline = time.monotonic() + self._grace
         with self._prober(member) as prober:
             while (asked_at := time.monotonic()) < deadline:
-                answer = await prober.ask(_SUSPECT_TIMING.timeout)
-                seen = health.Observation(answer, asked_at)
+                result = await prober.ask(_SUSPECT_TIMING.timeout)
+                seen = health.Observation(result, asked_at)
                 state = health.step(state, seen, time.monotonic(), _SUSPECT_TIMING)
                 if not state.alive:
                     return str(prober.finding)
                 await prober.rest(_SUSPECT_TIMING.interval)
-                # It may have returned, or be unable to.
+                # Its key may be back unseen, or the store may refuse it, so the grace starts again.
                 if not self._watch.healthy or self.write_error:
                     deadline = time.monotonic() + self._grace
         return f"it has not returned in {self._grace:g} s"

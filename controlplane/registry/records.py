@@ -7,19 +7,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from controlplane.net.urls import authority, base_url, host_and_port
-from controlplane.registry import keys
-from controlplane.registry.view import Replica
-from controlplane.workers import Role, Source, State, Worker
+from controlplane.store import keys
+from controlplane.workers import Replica, Role, Source, State, Worker
 
 T = TypeVar("T")
 
 # Rises only for a change that older readers would misread. New fields need none.
 SCHEMA = 1
 
-FAREWELL = msgspec.json.encode({"schema": SCHEMA})  # The key of a notice of leaving says it all.
+LEAVE_NOTICE = msgspec.json.encode({"schema": SCHEMA})  # Only its key carries meaning.
 
 MAX_RECORD_BYTES = 64 * 1024  # A record is about 500 bytes, and every replica holds them all.
-MAX_DP_RANKS = 1024  # Each rank is a routing target of its own.
+MAX_DP_RANKS = 1024  # The proxy keeps state for each rank.
 
 _ID = re.compile(r"[!-~]{1,256}")  # Ids go into logs and terminals. Host names fit.
 _STOCK_ID = re.compile(r"(?P<hostname>.+)-\d+-\d+")
@@ -55,13 +54,13 @@ class Eviction(msgspec.Struct, frozen=True, kw_only=True):
     time: float  # Seconds since 1970.
 
 
-class Marking(msgspec.Struct, frozen=True):
-    """The state of a worker that cannot record its own."""
+class StateRecord(msgspec.Struct, frozen=True):
+    """The drain state of a worker that has no agent to put it in its record."""
 
     state: State
 
 
-class Parking(msgspec.Struct, frozen=True):
+class ParkingRecord(msgspec.Struct, frozen=True):
     """An operator's last order for an address, kept for the next agent there."""
 
     state: State

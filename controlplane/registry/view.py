@@ -1,19 +1,10 @@
-"""How a change in membership is told to those who follow it."""
+"""The updates in which the membership view reports each change."""
 
 from enum import StrEnum
 
 import msgspec
 
-from controlplane.workers import Worker
-
-
-class Replica(msgspec.Struct, frozen=True, kw_only=True):
-    """One proxy process."""
-
-    id: str
-    url: str  # The public API.
-    admin_url: str  # The load feed, metrics and admin routes.
-    probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.
+from controlplane.workers import Replica, Worker
 
 
 class Departure(StrEnum):

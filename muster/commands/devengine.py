@@ -6,6 +6,7 @@ from typing import Any
 import click
 import uvloop
 
+from controlplane.capabilities import Engine, Handoff
 from devengine import DEFAULT_MODEL, host
 from devengine.core.model import ModelUnavailable
 from devengine.settings import Settings
@@ -29,7 +30,7 @@ NOT_NEGATIVE = click.FloatRange(min=0)
     "--engine",
     type=click.Choice(list(host.CONTRACTS)),
     default="trtllm",
-    help="Whose contract to speak.",
+    help="Whose API to speak.",
 )
 @flag(
     "--release",
@@ -83,13 +84,13 @@ NOT_NEGATIVE = click.FloatRange(min=0)
     "--pd-master-port",
     type=click.IntRange(1, HIGHEST_PORT),
     default=1212,
-    help="lightllm: the loopback port that a context or generation worker dials.",
+    help="lightllm: the loopback port that a prefill or decode worker dials.",
 )
 @log_flags
 def command(
     *, simulated: bool, model: str, role: str, served_model_name: str | None, **flags: Any
 ) -> None:
-    """Run a CPU worker that speaks a real engine's contract."""
+    """Run a CPU worker that speaks a real engine's API."""
     flags |= {
         "role": ROLES[role],
         "model": None if simulated else model,
@@ -108,7 +109,7 @@ def _check(settings: Settings) -> None:
     if settings.release and settings.release not in releases:
         known = ", ".join(releases) or "none to choose from"
         raise click.BadParameter(f"{settings.engine} has {known}", param_hint="--release")
-    if settings.engine == "openai" and settings.role != "aggregated":
+    if Engine(settings.engine).can.handoff is Handoff.NONE and settings.role != "aggregated":
         raise click.BadParameter("a plain OpenAI server is always aggregated", param_hint="--role")
     if max(settings.port, settings.bootstrap_port) + settings.workers - 1 > HIGHEST_PORT:
         raise click.BadParameter(f"ports end at {HIGHEST_PORT}", param_hint="--workers")

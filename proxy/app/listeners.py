@@ -5,8 +5,8 @@ import socket
 
 from controlplane.net import serving
 from controlplane.net.urls import authority
-from controlplane.registry.view import Replica
 from controlplane.store import stock_routes
+from controlplane.workers import Replica
 from proxy.app.settings import ProxySettings
 from proxy.http import sockets
 

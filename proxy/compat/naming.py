@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
 from controlplane.detection import DetectionError
-from controlplane.detection.server import Server
+from controlplane.detection.client import InfoClient
 from controlplane.registry.view import Update
 from controlplane.workers import Source, Worker
 
@@ -75,7 +75,7 @@ class ModelNamer:
     async def _ask(self, worker: Worker) -> str:
         try:
             async with asyncio.timeout(ASKING_SECONDS):
-                return (await Server(self._client, worker.url).model_card()).id
+                return (await InfoClient(self._client, worker.url).model_card()).id
         except (DetectionError, TimeoutError):
             return ""
 

@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from controlplane.registry.view import Update
-from controlplane.tasks import Pulse
+from controlplane.tasks import ChangeSignal
 from controlplane.workers import Role, Worker
 from proxy.compat import clocks
 from proxy.compat.clocks import CLOCK_PATH, ClockOffset, Reading
@@ -58,7 +58,7 @@ class PerfMetrics:
         self._peers: list[str] = []  # Their admin URLs.
         self._offsets: dict[str, ClockOffset] = {}  # By URL.
         self._unreset: set[str] = set()
-        self._joins = Pulse()
+        self._joins = ChangeSignal()
         self._reading = asyncio.Lock()
         self._calls = asyncio.Semaphore(MAX_CALLS)
         self.public_routes = [Route(PERF_PATH, self._report)]
@@ -68,7 +68,9 @@ class PerfMetrics:
         ]
 
     async def run(self) -> NoReturn:
-        await self._joins.drive(self._reset_clocks, spacing=RESET_SPACING, period=RESET_PERIOD)
+        await self._joins.run_on_change(
+            self._reset_clocks, spacing=RESET_SPACING, period=RESET_PERIOD
+        )
 
     def apply(self, update: Update) -> None:
         if not self._enabled:
@@ -81,7 +83,7 @@ class PerfMetrics:
             if worker.engine.can.keep_perf_metrics and worker.role is not Role.AGGREGATED:
                 self._workers[worker.id] = worker
                 self._unreset.add(worker.id)
-                self._joins.beat()
+                self._joins.notify()
         if update.replicas is not None:
             peers = [peer.admin_url for peer in update.replicas if peer.id != self._replica_id]
             for url in set(self._peers).difference(peers):

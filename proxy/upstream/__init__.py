@@ -4,5 +4,6 @@
 a request and its response, at a time. An exchange ends with the response, or with a `WorkerFault`
 that says how the worker failed. One sweep enforces the deadlines of all exchanges.
 
-The pools are our own because httpx costs some 30 times more CPU for each request.
+The pools are our own, on `controlplane/net/connection.py`, because httpx costs some 30 times more
+CPU for each request.
 """

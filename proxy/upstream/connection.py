@@ -13,9 +13,8 @@ from controlplane.net.connection import HttpConnection
 from controlplane.workers import Worker
 from proxy.budget import Account
 from proxy.http.send_queue import Piece, SendQueue
-from proxy.upstream.exchange import Exchange
+from proxy.upstream.exchange import Exchange, Progress
 from proxy.upstream.faults import Cause, WorkerFault, in_words
-from proxy.upstream.progress import Progress
 
 # Docker's port forwarder accepts for an engine that is not listening, and hangs up within this.
 HANG_UP_SECONDS = 0.1

@@ -1,4 +1,4 @@
-"""One request to a worker, and its response."""
+"""One request to a worker and its response, and the progress that responses show."""
 
 import asyncio
 import math
@@ -12,10 +12,33 @@ from proxy.budget import SMALL_BUFFER_BYTES, Account
 from proxy.protocol.errors import ApiError, NoRoom, detach
 from proxy.upstream.errors import WorkerError
 from proxy.upstream.faults import Cause, WorkerFault
-from proxy.upstream.progress import Progress
 
 # A response that is not streamed is held whole. Large batches of embeddings come closest.
 MAX_RESPONSE_BYTES = 256 * 1024 * 1024
+
+
+class Progress:
+    """When a worker last made progress on a real request.
+
+    Progress is output on a stream, or a whole answer with the status 200.
+
+    Headers, comments, errors and health checks are not: an engine's HTTP server goes on sending
+    those after the engine behind it has hung.
+    """
+
+    __slots__ = ("awaited_since", "made", "made_at")
+
+    def __init__(self) -> None:
+        self.made = False  # Since the last sweep. Setting it is all that a token costs.
+        self.made_at = -math.inf  # As this replica saw it, or any of its peers.
+        self.awaited_since = math.inf  # Since when some request has been waiting for the worker.
+
+    def stalled_for(self, now: float) -> float:
+        """For how long the worker has had work to do, and has shown none."""
+        return 0.0 if self.made else max(0.0, now - max(self.made_at, self.awaited_since))
+
+    def is_recent(self, now: float, within: float) -> bool:
+        return self.made or now - self.made_at < within
 
 
 class Wire(Protocol):

@@ -10,9 +10,8 @@ from controlplane.health.probes import OUR_FAULT
 from controlplane.workers import Worker
 from proxy.descriptors import Descriptors
 from proxy.upstream.connection import Connection
-from proxy.upstream.exchange import Exchange
+from proxy.upstream.exchange import Exchange, Progress
 from proxy.upstream.faults import Cause, WorkerFault, in_words
-from proxy.upstream.progress import Progress
 
 # Every engine closes an idle connection after 5 s. Ours go first, even when the sweep comes late.
 IDLE_SECONDS = 4.0

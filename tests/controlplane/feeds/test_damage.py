@@ -16,8 +16,8 @@ from controlplane.feeds.load import Claim, LoadReport, Pace, RankLoad, Routed, W
 from controlplane.kv_events import CacheRelay, batches
 from controlplane.kv_events.events import MalformedEvent, Stored
 from controlplane.kv_events.trtllm import EventDecoder
-from controlplane.registry.view import Replica
 from controlplane.tasks import alongside
+from controlplane.workers import Replica
 from tests.controlplane.feeds.readers import CacheCopy, held, serving
 from tests.harness import eventually
 

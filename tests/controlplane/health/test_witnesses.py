@@ -9,14 +9,15 @@ from starlette.routing import Route
 
 from controlplane.feeds import Feed
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
+from controlplane.health import witness as witness_module
 from controlplane.health.probes import Prober
 from controlplane.health.rules import ProbeResult, Timing
-from controlplane.health.witness import Witness, Witnesses, answering, asking
+from controlplane.health.witness import Witness, Witnesses
 from controlplane.monitor import Monitor, MonitorSettings
 from controlplane.net import serving
 from controlplane.registry.registration import announce
-from controlplane.registry.view import Replica
 from controlplane.store import Put
+from controlplane.workers import Replica
 from tests.controlplane.props import Engine, stock_record
 from tests.harness import eventually, free_port
 
@@ -93,7 +94,7 @@ async def test_a_refusal_counts_only_once_an_old_proxy_has_lost_its_requests_the
     await eventually(lambda: monitor.load.reports and engines["w"].probes)
 
     engines["w"].kill()
-    await eventually(lambda: monitor.reach.isolated)
+    await eventually(lambda: monitor.reachability.isolated)
     assert follower.departures == []
 
     proxy.hold(w=0)
@@ -107,7 +108,7 @@ async def test_a_dead_worker_waits_only_until_a_dead_proxy_is_known_to_be_gone(
     etcd.put("muster/proxies/p", {"url": url, "admin_url": url, "probes": True})
     monitor = start_monitor(store)
     engines["w"].kill()
-    await eventually(lambda: monitor.reach.isolated)
+    await eventually(lambda: monitor.reachability.isolated)
     assert follower.departures == []
 
     etcd.delete("muster/proxies/p")
@@ -124,8 +125,8 @@ async def test_the_one_proxy_that_can_probe_is_found_among_old_ones(
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
         for _ in range(5):
-            seen = await witnesses.examine(cut_off, "w", 10, suspect=True)
-            assert (seen.own.answer, seen.finding.answer) == (ProbeResult.REFUSED, ProbeResult.WELL)
+            seen = await witnesses.cross_check(cut_off, "w", 10, suspect=True)
+            assert (seen.own.result, seen.finding.result) == (ProbeResult.REFUSED, ProbeResult.WELL)
 
 
 async def test_a_proxy_probes_registered_workers_only_and_answers_each_when_it_can(
@@ -153,18 +154,18 @@ async def test_a_proxy_probes_registered_workers_only_and_answers_each_when_it_c
 async def test_a_proxy_with_no_room_for_a_probe_says_so(
     add_proxy, add_engines, background, monkeypatch
 ):
-    monkeypatch.setattr(answering, "MAX_PROBES", 1)
+    monkeypatch.setattr(witness_module, "MAX_PROBES", 1)
     proxy, engines = await add_proxy(), await add_engines(["frozen", "well"])
     engines["frozen"].reply = None
     witnesses = Witnesses(None, lambda: [proxy.replica])
     background(witnesses.run())
 
     with Prober(engines["frozen"].url) as slow, Prober(f"http://127.0.0.1:{free_port()}") as other:
-        background(witnesses.examine(slow, "frozen", 60, suspect=True))
+        background(witnesses.cross_check(slow, "frozen", 60, suspect=True))
         await eventually(lambda: engines["frozen"].probes == 2)
-        seen = await witnesses.examine(other, "well", 0.1, suspect=True)
+        seen = await witnesses.cross_check(other, "well", 0.1, suspect=True)
 
-    assert seen.theirs.answer is ProbeResult.UNASKED
+    assert seen.theirs.result is ProbeResult.UNASKED
     assert engines["well"].connections == 0
 
 
@@ -187,12 +188,14 @@ async def test_a_proxy_that_is_slow_to_connect_does_not_confirm_a_refusal(
     proxy, engines = await add_proxy(), await add_engines("w")
     witnesses = Witnesses(None, lambda: [proxy.replica])
     background(witnesses.run())
-    monkeypatch.setattr(asking, "_REFUSAL_TIMEOUT", 1e-9)  # As if its first packet were lost.
+    monkeypatch.setattr(
+        witness_module, "_REFUSAL_TIMEOUT", 1e-9
+    )  # As if its first packet were lost.
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
-        seen = await witnesses.examine(cut_off, "w", 10, suspect=False)
+        seen = await witnesses.cross_check(cut_off, "w", 10, suspect=False)
 
-    assert (seen.finding.answer, engines["w"].probes) == (ProbeResult.WELL, 1)
+    assert (seen.finding.result, engines["w"].probes) == (ProbeResult.WELL, 1)
 
 
 async def test_a_monitor_inside_the_only_proxy_takes_its_own_word_for_a_refusal(
@@ -218,9 +221,9 @@ async def test_a_connection_that_ends_without_a_reply_is_not_the_workers_own_wor
     etcd.put("muster/proxies/p", {"url": url, "admin_url": url, "probes": True})
     monitor = start_monitor(store)
 
-    await eventually(lambda: monitor.reach.isolated or follower.departures)
+    await eventually(lambda: monitor.reachability.isolated or follower.departures)
     assert follower.departures == []
-    assert "without an HTTP reply" in monitor.reach.trouble
+    assert "without an HTTP reply" in monitor.reachability.trouble
 
     etcd.delete("muster/proxies/p")
     await follower.sees()

@@ -12,8 +12,9 @@ from starlette.routing import Route
 from controlplane.feeds.activity import WorkerActivity
 from controlplane.feeds.load import LOAD_FEED_PATH, ClusterLoad
 from controlplane.net import serving
-from controlplane.registry.view import Departure, Replica, Update
+from controlplane.registry.view import Departure, Update
 from controlplane.tasks import alongside
+from controlplane.workers import Replica
 from devengine import SIMULATED_TOKENIZER
 from proxy.placement import NotReady, Placer, RoutingRequest, RoutingSettings, UnknownModel, models
 from proxy.placement.report_timer import ReportTimer

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from devengine.contracts.lightllm.classes import FinishStatus, ObjType, classes_of
 from worker_agent.lightllm import messages, pickling, unpickling
-from worker_agent.lightllm.greeting import PROTOCOLS
+from worker_agent.lightllm.handshake import PROTOCOLS
 from worker_agent.lightllm.messages import DecodeNode, Metadata, PromptIds, Rejection, Token
 from worker_agent.lightllm.sampling import Sampling, SamplingFields
 from worker_agent.lightllm.unpickling import RefusedPickle
@@ -170,7 +170,7 @@ def test_a_damaged_frame_is_read_or_refused(release):
 
 def test_neither_agent_nor_proxy_imports_lightllm_and_the_proxy_has_no_codec():
     script = """
-import sys, proxy.replica
+import sys, proxy.app.replica
 assert not any(name.startswith("worker_agent") for name in sys.modules)
 import worker_agent.lightllm.bridge
 assert not {"lightllm", "torch", "transformers"} & sys.modules.keys()

@@ -1,4 +1,11 @@
-"""Whether a worker is to take requests, and how far its record has come towards that."""
+"""An agent's side of draining: the state that its worker should have, and getting it there.
+
+`drain`, `wind_down` and `undrain` give an order, which changes `status` at once. While the worker
+is registered, `keep` carries out the latest order and cancels any before it. For a drain it writes
+the record as draining, waits until no proxy holds a request on the worker, and writes it as parked.
+`status.waiting_for` says what is still awaited, and is empty when the order is done. An order for a
+worker that is not registered is done at once, since no proxy routes to it.
+"""
 
 import asyncio
 import logging
@@ -9,7 +16,7 @@ from controlplane.registry.drain import AWAITING_STORE, DrainStatus, until_idle
 from controlplane.registry.registration import Registration
 from controlplane.tasks import alongside
 from controlplane.workers import State
-from worker_agent.engine import OpenOutlook
+from worker_agent.engine import OpenClusterView
 
 log = logging.getLogger(__name__)
 
@@ -17,35 +24,35 @@ log = logging.getLogger(__name__)
 STORE_PATIENCE = 10.0
 
 
-class Duty:
+class DrainController:
     """Outlives incarnations, so that an engine which restarts while parked comes back parked."""
 
-    def __init__(self, open_outlook: OpenOutlook) -> None:
+    def __init__(self, open_cluster_view: OpenClusterView) -> None:
         self.status = DrainStatus(State.SERVING)
-        self._open_outlook = open_outlook
-        self._lasting: bool | None = None  # Whether an operator wants it parked, once we know.
-        self._on_record = False
+        self._open_cluster_view = open_cluster_view
+        self._stay_parked: bool | None = None  # Whether an operator wants it parked, once we know.
+        self._registered = False
         self._ordered = asyncio.Event()
         self._advanced = asyncio.Event()
 
     def drain(self) -> None:
-        """An operator's order, which holds for later agents too."""
-        self._lasting = True
+        """Drain on an operator's order, which holds for later agents at this address too."""
+        self._stay_parked = True
         self.wind_down()
 
     def wind_down(self) -> None:
-        """Drain because this agent is leaving. That says nothing of what the next is to do."""
+        """Drain because this agent is leaving. That does not keep the next agent parked."""
         if self.status.state is State.SERVING:
             self._order(State.DRAINING)
 
     def undrain(self) -> None:
-        self._lasting = False
+        self._stay_parked = False
         if self.status.state is not State.SERVING:
             self._order(State.SERVING)
 
-    async def take_up(self, registration: Registration, kept: State | None) -> None:
+    async def prepare_record(self, registration: Registration, kept: State | None) -> None:
         """Prepare a record that has yet to be written. `kept` is the order that the store has."""
-        if kept is State.PARKED and self._lasting is None:
+        if kept is State.PARKED and self._stay_parked is None:
             log.warning("This worker was drained before, and stays parked until `muster undrain`")
             self.drain()
         elif kept is State.SERVING:
@@ -64,29 +71,29 @@ class Duty:
 
     async def keep(self, registration: Registration) -> NoReturn:
         """Carry out orders on this incarnation's record, until cancelled."""
-        self._on_record = True
+        self._registered = True
         try:
             while True:
                 self._ordered.clear()
-                async with alongside(self._carry_out(registration)):
+                async with alongside(self._apply_order(registration)):
                     await self._ordered.wait()
         finally:
-            self._on_record = False
+            self._registered = False
             self._settle()
 
     def _order(self, state: State) -> None:
         self._advance(DrainStatus(state, AWAITING_STORE))
         self._ordered.set()
-        if not self._on_record:
+        if not self._registered:
             self._settle()
 
-    async def _carry_out(self, registration: Registration) -> None:
+    async def _apply_order(self, registration: Registration) -> None:
         state = self.status.state
         if self.status.waiting_for or state is not registration.worker.state:
             revision = await self._write(registration, state)
             if state is State.DRAINING:
-                async with self._open_outlook() as outlook:
-                    await until_idle(outlook, registration.worker.id, revision, self._note_waiting)
+                async with self._open_cluster_view() as view:
+                    await until_idle(view, registration.worker.id, revision, self._note_waiting)
                 self._note_waiting(AWAITING_STORE)
                 await self._write(registration, State.PARKED)
             if not self._ordered.is_set():
@@ -94,7 +101,7 @@ class Duty:
                 log.info("%s is %s", registration.worker.id, self.status.state)
 
     async def _write(self, registration: Registration, state: State) -> int:
-        registration.keep_parked(bool(self._lasting))
+        registration.keep_parked(bool(self._stay_parked))
         return await registration.set_state(state)
 
     def _note_waiting(self, waiting_for: list[str]) -> None:

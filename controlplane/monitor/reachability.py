@@ -1,14 +1,30 @@
-"""Which workers this monitor cannot reach through no fault of theirs. No I/O."""
+"""Which workers this monitor cannot reach through no fault of theirs, and its report of that.
+
+A worker is cut off when our probe fails although proxies can use it, or although no proxy can be
+reached either. A monitor that is cut off from some workers and answered by none is isolated, and
+gives up the lead. It reports either trouble in the store, since `muster status` may not be able to
+reach the monitor itself.
+"""
 
 import logging
 from collections.abc import Callable, Sized
+from itertools import islice
+from typing import NoReturn
 
 from controlplane.health.rules import Finding
+from controlplane.registry import records
+from controlplane.registry.records import Leader, MonitorTrouble
+from controlplane.registry.roster import Roster
+from controlplane.store import Put, Store, keys
+from controlplane.store.recovery import Lease
 
 log = logging.getLogger(__name__)
 
+# Every member reads the key, so it stays small however many workers are out of reach.
+MAX_NAMED = 3
 
-class Reach:
+
+class Reachability:
     """A monitor is isolated while no worker answers it, and it is cut off from some of them."""
 
     def __init__(self, workers: Sized, on_change: Callable[[], None]) -> None:
@@ -58,3 +74,27 @@ class Reach:
         self.isolated = isolated
         if before != (self.isolated, len(self.cut_off)):
             self._on_change()
+
+
+class TroubleReporter:
+    """Keeps a key in the store that describes this monitor's trouble, for as long as it has any."""
+
+    def __init__(self, store: Store, roster: Roster, monitor: Leader, ttl: int) -> None:
+        self._store = store
+        self._roster = roster
+        self._url = monitor.url
+        self._key = keys.MONITORS + monitor.id
+        self._lease = Lease(store, ttl)
+
+    async def run(self) -> NoReturn:
+        await self._lease.keep_alive()
+
+    async def post(self, reachability: Reachability) -> None:
+        if (trouble := reachability.trouble) is None:
+            await self._lease.release()
+            return
+        workers = list(islice(reachability.cut_off, MAX_NAMED))
+        value = records.encode(MonitorTrouble(url=self._url, trouble=trouble, workers=workers))
+        posted = self._roster.store_copy.entries.get(self._key)
+        if posted is None or (posted.value, posted.lease) != (value, self._lease.id):
+            await self._store.commit({self._key: Put(value, await self._lease.acquire())})

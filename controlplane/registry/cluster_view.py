@@ -1,4 +1,9 @@
-"""The cluster's members and their load, for a process that needs to know only now and then."""
+"""A temporary view of the cluster's members and their load.
+
+Following every proxy's load feed is too costly for each agent to do all the time. So an agent opens
+a view only while it has a need, such as a drain or an engine that fails its checks. The `drain`
+command opens one too, for a worker that has no agent.
+"""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -9,22 +14,23 @@ from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import ClusterLoad
 from controlplane.health.witness import Witnesses
 from controlplane.registry.membership import Membership
-from controlplane.registry.view import Replica, Update
+from controlplane.registry.view import Update
 from controlplane.store import Store
 from controlplane.tasks import alongside
+from controlplane.workers import Replica
 
 
 @dataclass(frozen=True)
-class Outlook:
+class ClusterView:
     membership: Membership
     load: ClusterLoad
     activity: Activity
 
 
 @asynccontextmanager
-async def open_outlook(
+async def open_cluster_view(
     store: Store, secret: str | None, cluster_name: str | None = None, known: Iterable[Replica] = ()
-) -> AsyncIterator[Outlook]:
+) -> AsyncIterator[ClusterView]:
     """Follow the store and every replica's load feed for as long as the block runs."""
     activity = Activity()
     async with ClusterLoad(secret, activity.note) as load:
@@ -37,13 +43,14 @@ async def open_outlook(
         membership = Membership(store, note, cluster_name=cluster_name)
         membership.presume(known)
         async with alongside(membership.run()):
-            yield Outlook(membership, load, activity)
+            yield ClusterView(membership, load, activity)
 
 
-class Lookout:
-    """Keeps track of the replicas between outlooks, which is cheap.
+class ReplicaTracker:
+    """Keeps the list of proxies while no view is open, which is cheap.
 
-    Its outlooks then find the load feeds even while the store is away, or has just lost its keys.
+    A view that it opens can then find the load feeds even while the store is away or has just been
+    wiped.
     """
 
     def __init__(self, store: Store, secret: str | None) -> None:
@@ -56,5 +63,7 @@ class Lookout:
         async with alongside(self.witnesses.run()):
             await self._membership.run()
 
-    def open(self) -> AbstractAsyncContextManager[Outlook]:
-        return open_outlook(self._store, self._secret, known=self._membership.replicas.values())
+    def open(self) -> AbstractAsyncContextManager[ClusterView]:
+        return open_cluster_view(
+            self._store, self._secret, known=self._membership.replicas.values()
+        )
