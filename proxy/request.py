@@ -28,7 +28,7 @@ class InferenceRequest(Struct, frozen=True):
     deadline: float = inf  # For the whole answer.
     engines: frozenset[Engine] | None = None  # The ones that can serve it, if not all can.
     aggregated_only: bool = False  # Its route has no hand-off.
-    # Keys name no teams and requests have no priorities, so all requests are equal in these.
+    # Every request has these defaults: keys name no teams, and the scheduler has no priorities.
     tenant: str = ""
     priority: int = 0
 
@@ -51,7 +51,7 @@ class Sequence(Struct):
     resumes_left: int = 0
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
-        """The rest of a broken stream. It keeps its place in the queue, and whom it avoids."""
+        """The rest of a broken stream. It keeps its arrival time, and the workers to avoid."""
         routing = replace(self.routing, fields=fields, max_tokens=max_tokens, prompt=UNREAD)
         return structs.replace(self, path=path, fields=fields, routing=routing)
 

@@ -19,6 +19,9 @@ def comparisons_with_an_engine(source: str):
                 match part:
                     case ast.Attribute(value=ast.Name(id="Engine"), attr=name) if name.isupper():
                         yield part.lineno, Engine[name]
+                    case ast.Constant(value=str(name)) if name in list(Engine):
+                        if "native_api" not in ast.unparse(node):  # An API has its engine's name.
+                            yield part.lineno, Engine(name)
 
 
 @pytest.mark.parametrize("package", ["controlplane", "proxy"])
@@ -27,7 +30,8 @@ def test_a_package_has_at_most_five_loose_files(package):
 
 
 def test_only_an_engines_own_modules_test_for_that_engine():
-    assert list(comparisons_with_an_engine("x is Engine.VLLM")) == [(1, Engine.VLLM)]
+    for test in ("x is Engine.VLLM", "x == 'vllm'"):
+        assert list(comparisons_with_an_engine(test)) == [(1, Engine.VLLM)]
     strays = [
         f"{path.relative_to(ROOT)}:{line}"
         for package in PRODUCT

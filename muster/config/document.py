@@ -15,11 +15,15 @@ import yaml
 MAX_BYTES = 2**22  # Room for 100,000 workers. A larger file was named by mistake.
 
 # A file without a byte-order mark is read in the first of these that fits. Windows-1252 leaves five
-# bytes undefined, which comments in other legacy encodings may hold. Windows-1256 defines all 256
-# and has the same ASCII and punctuation, so such a file opens and no encoding is ever guessed.
-_ENCODINGS = ("utf-8", "windows-1252", "windows-1256")
+# bytes undefined, which comments in other encodings may hold. Latin-1 defines all 256 and has the
+# same accented letters, so such a file opens and no encoding is ever guessed.
+_ENCODINGS = ("utf-8", "windows-1252", "iso-8859-1")
 _NULL = "tag:yaml.org,2002:null"
-_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+# Pasted spaces, and the control characters that YAML refuses even in a comment.
+_STRAY_CHARACTERS = str.maketrans(
+    {"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None}
+    | dict.fromkeys(map(chr, range(0x80, 0xA0)), "\N{REPLACEMENT CHARACTER}")
+)
 
 Convert = Callable[[str], Any]  # Raises `ValueError`, or `click.BadParameter` as click's types do.
 
@@ -102,7 +106,7 @@ class Document:
 
 def _compose(path: Path) -> yaml.MappingNode:
     try:
-        parts = yaml.compose_all(_read(path).translate(_PASTED_SPACES), yaml.SafeLoader)
+        parts = yaml.compose_all(_read(path).translate(_STRAY_CHARACTERS), yaml.SafeLoader)
         documents = [part for part in parts if part.tag != _NULL]
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, error) from None

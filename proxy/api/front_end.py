@@ -6,7 +6,7 @@ back into the client's terms. And it shapes errors. Everything between, from rou
 stream, is the same for every API.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import httpx
@@ -31,9 +31,13 @@ MAX_FAN_OUT_BYTES = 256 * 1024 * 1024
 class ResponseWriter:
     """Makes the client's answer from the sequences' answers. This one passes a single answer on."""
 
-    rewrites_answers = False  # Set this if you override `whole`,
-    rewrites_events = False  # and this if you override `event`.
+    rewrites_answers = rewrites_events = False
     reads_comments = True  # Whether this API's clients skip a comment, as the standard says.
+
+    def __init_subclass__(cls) -> None:
+        """Answers and events that need no rewriting are passed on faster, and in less memory."""
+        cls.rewrites_answers = cls.whole is not ResponseWriter.whole
+        cls.rewrites_events = cls.event is not ResponseWriter.event
 
     def whole(self, bodies: list[bytes]) -> bytes:
         """The body of an answer that is not streamed, from one for each sequence."""
@@ -57,7 +61,11 @@ class ResponseWriter:
 
 
 class ParsedRequest(Struct):
-    """What a front end makes of a body."""
+    """What a front end makes of a body.
+
+    The workers get `bodies` as they are, so each must itself say `stream` and give its token limit.
+    The fields of those names here are for the proxy.
+    """
 
     path: bytes  # The route to call on the workers.
     model: str | None  # As the client named it.
@@ -88,15 +96,18 @@ class ReplicaView:
 
 
 class FrontEnd:
-    """A subclass is made from a `ReplicaView`. What it leaves as it is works as OpenAI's does."""
+    """One client API. Whatever a subclass does not override works as in OpenAI's."""
 
     inference_routes: Mapping[tuple[str, str], Parser] = {}  # By method and path.
-    routes: Sequence[Route] = ()  # Its other routes on the public port, which Starlette answers.
-    admin_routes: Sequence[Route] = ()
+    routes: Collection[Route] = ()  # Its other routes on the public port, which Starlette answers.
+    admin_routes: Collection[Route] = ()
     open_paths: Collection[str] = ()  # They need no key, since a balancer has none.
     # Prefixes of paths that are answered from memory. Like the open paths they count against no
     # limit, since a replica that is full must not look dead.
     uncounted_paths: Collection[str] = ()
+
+    def __init__(self, replica: ReplicaView) -> None:
+        """Called once, at start-up. Routes that need the replica are set here."""
 
     def api_key(self, request: HttpRequest) -> bytes:
         """The key that the client gave, or nothing."""

@@ -2,7 +2,7 @@
 
 import hmac
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from urllib.parse import parse_qsl
 
@@ -31,7 +31,7 @@ class PublicApi:
 
     def __init__(
         self,
-        front_ends: Sequence[FrontEnd],
+        front_ends: list[FrontEnd],
         inference: InferenceHandler,
         *,
         replica_id: str,
@@ -125,7 +125,7 @@ class PublicApi:
 
 
 def starlette_app(
-    routes: Sequence[BaseRoute],
+    routes: Iterable[BaseRoute],
     error_body: Callable[[str, ApiError], bytes] = lambda _path, error: error.body,
 ) -> Starlette:
     """An application whose errors, its own 404s included, have the shape of a client API's."""
@@ -139,7 +139,7 @@ def starlette_app(
         assert isinstance(error, ApiError)
         return Response(error_body(path, error), error.status, error.headers, "application/json")
 
-    app = Starlette(routes=routes, exception_handlers={ApiError: render, HTTPException: render})
+    app = Starlette(routes=[*routes], exception_handlers={ApiError: render, HTTPException: render})
     app.router.redirect_slashes = False
     return app
 

@@ -1,7 +1,5 @@
 """What only the drop-in for `trtllm-serve disaggregated` needs."""
 
-from collections.abc import Sequence
-
 from starlette.routing import Route
 
 from controlplane.net.exposition import metrics_route
@@ -18,7 +16,7 @@ class TrtllmServeApi(FrontEnd):
 
     uncounted_paths = (METRICS_PATH,)
 
-    def __init__(self, perf: PerfMetrics, stats: ProxyStats, storage: Sequence[Route]) -> None:
+    def __init__(self, perf: PerfMetrics, stats: ProxyStats, storage: list[Route]) -> None:
         """`storage` are the routes at which stock workers register, which have no key."""
         metrics = metrics_route(TrtllmMetrics(stats), path=METRICS_PATH)
         self.routes = [*perf.public_routes, *storage, metrics]

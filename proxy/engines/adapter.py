@@ -1,8 +1,8 @@
 """The seam between the life of a request and an engine.
 
 An adapter turns one sequence into one or two legs, each an HTTP request to a worker, and says which
-leg's response is the client's answer. It sends them through a `LegSender`, and so never sees
-routing, retries or the client.
+leg's response is the client's answer. It sends them through a `LegSender`. It chooses no
+worker, retries nothing, and writes nothing to the client.
 """
 
 from collections.abc import Callable, Iterable, Set
@@ -69,7 +69,10 @@ class WorkerResponse(Struct):
 
 
 class Dialect(Struct, frozen=True):
-    """The fields that an engine has beyond OpenAI's, by what the proxy must do about them."""
+    """The fields that an engine has beyond OpenAI's, by what the proxy must do about them.
+
+    The proxy applies all engines' dialects to every request, whichever engine serves it.
+    """
 
     handoff: Set[str] = frozenset()  # Those of the hand-off, which no client may set.
     merged: Set[str] = frozenset()  # Objects that the engine merges with its hand-off fields.

@@ -6,8 +6,9 @@ decode worker is sent the request with those parameters, and pulls the blocks. T
 - The parameters are good for one delivery. A second may continue someone else's prompt. So once a
   decode leg may have arrived, a retry starts from a new prefill.
 - The blocks stay pinned on the prefill worker until someone pulls them. So if the decode worker
-  cannot be reached the parameters go to another, and if the client has left they are used up on
-  one token.
+  cannot be reached, the parameters go to another. If the client leaves before the decode leg is
+  sent, they are used up on one token, and just after, that leg gets a moment to pull the blocks.
+  Blocks that nobody pulls, as when the decode worker dies, wait for the engine's own timeout.
 """
 
 import asyncio
@@ -79,7 +80,7 @@ class PrefillFirst(EngineAdapter, ABC):
             raise WorkerFault(prefill.worker, Cause.ERROR, detail) from error
 
     async def _unpin_blocks(self, legs: LegSender, prefill: Exchange) -> None:
-        """Decode one token for a client that has left. Nothing else frees the prompt's blocks."""
+        """Decode one token for a client that has left. It runs after the attempt has ended."""
         request = self._after_prefill(legs, prefill)
         if isinstance(request, DecodeRequest):
             fields = unstreamed(without(request.fields, "max_completion_tokens", "min_tokens"))

@@ -2,7 +2,8 @@
 
 Both legs leave at once, with the same fresh room number. The decode worker finds its partner by
 that number at the prefill worker's bootstrap port, and the decode leg's response is the answer. A
-leg waits minutes for a partner that never comes, so if either fails, both are aborted.
+leg waits minutes for a partner that never comes, so if either fails before the first token, both
+are aborted.
 """
 
 import random

@@ -2,7 +2,8 @@
 
 A transcript is shown the data of each event of one worker's stream. It raises if that is an error,
 and otherwise says what kind of `Event` it is, by which the stream's state then moves. For
-completions and chats it also keeps the output, from which a broken stream can be resumed.
+completions and chats it also keeps the output, from which a broken stream can be resumed. Token
+ids are read from `token_ids` and `prompt_token_ids`, which vLLM and LightLLM's bridge both use.
 
 Decoding only these few fields costs little beside the system calls that move an event.
 """
@@ -34,13 +35,14 @@ class Event(IntEnum):
     PREFILLED = auto()  # The prefill leg has answered. All the others are events of the stream.
     NO_OUTPUT = auto()  # Such as a chat's role.
     OUTPUT = auto()
+    OUTPUT_WITH_USAGE = auto()  # Before the finish, such counts are only running ones.
     FINISH = auto()  # The last output: a finish reason, or whatever the route has in its place.
     FINISH_WITH_USAGE = auto()
     USAGE = auto()  # Token counts, and no output.
 
 
 # Python 3.11 is slow to find an enum's members, and these are needed for every token.
-PREFILLED, NO_OUTPUT, OUTPUT, FINISH, FINISH_WITH_USAGE, USAGE = Event
+PREFILLED, NO_OUTPUT, OUTPUT, OUTPUT_WITH_USAGE, FINISH, FINISH_WITH_USAGE, USAGE = Event
 
 
 class Transcript:
@@ -173,8 +175,7 @@ class _WholeReply(msgspec.Struct, gc=False):
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
 _WHOLE_REPLY = msgspec.json.Decoder(_WholeReply)
-# The counts that come with a token are running ones, and say nothing about the stream's end.
-_WITH_USAGE = {NO_OUTPUT: USAGE, OUTPUT: OUTPUT, FINISH: FINISH_WITH_USAGE}
+_WITH_USAGE = {NO_OUTPUT: USAGE, OUTPUT: OUTPUT_WITH_USAGE, FINISH: FINISH_WITH_USAGE}
 
 
 class OpenAiTranscript(Transcript):
@@ -265,8 +266,8 @@ class OpenAiTranscript(Transcript):
         return event if text or choice.token_ids or event is FINISH else NO_OUTPUT
 
 
-class BeamTranscript(Transcript):
-    """For completions and chats whose sequences share one stream, and are passed on unread.
+class PassThroughTranscript(Transcript):
+    """For answers that are passed on unread, such as a beam search's, whose beams share a stream.
 
     We do not know how many sequences to expect, so only `[DONE]` shows that all have ended.
     """

@@ -7,8 +7,8 @@ The body is charged to the request's `Account` as it arrives. Then one task runs
 `Reply`, and that task is cancelled if the client leaves. Until a request of its own is admitted, a
 connection counts only against `waiting_room.py`, where it can be dismissed to make space.
 
-Nothing here has a timer of its own. One sweep visits every connection twice a second, enforces its
-deadlines, and pings the streams that are quiet.
+Deadlines have no timers. One sweep visits every connection twice a second, enforces its deadlines,
+and pings the streams that are quiet.
 
 This is an asyncio protocol on httptools and not an ASGI server, for two measured reasons: a request
 costs about half the CPU, and a worker's bytes reach the client's socket without waking a task.

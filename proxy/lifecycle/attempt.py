@@ -1,8 +1,9 @@
 """One try at a sequence, on one placement.
 
 An attempt owns everything that the try holds: the bookings that routing made, the exchange of each
-leg, and the state of the answer. It is a context manager, and leaving it is the one path by which
-all of that is released, whether the try succeeded, failed or was cancelled.
+leg, and the state of the answer. It is a context manager, and leaving it releases whatever is
+still held, whether the try succeeded, failed or was cancelled. Only the prefill's booking usually
+goes earlier, once the KV blocks have left that worker. A drain waits until then.
 
 To the engine's adapter it is only a `LegSender`.
 """
@@ -90,7 +91,7 @@ class Attempt:
         elif on_abandon is not None:
             on_abandon()
         for exchange in self._exchanges:
-            if not exchange.done:
+            if not exchange.done:  # One that `on_abandon` has closed keeps the time it was given.
                 exchange.close(within=0.0 if failure else TAIL_SECONDS)
             # After a client has left, the adapter may still need the prefill's reply.
             if exchange.charged and failure is not asyncio.CancelledError:

@@ -5,6 +5,11 @@ engine's adapter send the legs, a `Relay` carries the answer to the client, and 
 releases everything. After a worker's fault, `RetryState` says whether to go on and when, and the
 relay says what is still to generate: all of it, or the rest of a stream that has begun.
 
+Say that a decode worker dies after 30 tokens of 100. `carry` raises a `WorkerFault`, and the
+attempt is released. `_recover` returns a sequence whose prompt includes the 30 tokens and whose
+limit is 70, and the loop goes round with that. Had all 100 come, it would return None, which ends
+the loop.
+
 A hedge is a second run of the same loop beside the first. The watchdog starts one for a request
 that is not streamed and seems stuck, and whichever run answers first wins.
 """
@@ -68,9 +73,9 @@ class Dispatcher:
             self._on_end(sequence)
 
     async def _try_until_done(
-        self, sequence: Sequence | None, relay: Relay, retries: RetryState | None = None
+        self, sequence: Sequence | None, relay: Relay, retry_state: RetryState | None = None
     ) -> None:
-        """Most sequences never fail, so `retries` is made at the first failure."""
+        """Most sequences never fail, so `retry_state` is made at the first failure."""
         start_hedge = partial(self._start_hedge, relay)
         while sequence is not None:
             request = sequence.request
@@ -78,31 +83,32 @@ class Dispatcher:
                 placement = await self._placer.place(
                     request.model, sequence.routing, request.account
                 )
-                if retries is not None and retries.has_been_refused_by(placement):
+                if retry_state is not None and retry_state.has_busy_worker(placement):
                     placement.release()
-                    await asyncio.sleep(retries.after_all_refused(monotonic()))
+                    await asyncio.sleep(retry_state.after_all_busy(monotonic()))
                     continue
                 with Attempt(sequence, placement, self._pools, start_hedge) as attempt:
-                    if self._settings.max_retries <= (retries.tries if retries else 0):
+                    if self._settings.max_retries <= (retry_state.tries if retry_state else 0):
                         attempt.rescue_after = inf  # No other try could follow this one.
                     await relay.carry(attempt, await attempt.hand_off())
                 break
             except Refusal as refusal:
                 detach(refusal)
-                if retries is None and not relay.has_begun:  # A new request waits for nothing.
+                if retry_state is None and not relay.has_begun:  # A new request waits for nothing.
                     raise client_error_for(refusal) from None
-                retries = retries or self._retry_state(sequence, relay)
-                await asyncio.sleep(retries.after_refusal(client_error_for(refusal), monotonic()))
+                retry_state = retry_state or self._retry_state(sequence, relay)
+                pause = retry_state.after_refusal(client_error_for(refusal), monotonic())
+                await asyncio.sleep(pause)
             except WorkerFault as fault:
                 detach(fault)
                 _record(fault, sequence.timeline)
                 hedge, attempt.hedge = attempt.hedge, None
                 if hedge is not None and await hedge:
                     break
-                retries = retries or self._retry_state(sequence, relay)
-                sequence = await _recover(fault, attempt, relay, retries)
-        if retries is not None:
-            retries.after_success()
+                retry_state = retry_state or self._retry_state(sequence, relay)
+                sequence = await _recover(fault, attempt, relay, retry_state)
+        if retry_state is not None:
+            retry_state.after_success()
 
     def _start_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
         """A hedge counts as a retry. False if the replica has no room for one yet."""
@@ -123,16 +129,16 @@ class Dispatcher:
     async def _run_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
         sequence = original.sequence
         hedge = sequence.hedged(original.awaited_workers)
-        retries = RetryState(self._settings, self._hedge_budget, lambda: False, monotonic())
+        retry_state = RetryState(self._settings, self._hedge_budget, lambda: False, monotonic())
         try:
-            await self._try_until_done(hedge, relay, retries)
+            await self._try_until_done(hedge, relay, retry_state)
         except ApiError as error:
             detach(error)
             # A hedge that was only turned away has cost no worker anything, and so is no retry.
             refused = (
                 error.status in (429, 503)
                 and not isinstance(error, NoRoom)
-                and retries.cost_nothing
+                and retry_state.cost_nothing
             )
             timeline = sequence.timeline
             timeline.retries = timeline.retries - 1 if refused else hedge.timeline.retries
@@ -163,13 +169,13 @@ def client_error_for(refusal: Refusal) -> ApiError:
 
 
 async def _recover(
-    fault: WorkerFault, attempt: Attempt, relay: Relay, retries: RetryState
+    fault: WorkerFault, attempt: Attempt, relay: Relay, retry_state: RetryState
 ) -> Sequence | None:
     """The sequence to try next, after a pause. None if the client has its whole answer."""
     timeline = attempt.sequence.timeline
-    pause = retries.after_fault(fault, attempt, monotonic())
+    pause = retry_state.after_fault(fault, attempt, monotonic())
     try:
-        sequence = await relay.remainder(attempt, retries.deadline)
+        sequence = await relay.remainder(attempt, retry_state.deadline)
     except CannotResume as reason:
         error = fault.client_error
         message = f"{error.message} The stream cannot be resumed, because {reason}."
@@ -178,7 +184,7 @@ async def _recover(
         timeline.retries += not attempt.has_output
         await asyncio.sleep(pause)
         if attempt.state is not PREFILLING and attempt.placement.prefill is not None:
-            await sequence.request.account.regain_prefill_descriptor(retries.deadline)
+            await sequence.request.account.regain_prefill_descriptor(retry_state.deadline)
     return sequence
 
 

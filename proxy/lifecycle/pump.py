@@ -21,6 +21,7 @@ from proxy.engines.transcript import (
     FINISH,
     NO_OUTPUT,
     OUTPUT,
+    OUTPUT_WITH_USAGE,
     UNKNOWN_SHAPE,
     USAGE,
     Event,
@@ -42,7 +43,9 @@ from proxy.upstream.faults import Cause, WorkerFault
 MAX_HELD_EVENTS = 16
 # In silence timeouts: for a stream that cannot move, or whose worker sends only comments. A tool
 # call may be buffered for that long.
-LONG_PATIENCE = 6
+LONG_SILENCE = 6
+
+_TOKENS = (OUTPUT, OUTPUT_WITH_USAGE)
 
 
 class EventWriter(Protocol):
@@ -70,7 +73,7 @@ class EventPump:
     __slots__ = (
         "_attempt",
         "_charged",
-        "_due",
+        "_event_deadline",
         "_exchange",
         "_has_prompt_ids",
         "_outgoing",
@@ -103,7 +106,9 @@ class EventPump:
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
         self._silence = attempt.pools.settings.silence_timeout
-        self._due = response.exchange.deadline  # When the next event is, before any extension.
+        self._event_deadline = (
+            response.exchange.deadline
+        )  # When the next event is, before any extension.
         self._charged = 0  # To the request's account, for what is kept of the stream.
         self._uncharged = 0  # Bytes read or noted since then.
 
@@ -139,7 +144,7 @@ class EventPump:
         finally:  # What the transcript has must reach the client, even if an error came next.
             self._flush()
         if self._sink.reply.congested:
-            self._exchange.pause()
+            self._exchange.pause_reading()
             self._sink.reply.when_drained(self._read_on)
 
     def _take(self, event: bytes) -> bool:
@@ -156,7 +161,7 @@ class EventPump:
             self._pass_comment(event)
             return False
         kind, attempt = self._transcript.note(data), self._attempt
-        if kind is OUTPUT and attempt.state is DECODING:  # Nearly every event goes this way.
+        if kind in _TOKENS and attempt.state is DECODING:  # Nearly every event goes this way.
             attempt.sequence.timeline.output_events += 1
         else:
             self._advance(kind)
@@ -203,7 +208,7 @@ class EventPump:
             return
         self._flush()
         if self._sink.reply.ping(event + b"\n\n"):
-            latest = self._due + (LONG_PATIENCE - 1) * self._silence
+            latest = self._event_deadline + (LONG_SILENCE - 1) * self._silence
             extended = min(monotonic() + self._silence, latest)
             self._exchange.deadline = max(self._exchange.deadline, extended)
 
@@ -225,24 +230,28 @@ class EventPump:
         """Send the events that have been taken, unless they are still being held back."""
         if self._outgoing and self._attempt.state >= DECODING:
             exchange = self._exchange  # Any event is a sign of life, even a token without text.
-            exchange.deadline = self._due = monotonic() + self._silence
+            exchange.deadline = self._event_deadline = monotonic() + self._silence
             exchange.progress.made = True
             self._sink.reply.write(b"".join(self._outgoing))
             self._outgoing.clear()
 
     def _read_on(self) -> None:
-        self._exchange.deadline = self._due = monotonic() + self._silence
-        self._exchange.resume()
+        self._exchange.deadline = self._event_deadline = monotonic() + self._silence
+        self._exchange.resume_reading()
 
     def _on_silence(self, now: float) -> None:
-        attempt, exchange, since = self._attempt, self._exchange, self._due - self._silence
+        attempt, exchange, since = (
+            self._attempt,
+            self._exchange,
+            self._event_deadline - self._silence,
+        )
         if not can_move(attempt, self._transcript, has_prompt_ids=self._has_prompt_ids):
-            patience = LONG_PATIENCE * self._silence
+            allowed = LONG_SILENCE * self._silence
             # On a worker that serves others, it is probably in the engine's queue again.
             if exchange.progress.is_recent(now, self._silence):
-                patience = max(patience, attempt.pools.settings.first_token_timeout)
-            if now < since + patience:
-                exchange.deadline = min(now + self._silence, since + patience)
+                allowed = max(allowed, attempt.pools.settings.first_token_timeout)
+            if now < since + allowed:
+                exchange.deadline = min(now + self._silence, since + allowed)
                 return
         exchange.time_out(Cause.SILENT, "fell silent", since, now)
 

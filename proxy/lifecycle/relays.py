@@ -97,7 +97,9 @@ class StreamRelay:
                 self.transcript, self._prompt_ids = transcript, response.prompt_ids
             raise
         if self._resumption is None:
-            attempt.note_prefill(transcript.cached_tokens)
+            timeline = attempt.sequence.timeline
+            if timeline.cached_tokens is None:
+                timeline.cached_tokens = transcript.cached_tokens
         elif isinstance(transcript, OpenAiTranscript):
             self._sink.send(self._resumption.conclude(transcript, attempt.state))
 

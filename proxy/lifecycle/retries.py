@@ -3,6 +3,19 @@
 A request whose client has heard nothing can still be given a status, and its client can ask again.
 So it is retried a few times and briefly. A stream that has begun has no such way out: it waits for
 as long as workers take to restart, and no limit that is meant for new requests applies to it.
+
+What a fault costs before the first token depends on its cause:
+
+    cause                  uses a retry    draws on the budget    opens the worker's breaker
+    UNREACHABLE            no              no                     at once
+    STALE                  from the 2nd    no                     never
+    CUT, SILENT, EVICTED   yes             no                     at once, if it is the first fault
+    LATE, ERROR, DISPUTED  yes             yes                    as a strike
+    BUSY                   yes             yes                    never
+
+A strike, like any later fault of the third row, counts only once the sequence has succeeded on
+another worker. A wait on a worker that is serving others is not held against it. After any fault
+but STALE, the sequence avoids that worker for as long as there is another.
 """
 
 import random
@@ -37,7 +50,7 @@ class RetrySettings:
     wait_for_restart: float | None = None
     resume_streams: bool = True
 
-    def patience(self, *, has_begun: bool) -> float:
+    def wait_seconds(self, *, has_begun: bool) -> float:
         """How long a request that has lost its worker awaits another."""
         if has_begun and self.wait_for_restart is not None:
             return self.wait_for_restart
@@ -85,13 +98,13 @@ class RetryState:
         self._since = now  # When it last had a worker.
         self._pauses = 0
         self._suspects: list[Booking] = []
-        self._refusals: dict[str, ApiError] = {}  # Of the workers that said that they are busy.
+        self._busy: dict[str, ApiError] = {}  # Of the workers that said that they are busy.
         self._last_message = ""
 
     @property
     def deadline(self) -> float:
         """When the sequence stops waiting for a worker, or for anything else that it needs."""
-        return self._since + self._settings.patience(has_begun=self._has_begun())
+        return self._since + self._settings.wait_seconds(has_begun=self._has_begun())
 
     @property
     def tries(self) -> int:
@@ -109,7 +122,7 @@ class RetryState:
         client_error, cause = fault.client_error, fault.cause
         self._last_message = client_error.message
         if attempt.has_output:
-            self._causes, self._refusals, self._pauses, self._since = [], {}, 0, now
+            self._causes, self._busy, self._pauses, self._since = [], {}, 0, now
             allowed = attempt.sequence.resumes_left > 0
         elif self._has_begun() and (fault.worker_is_away or cause is Cause.BUSY):
             allowed = now < self.deadline or self._may_retry(cause, now)
@@ -118,8 +131,8 @@ class RetryState:
                 self._since = now
             allowed = self._may_retry(cause, now)
         if cause is Cause.BUSY:
-            self._refusals[fault.worker.id] = client_error
-            client_error = self._soonest_refusal()
+            self._busy[fault.worker.id] = client_error
+            client_error = self._soonest_free()
         if not allowed:
             raise client_error
         free = cause is Cause.UNREACHABLE
@@ -131,16 +144,16 @@ class RetryState:
             raise refusal.saying(f"{self._last_message} {refusal.message}".lstrip())
         return self._pause(MAX_BACKOFF_SECONDS)
 
-    def has_been_refused_by(self, placement: Placement) -> bool:
+    def has_busy_worker(self, placement: Placement) -> bool:
         """Routing turns to a worker that has said that it is busy only when all of them have."""
         legs = (placement.prefill, placement.decode)
-        return any(leg is not None and leg.worker.id in self._refusals for leg in legs)
+        return any(leg is not None and leg.worker.id in self._busy for leg in legs)
 
-    def after_all_refused(self, now: float) -> float:
-        refusal = self._soonest_refusal()
+    def after_all_busy(self, now: float) -> float:
+        refusal = self._soonest_free()
         if not self._has_begun() or now > self.deadline:
             raise refusal
-        self._refusals.clear()
+        self._busy.clear()
         return min(refusal.retry_after or 0.0, self.deadline - now)
 
     def after_success(self) -> None:
@@ -159,8 +172,8 @@ class RetryState:
             return False
         return self._has_begun() or cause not in _BUDGETED or self._budget.spend(now)
 
-    def _soonest_refusal(self) -> ApiError:
-        return min(self._refusals.values(), key=lambda refusal: refusal.retry_after or 0.0)
+    def _soonest_free(self) -> ApiError:
+        return min(self._busy.values(), key=lambda refusal: refusal.retry_after or 0.0)
 
     def _blame(self, fault: WorkerFault, attempt: Attempt) -> None:
         if fault.cause is Cause.STALE:

@@ -176,11 +176,11 @@ class Watchdog:
         tokens = max(
             [TOKENS, *(each.sequence.routing.max_tokens or LONGEST_STALL for each in attempts)]
         )
-        patience = investigation.prefill + self._silence * min(tokens, LONGEST_STALL)
+        allowed = investigation.prefill + self._silence * min(tokens, LONGEST_STALL)
         stalled_for, has_room = pool.progress.stalled_for(now), True
         for attempt in attempts:
             sequence, age = attempt.sequence, now - attempt.sequence.timeline.placed
-            overdue = not sequence.request.stream and min(stalled_for, age) > patience
+            overdue = not sequence.request.stream and min(stalled_for, age) > allowed
             is_due = age > self._silence and now > attempt.rescue_after
             may_leave = to_blame if sequence.request.stream else has_room
             if attempt.has_hedge or not (overdue or (is_due and may_leave)):

@@ -54,7 +54,7 @@ class RoutingRequest:
     avoid: set[str] = field(default_factory=set)  # Ids of workers to use only as a last resort.
 
     prompt: Prompt = UNREAD
-    first_asked: float | None = None  # When it arrived, so that a retry keeps its place in line.
+    first_asked: float | None = None  # When it first reached routing. A retry is queued by this.
 
     @property
     def streamed(self) -> bool:

@@ -31,8 +31,9 @@ arrives, the workers change or a timer fires. In order of `due`, each request ne
 compares its preferred rank with the ranks that have room. If the cheapest has room, the request's
 cache hits are looked up again, and it is dispatched unless that shows a busy rank to be cheaper.
 Otherwise it stays, its tokens count against its preferred rank for the requests behind it, and
-they get their turn. The time that a request has waited is added to the cost of ranks without room,
-so in the end it accepts a cache miss on an idle rank rather than wait for a stuck one.
+they get their turn. The time that a request has waited is added to the cost of every rank that it
+could not take now, which is one without room or one that others are waiting for. So in the end it
+accepts a cache miss on an idle rank rather than wait for a stuck one.
 
 How replicas cooperate. There is no leader and no lock. Each replica reports its load and the front
 of its queue to the others (`sharing`), and each runs the same pass over all of those requests.

@@ -86,15 +86,15 @@ class Connection(HttpConnection):
         self.exchange = None
         if within and not self._send_queue:
             self.expires = monotonic() + within
-            self.resume()
+            self.resume_reading()
         else:
             self.close()
 
-    def pause(self) -> None:
+    def pause_reading(self) -> None:
         if self.is_open:
             self.transport.pause_reading()
 
-    def resume(self) -> None:
+    def resume_reading(self) -> None:
         if self.is_open:
             self.transport.resume_reading()
 

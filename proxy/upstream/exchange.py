@@ -45,8 +45,8 @@ class Wire(Protocol):
     """The connection under an exchange."""
 
     def hang_up(self, within: float) -> None: ...
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
+    def pause_reading(self) -> None: ...
+    def resume_reading(self) -> None: ...
 
 
 class Exchange:
@@ -130,15 +130,15 @@ class Exchange:
             self._account.free(self.charged)
         self._body, self._more, self.charged = b"", None, 0
 
-    def pause(self) -> None:
+    def pause_reading(self) -> None:
         self.paused = True
         if self._wire is not None:
-            self._wire.pause()
+            self._wire.pause_reading()
 
-    def resume(self) -> None:
+    def resume_reading(self) -> None:
         self.paused = False
         if self._wire is not None:
-            self._wire.resume()
+            self._wire.resume_reading()
 
     def close(self, within: float = 0.0) -> None:
         """Want no more. Hanging up aborts the worker's request, unless it ends `within` seconds."""

@@ -27,8 +27,6 @@ def parse(fields):
 
 
 class Writer(ResponseWriter):
-    rewrites_answers = rewrites_events = True
-
     def whole(self, bodies):
         return encode({"said": text_of(bodies[0])})
 

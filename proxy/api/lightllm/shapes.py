@@ -103,8 +103,6 @@ class _Sample:
 
 
 class WholeWriter(ResponseWriter):
-    rewrites_answers = True
-
     def __init__(self, style: Style) -> None:
         self._style = style
 
@@ -145,7 +143,6 @@ class WholeWriter(ResponseWriter):
 class StreamWriter(ResponseWriter):
     """The last event waits for the end of the stream, since the exact counts come after it."""
 
-    rewrites_events = True
     reads_comments = False  # LightLLM's own clients take every line that is not empty for JSON.
 
     def __init__(self, style: Style) -> None:

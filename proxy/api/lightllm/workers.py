@@ -41,7 +41,7 @@ class ModelWorkers:
 
     @property
     def servers(self) -> list[Worker]:
-        """WholeWriter LightLLM servers, which have its own routes. The others are bridges."""
+        """Whole LightLLM servers, which have its own routes. The others are bridges."""
         return [worker for worker in self.native if worker.role is Role.AGGREGATED]
 
     @property

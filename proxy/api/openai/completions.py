@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
 from proxy.api.openai.merging import MergingWriter
-from proxy.engines.transcript import BeamTranscript
+from proxy.engines.transcript import PassThroughTranscript
 from proxy.protocol import outline
 from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.errors import bad_field
@@ -62,7 +62,7 @@ def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> ParsedReq
         read(fields, "model", str),
         [fields],
         streams and bool(read(fields, "stream", bool)),
-        transcript_type=BeamTranscript,
+        transcript_type=PassThroughTranscript,
         aggregated_only=True,
     )
 

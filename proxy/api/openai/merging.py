@@ -9,8 +9,6 @@ from proxy.protocol.sse import frame
 class MergingWriter(ResponseWriter):
     """Sequences come prompt by prompt, `samples` of each, which is also how choices are indexed."""
 
-    rewrites_answers = rewrites_events = True
-
     def __init__(self, samples: int) -> None:
         self._samples = samples
         self._envelope: Json = {}

@@ -55,7 +55,7 @@ def parse_generate(fields: Fields) -> ParsedRequest:
 
 
 def health_generate(placer: Placer, query: Fields) -> ParsedRequest:
-    """One token by the ordinary path, which unlike a worker's own check proves the KV pool too."""
+    """One token by the ordinary path, which unlike a worker's own check proves the KV link too."""
     model = read(query, "model", str) or placer.some_ready_model()
     fields = {"model": raw(model), "prompt": raw("Hi"), "max_tokens": raw(1)}
     return ParsedRequest(
@@ -68,8 +68,6 @@ def parse_rerank(fields: Fields) -> ParsedRequest:
 
 
 class _BatchWriter(ResponseWriter):
-    rewrites_answers = rewrites_events = True
-
     def whole(self, bodies: list[bytes]) -> bytes:
         return b"[%b]" % b",".join(bodies)
 

@@ -135,6 +135,11 @@ def test_a_value_keeps_its_accents(parse, encoding):
     assert parse(c=text.encode(encoding)).upstream.handoff_key == "clé€ñ"
 
 
+def test_a_value_keeps_its_accents_beside_a_comment_in_another_encoding(parse):
+    text = "# “key”\n".encode() + f"internal_request_auth_key: Àñé\n{WORKERS}".encode("cp1252")
+    assert parse(c=text).upstream.handoff_key == "Àñé"
+
+
 def test_flags_and_variables_win_over_files(parse, monkeypatch):
     monkeypatch.setenv("MUSTER_MAX_RETRIES", "5")
     found = parse(

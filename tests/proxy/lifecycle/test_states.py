@@ -27,8 +27,7 @@ def test_the_state_says_what_has_come_and_never_goes_back(arrivals):
             event = transcript.note(json.dumps(chunk | ({"usage": {}} if has_usage else {})))
             has_output |= bool(text or reason)
             has_finished |= bool(reason)
-            is_running_count = text and not reason
-            is_counted |= has_finished and has_usage and not is_running_count
+            is_counted |= has_finished and has_usage
         before, state = state, TRANSITIONS[state].get(event, state)
 
         assert state >= before
