@@ -64,17 +64,17 @@ def abandonment(stage: Stage) -> Iterator[Figure]:
 
 def _seconds_to_close(stage: Stage, engine: str) -> float:
     """The slowest case: generation has its leg, and has yet to send a token."""
-    context, generation = stage.add_pair(engine, model=engine)
-    generation.inject(header_delay=60)
+    prefill, decode = stage.add_pair(engine, model=engine)
+    decode.inject(header_delay=60)
     request = Writer(engine).completion(200, model=engine, stream=True)
 
     def open_legs() -> int:
-        return context.stats()["open"] + generation.stats()["open"]
+        return prefill.stats()["open"] + decode.stats()["open"]
 
     with socket.create_connection(("127.0.0.1", stage.proxies[0].port)) as client:
         client.sendall(request.wire)
         wait_until(lambda: open_legs() == (2 if engine == "sglang" else 1))
-        wait_until(lambda: generation.stats()["open"])
+        wait_until(lambda: decode.stats()["open"])
     began = time.perf_counter()
     wait_until(lambda: not open_legs())
     return time.perf_counter() - began

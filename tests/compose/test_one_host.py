@@ -117,7 +117,7 @@ def test_every_proxy_restarts_in_turn(stack, traffic):
         )
 
 
-def test_a_generation_worker_is_killed(stack, url, traffic):
+def test_a_decode_worker_is_killed(stack, url, traffic):
     wait_until_used(traffic, url, "generation", 2)
     victim = stack.containers("generation")[0]
 

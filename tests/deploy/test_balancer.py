@@ -76,8 +76,8 @@ def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
     cluster, empty_etcd, spawn, subnet
 ):
     host, port = f"{subnet}.1", free_port()
-    context, generation = cluster.add_pair()
-    empty_etcd.put(context.key, context.record)  # So the second proxy is not ready.
+    prefill, decode = cluster.add_pair()
+    empty_etcd.put(prefill.key, prefill.record)  # So the second proxy is not ready.
     flags = ("--host", host, "--shutdown-delay", 60)
     proxies = [
         spawn(muster("proxy", "--etcd", etcd.url, "--port", proxy_port, *flags))
@@ -96,14 +96,14 @@ def test_clients_get_a_ready_proxy_if_there_is_one_and_otherwise_the_reason(
         for side in ((host, port), (host, PROXY_PORTS[0])):
             assert max(wait_until(lambda side=side: keepalive_timers(*side))) <= 60
 
-    cluster.etcd.delete(generation.key)
+    cluster.etcd.delete(decode.key)
     haproxy.wait_for_log("has no server available")
     for reply in (balancer.get("/health"), balancer.post("/v1/completions", body)):
         assert (reply.status_code, "no generation worker" in reply.text) == (503, True)
     assert balancer.get("/v1/models").is_success
 
     for etcd in (cluster.etcd, empty_etcd):
-        etcd.put(generation.key, generation.record)
+        etcd.put(decode.key, decode.record)
     haproxy.wait_for_log("api/proxy-1 is UP")
     haproxy.wait_for_log("api/proxy-2 is UP")
     before = len(haproxy.log)

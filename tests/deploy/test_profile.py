@@ -48,12 +48,12 @@ def promtool(*arguments):
 
 @pytest.fixture(scope="module")
 def scrapes(module_cluster):
-    context = module_cluster.add_worker("context", agent=True)
+    prefill = module_cluster.add_worker("context", agent=True)
     module_cluster.add_worker("generation")
     monitor, proxy = module_cluster.add_monitor(), module_cluster.add_proxy()
     proxy.complete(list(range(100, 200)), stream=True).raise_for_status()
     wait_until(lambda: Scrape(proxy.admin).series("muster_proxy_worker_feed_age_seconds"))
-    return [Scrape(service) for service in (proxy.admin, context.agent, monitor)]
+    return [Scrape(service) for service in (proxy.admin, prefill.agent, monitor)]
 
 
 def test_every_metric_and_label_in_the_alerts_and_panels_exists(scrapes):

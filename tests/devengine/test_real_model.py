@@ -79,9 +79,9 @@ def test_sampling_follows_the_seed(vllm):
 
 
 def test_tensorrt_llms_hand_off_moves_the_whole_cache_between_processes(real):
-    with real("--role context") as context, real("--role generation") as generation:
-        assert text(generation.complete(**trtllm_prefill(context, **QUESTION))) == VLLMS_ANSWER
-        stats = generation.stats()
+    with real("--role context") as prefill, real("--role generation") as decode:
+        assert text(decode.complete(**trtllm_prefill(prefill, **QUESTION))) == VLLMS_ANSWER
+        stats = decode.stats()
     kv_bytes = 34 * 30 * 2 * 3 * 64 * 4  # Tokens, layers, K and V, heads, features, float32.
     assert (stats["tokens_computed"], stats["bytes_received"]) == (0, kv_bytes)
 

@@ -39,9 +39,9 @@ def test_prefill_gives_one_token_and_decode_gives_them_all(context, generation, 
 
 def test_the_old_release_pairs_over_ipv6(devengine):
     flags = "--engine sglang --release 0.5.4 --role"
-    context, generation = (devengine(f"{flags} {role}", "::1") for role in ("prefill", "decode"))
-    assert text(dual_dispatch(context, generation, prompt="a")[1]) == expected_text("a", 16)
-    assert context.get("/server_info").status_code == 404
+    prefill, decode = (devengine(f"{flags} {role}", "::1") for role in ("prefill", "decode"))
+    assert text(dual_dispatch(prefill, decode, prompt="a")[1]) == expected_text("a", 16)
+    assert prefill.get("/server_info").status_code == 404
 
 
 def test_prefill_computes_nothing_until_decode_comes(context, generation, prompt):

@@ -73,7 +73,7 @@ def test_there_is_no_hand_off_when_the_first_token_ends_the_answer(context, prom
     assert answer["disaggregated_params"]["ctx_request_id"] is None
 
 
-def test_generation_reports_the_context_workers_hits_when_told(context, generation, prompt):
+def test_generation_reports_the_prefill_workers_hits_when_told(context, generation, prompt):
     leg = trtllm_prefill(context, prompt=prompt)
     leg["disaggregated_params"]["ctx_usage"] = {"prompt_tokens_details": {"cached_tokens": 64}}
     assert cached_tokens(generation.complete(**leg)) == 64

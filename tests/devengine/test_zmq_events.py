@@ -13,15 +13,15 @@ RECEIVE_MILLISECONDS = 30_000
 
 @pytest.fixture
 def socket():
-    context, sockets = zmq.Context(), []
+    prefill, sockets = zmq.Context(), []
 
     def make(kind):
-        sockets.append(context.socket(kind))
+        sockets.append(prefill.socket(kind))
         sockets[-1].rcvtimeo = RECEIVE_MILLISECONDS
         return sockets[-1]
 
     yield make
-    context.destroy(linger=0)
+    prefill.destroy(linger=0)
 
 
 def replay(socket, port, start=0):

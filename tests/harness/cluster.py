@@ -32,8 +32,8 @@ class Cluster:
 
     def add_pair(self, engine="trtllm", **options) -> tuple[Worker, Worker]:
         """A context worker and a generation worker."""
-        context, generation = self.add_pools(context=1, generation=1, engine=engine, **options)
-        return context[0], generation[0]
+        prefill, decode = self.add_pools(context=1, generation=1, engine=engine, **options)
+        return prefill[0], decode[0]
 
     def add_worker(self, role: str, **options) -> Worker:
         return self.add_workers(role, 1, **options)[0]

@@ -50,33 +50,33 @@ def test_each_step_towards_a_ready_cluster_is_named(tmp_path):
         [reason] = overview(cluster)["unready_reasons"]
         assert "model simulated has no generation worker" in reason
 
-        generation = cluster.add_worker("generation", record={"state": "parked"}, register=False)
-        cluster.etcd.put(generation.key, generation.record)
-        assert f"Worker {generation.id}: drained" in status(cluster.etcd.url).stdout
+        decode = cluster.add_worker("generation", record={"state": "parked"}, register=False)
+        cluster.etcd.put(decode.key, decode.record)
+        assert f"Worker {decode.id}: drained" in status(cluster.etcd.url).stdout
 
-        generation.record["state"] = "serving"
-        cluster.register(generation)
+        decode.record["state"] = "serving"
+        cluster.register(decode)
         done = status(cluster.etcd.url)
         assert (done.returncode, done.stdout.splitlines()[0]) == (0, "The cluster is ready.")
         assert all(member.url in done.stdout for member in (*cluster.workers, *cluster.proxies))
 
 
 def test_load_is_summed_over_proxies_and_caches_come_from_feeds(ready):
-    context, generation = ready.workers
-    generation.inject(stall_after=1)
+    prefill, decode = ready.workers
+    decode.inject(stall_after=1)
     body = {"prompt": list(range(100, 420)), "max_tokens": 8, "stream": True}
     with ExitStack() as streams:
         for proxy in ready.proxies:
             streams.enter_context(http().stream("POST", f"{proxy.url}/v1/completions", json=body))
         seen = overview(ready)
-    generation.inject()
+    decode.inject()
 
     workers = {worker["id"]: worker for worker in seen["workers"]}
     assert [proxy["requests"] for proxy in seen["proxies"]] == [1, 1]
-    assert workers[generation.id]["requests"] == 2
-    assert 2 * 320 <= workers[generation.id]["active_tokens"] < 3 * 320
+    assert workers[decode.id]["requests"] == 2
+    assert 2 * 320 <= workers[decode.id]["active_tokens"] < 3 * 320
     wait_until(lambda: overview(ready)["workers"][0]["cached_tokens"] == 320)
-    assert workers[context.id]["role"] == "context"
+    assert workers[prefill.id]["role"] == "context"
 
 
 def test_dead_feeds_and_missing_tokenizers_are_warned_of(ready):

@@ -235,7 +235,7 @@ def test_so_are_the_values_in_an_event_that_is_passed_on(small, serving):
     sweep(small, stream=True)
 
 
-def test_so_is_a_context_workers_answer_that_becomes_a_stream(small, serving):
+def test_so_is_a_prefill_workers_answer_that_becomes_a_stream(small, serving):
     for role in ("CONTEXT", "GENERATION"):
         serving(
             lambda body: [answer("a" * int(body["prompt"]) * MIB + WIDE)],

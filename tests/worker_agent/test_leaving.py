@@ -19,24 +19,24 @@ async def streamed_text(proxy):
 
 
 async def test_both_ends_of_a_pending_transfer_finish_before_their_agents_leave(cluster):
-    context, generation = cluster.add_pair(agent=True)
+    prefill, decode = cluster.add_pair(agent=True)
     proxies = cluster.add_proxy(), cluster.add_proxy()
-    generation.inject(hold_until_open=99)
+    decode.inject(hold_until_open=99)
     answers = asyncio.gather(*map(streamed_text, proxies))
-    await eventually(lambda: context.stats()["pinned"] == generation.stats()["open"] == 2)
+    await eventually(lambda: prefill.stats()["pinned"] == decode.stats()["open"] == 2)
 
-    for worker in (context, generation):
+    for worker in (prefill, decode):
         worker.agent.process.signal(signal.SIGTERM)
-    for worker in (context, generation):
+    for worker in (prefill, decode):
         await eventually(lambda w=worker: [why[:9] for why in waiting_for(w)] == ["1 request"] * 2)
     assert proxies[0].complete().status_code == 503
 
-    generation.inject()
+    decode.inject()
     assert await answers == [expected_text(PROMPT, 8)] * 2
-    for worker in (context, generation):
+    for worker in (prefill, decode):
         assert worker.agent.process.wait() == 0
         assert not records_at(cluster.etcd, worker.url)
-    assert generation.stats()["received"] == 2
+    assert decode.stats()["received"] == 2
 
 
 def test_a_parked_worker_gets_no_work_until_it_is_undrained(cluster, spawn):

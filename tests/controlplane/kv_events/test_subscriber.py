@@ -47,9 +47,9 @@ class Publisher:
 @asynccontextmanager
 async def subscribed(*, replay=True, host="127.0.0.1", dials=False, old=False, before=None):
     port, replay_port, relay = free_port(), free_port(), CacheRelay()
-    with zmq.asyncio.Context() as context:
-        context.linger, context.ipv6 = 0, ":" in host
-        engine = Publisher(context, topic_in_replay=not old)
+    with zmq.asyncio.Context() as prefill:
+        prefill.linger, prefill.ipv6 = 0, ":" in host
+        engine = Publisher(prefill, topic_in_replay=not old)
         (engine.stream.connect if dials else engine.stream.bind)(f"tcp://{authority(host, port)}")
         engine.replay.bind(f"tcp://{authority(host, replay_port)}")
         if before:

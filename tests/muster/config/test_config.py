@@ -146,9 +146,9 @@ def test_flags_and_variables_win_over_files(parse, monkeypatch):
         "--port 8000 --context-router predictive --max-batch-size 64 --no-monitor", c=FULL
     )
     assert (found.port, found.retries.max_retries, found.monitor) == (8000, 5, None)
-    context, generation = found.routing.context, found.routing.generation
-    assert (context.name, context.max_batch_size) == (PolicyName.PREDICTIVE, 64)
-    assert (generation.name, context.load_weight) == (PolicyName.LOAD_BALANCING, 0.25)
+    prefill, decode = found.routing.context, found.routing.generation
+    assert (prefill.name, prefill.max_batch_size) == (PolicyName.PREDICTIVE, 64)
+    assert (decode.name, prefill.load_weight) == (PolicyName.LOAD_BALANCING, 0.25)
     assert parse("-s context_first", c=f"schedule_style: generation_first\n{WORKERS}")
     assert parse("--store a:1", m="server_type: etcd").store == BuiltinSettings("http://a:1")
 

@@ -69,7 +69,7 @@ def test_both_replicas_give_the_text_of_one_worker_alone(tmp_path, spawn):
             for response, text in from_both_replicas(up, ask):
                 assert text == expected[ask]
                 assert Route.of(response).context
-        generation = Service(up.member_url("generation-1"), up.process)
-        stats = generation.get("/dev/stats").json()
+        decode = Service(up.member_url("generation-1"), up.process)
+        stats = decode.get("/dev/stats").json()
         assert stats["tokens_received"] > 0
         assert stats["tokens_computed"] == 0

@@ -41,26 +41,26 @@ def test_choices_go_prompt_by_prompt(stage, proxy):
 
 
 def test_one_bad_prompt_fails_the_batch_and_stops_the_rest(stage, proxy):
-    _, generation = stage.cast()
-    generation.inject(stall_after=1)
+    _, decode = stage.cast()
+    decode.inject(stall_after=1)
     assert ask(proxy, [[1, 2], [1] * 131_072]).status_code == 400
 
 
 def test_a_sequence_of_a_batch_is_resumed_alone(stage, proxy):
-    _, generation = stage.cast()
-    generation.inject(cut_after=4, times=1)
+    _, decode = stage.cast()
+    decode.inject(cut_after=4, times=1)
     streamed = stream(proxy, ["a", "b"])
     assert [streamed.text(0), streamed.text(1)] == [expected_text(prompt, 12) for prompt in "ab"]
     assert streamed.usage() == (2, 24, 26)
-    assert generation.since("received") == 3
+    assert decode.since("received") == 3
 
 
 @pytest.mark.parametrize("fields", [{"prompt": []}, {"n": 0}, {"n": 257}, {"prompt": ["a"] * 257}])
 def test_fan_out_has_limits(stage, proxy, fields):
-    context, _ = stage.cast()
+    prefill, _ = stage.cast()
     response = proxy.post("/v1/completions", {"prompt": "a"} | fields)
     assert (response.status_code, response.json()["error"]["code"]) == (400, "fan_out")
-    assert context.since("received") == 0
+    assert prefill.since("received") == 0
 
 
 def test_beam_search_is_refused_where_it_would_have_to_be_split(stage, proxy):

@@ -106,9 +106,9 @@ def test_stateful_responses_are_refused(stage, proxy):
 
 
 def test_health_generate_proves_the_hand_off(stage, proxy):
-    context, generation = stage.cast("sglang")
+    prefill, decode = stage.cast("sglang")
     assert proxy.get("/health_generate").status_code == 200
-    generation.inject(transfer_fails_from=context.port)
+    decode.inject(transfer_fails_from=prefill.port)
     assert proxy.get("/health_generate").status_code == 502
 
 
@@ -120,20 +120,20 @@ def test_health_generate_picks_a_model_that_can_be_served_unless_told_which(stag
 
 
 def test_flushing_caches_is_for_operators(stage, proxy):
-    context, generation = stage.cast("sglang")
+    prefill, decode = stage.cast("sglang")
     ask(proxy, [1] * 100)
     assert proxy.post("/flush_cache").status_code == 404
-    assert context.stats()["cached_blocks"] != [0]
-    assert proxy.admin.post("/flush_cache").json()["flushed"] == [context.id, generation.id]
-    assert context.stats()["cached_blocks"] == [0]
+    assert prefill.stats()["cached_blocks"] != [0]
+    assert proxy.admin.post("/flush_cache").json()["flushed"] == [prefill.id, decode.id]
+    assert prefill.stats()["cached_blocks"] == [0]
 
 
 def test_server_info_comes_from_a_living_worker_and_without_its_key(cluster):
     flags = ("--release", "0.5.4", "--api-key", "hunter2")
-    context, _ = cluster.add_pair("sglang", flags=flags)
+    prefill, _ = cluster.add_pair("sglang", flags=flags)
     proxy = cluster.add_proxy("--worker-api-key", "hunter2")
-    assert "hunter2" in context.get("/get_server_info", headers=bearer("hunter2")).text
-    context.process.kill()
+    assert "hunter2" in prefill.get("/get_server_info", headers=bearer("hunter2")).text
+    prefill.process.kill()
     for path in ("/server_info", "/get_server_info", "/model_info", "/get_model_info"):
         response = proxy.get(path)
         assert response.json()["model_path"]

@@ -99,32 +99,32 @@ def test_hanging_health_checks_cut_no_stream_while_tokens_flow(cluster):
 
 @pytest.mark.parametrize("engine", ["trtllm", "sglang"])
 def test_stopping_workers_finish_their_stream_and_their_pending_transfer(cluster, engine):
-    context, generation = cluster.add_pair(engine, agent=True)
+    prefill, decode = cluster.add_pair(engine, agent=True)
     proxy = cluster.add_proxy("--no-resume-streams", "--max-retries", 0)
-    generation.inject(stall_after=2, times=1)
+    decode.inject(stall_after=2, times=1)
     streaming = open_request(proxy, "Hello", stream=True)
     await_first_token(streaming)
-    generation.inject(hold_until_open=99)
+    decode.inject(hold_until_open=99)
     pending = open_request(proxy, "Hello", stream=True)
-    wait_until(lambda: generation.stats()["received"] == 2)
+    wait_until(lambda: decode.stats()["received"] == 2)
     newcomers = cluster.add_pair(engine)
 
-    for worker in (context, generation):
+    for worker in (prefill, decode):
         worker.agent.process.signal(signal.SIGTERM)
-    proxy.wait_without(context, generation)
+    proxy.wait_without(prefill, decode)
     assert generations(proxy) == {newcomers[1].id}
-    assert context.agent.process.running
-    assert generation.agent.process.running
+    assert prefill.agent.process.running
+    assert decode.agent.process.running
 
-    generation.inject()
+    decode.inject()
     assert finish_stream(streaming).text() == finish_stream(pending).text() == EXPECTED
-    assert context.agent.process.wait() == generation.agent.process.wait() == 0
+    assert prefill.agent.process.wait() == decode.agent.process.wait() == 0
 
 
 def test_on_sigterm_a_proxy_fails_readiness_finishes_its_streams_and_exits_0(cluster):
-    _, generation = cluster.add_pair()
+    _, decode = cluster.add_pair()
     proxy = cluster.add_proxy("--shutdown-delay", 2)
-    generation.inject(stall_after=2, times=1)
+    decode.inject(stall_after=2, times=1)
     sock = open_request(proxy, "Hello", stream=True)
     await_first_token(sock)
 
@@ -136,7 +136,7 @@ def test_on_sigterm_a_proxy_fails_readiness_finishes_its_streams_and_exits_0(clu
     assert (text_of(late), late.headers["connection"]) == (EXPECTED, "close")
     wait_until(lambda: not is_listening(proxy.port))
 
-    generation.inject()
+    decode.inject()
     assert finish_stream(sock).text() == EXPECTED
     assert proxy.process.wait() == 0
     assert not cluster.etcd.items("muster/proxies/")
@@ -181,7 +181,7 @@ def test_a_port_that_is_also_the_admin_port_is_named(cluster, spawn):
 @pytest.mark.parametrize("engine", ["trtllm", "sglang"])
 def test_everything_runs_on_ipv6(tmp_path, engine):
     with Cluster(tmp_path, host="::1") as cluster:
-        _, generation = cluster.add_pair(engine, agent=True)
+        _, decode = cluster.add_pair(engine, agent=True)
         assert stream(cluster.add_proxy(), "Hello").text() == EXPECTED
         if engine == "sglang":
-            assert generation.stats()["requests"][-1]["body"]["bootstrap_host"] == "[::1]"
+            assert decode.stats()["requests"][-1]["body"]["bootstrap_host"] == "[::1]"

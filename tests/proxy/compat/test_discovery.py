@@ -16,27 +16,27 @@ def metadata_file(launch, etcd, **keys):
 
 
 def test_the_metadata_server_replaces_the_urls_and_monitors_take_turns(launch, pools, cluster):
-    contexts, generations = pools
+    prefills, decodes = pools
     etcd, mortal = cluster.etcd, cluster.add_worker("generation", register=False)
-    for worker in (contexts[0], generations[0], mortal):
+    for worker in (prefills[0], decodes[0], mortal):
         etcd.put(*stock_record(worker))
     metadata = metadata_file(launch, etcd, refresh_interval=10.0, health_check_timeout=5.0)
-    keys = sections(contexts[1:], generations[1:])
+    keys = sections(prefills[1:], decodes[1:])
     first = launch.from_file("-m", metadata, **keys)
     first.process.wait_for_log("This monitor leads")
     second = launch.from_file("-m", metadata, **keys)
-    wait_for_addresses(second, contexts[0], generations[0], mortal)
+    wait_for_addresses(second, prefills[0], decodes[0], mortal)
     assert second.complete().status_code == 200
     assert "This monitor leads" not in second.process.log
 
     assert first.process.terminate() == 0
     mortal.process.kill()
-    wait_for_addresses(second, contexts[0], generations[0])
+    wait_for_addresses(second, prefills[0], decodes[0])
     assert stock_record(mortal)[0] not in etcd.items("trtllm/")
 
 
 def test_with_a_record_key_only_signed_workers_are_used(launch, pools, etcd):
-    (honest, intruder), (generation, _) = pools
+    (honest, intruder), (decode, _) = pools
 
     def register(worker, secret):
         key, value = stock_record(worker)
@@ -46,17 +46,17 @@ def test_with_a_record_key_only_signed_workers_are_used(launch, pools, etcd):
 
     register(intruder, b"a guess")
     register(honest, b"the key")
-    register(generation, b"the key")
+    register(decode, b"the key")
     proxy = launch.from_file("-m", metadata_file(launch, etcd, record_auth_key="the key"))
-    wait_for_addresses(proxy, honest, generation)
+    wait_for_addresses(proxy, honest, decode)
 
     key, _ = stock_record(honest)
     etcd.put(key, json.loads(etcd.items(key)[key]) | {"url": intruder.url})
-    wait_for_addresses(proxy, generation)
+    wait_for_addresses(proxy, decode)
 
 
 def test_a_cluster_on_etcd_is_ready_at_its_minimal_instances(launch, pools, etcd):
-    contexts, generations = pools
+    prefills, decodes = pools
     minimal = {"context_servers": 2, "generation_servers": 1}
     section = {
         "cluster_uri": etcd.url.replace("http", "etcd"),
@@ -64,15 +64,15 @@ def test_a_cluster_on_etcd_is_ready_at_its_minimal_instances(launch, pools, etcd
         "minimal_instances": minimal,
     }
     proxy = launch.from_file(disagg_cluster=section)
-    etcd.put(*cluster_record(generations[1], "green"), ttl=60)
-    for worker in (contexts[0], generations[0]):
+    etcd.put(*cluster_record(decodes[1], "green"), ttl=60)
+    for worker in (prefills[0], decodes[0]):
         etcd.put(*cluster_record(worker, "blue"), ttl=60)
-    wait_for_addresses(proxy, contexts[0], generations[0])
+    wait_for_addresses(proxy, prefills[0], decodes[0])
     info = proxy.get("/cluster_info").json()
     assert (info["is_ready"], info["minimal_instances"]) == (False, minimal)
     assert proxy.complete().status_code == 503
 
-    etcd.put(*cluster_record(contexts[1], "blue"), ttl=60)
+    etcd.put(*cluster_record(prefills[1], "blue"), ttl=60)
     proxy.wait_healthy()
     assert proxy.complete().status_code == 200
     wait_until(lambda: [m["id"] for m in proxy.get("/v1/models").json()["data"]] == ["simulated"])
@@ -80,7 +80,7 @@ def test_a_cluster_on_etcd_is_ready_at_its_minimal_instances(launch, pools, etcd
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_workers_register_on_the_proxys_own_port_without_its_api_key(launch, pools, processes):
-    (context, _), (generation, _) = pools
+    (prefill, _), (decode, _) = pools
     port = free_port()
     proxy = launch.from_file(
         *("--api-key", "for clients", "--admin-port", 0),
@@ -89,7 +89,7 @@ def test_workers_register_on_the_proxys_own_port_without_its_api_key(launch, poo
         disagg_cluster={"cluster_uri": f"http://localhost:{port}"},
     )
     proxy.process.wait_until(lambda: proxy.process.log.count("; admin on ") == processes)
-    for worker in (context, generation):
+    for worker in (prefill, decode):
         key, value = cluster_record(worker)
         assert proxy.post("/set", {"key": key, "value": value, "ttl": 60}).json() == {
             "result": True

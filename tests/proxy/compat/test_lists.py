@@ -29,21 +29,21 @@ def test_sglang_workers_as_their_users_list_them(launch, cluster):
 
 
 def test_engines_and_models_are_detected(launch, cluster):
-    context, generation = cluster.add_pair("vllm", model="paired", register=False)
+    prefill, decode = cluster.add_pair("vllm", model="paired", register=False)
     plain = cluster.add_workers("aggregated", 2, engine="openai", model="plain", register=False)
     proxy = launch.from_flags(
         *("--worker-urls", plain[0].url, plain[1].url),
-        *("--prefill", context.url, "--decode", generation.url),
+        *("--prefill", prefill.url, "--decode", decode.url),
     )
-    wait_for_addresses(proxy, context, generation, *plain)
+    wait_for_addresses(proxy, prefill, decode, *plain)
     assert Route.of(proxy.complete(model="paired")).context
-    assert "kv_transfer_params" in generation.stats()["requests"][0]["body"]
+    assert "kv_transfer_params" in decode.stats()["requests"][0]["body"]
     assert Route.of(proxy.complete(model="plain")).aggregated
     assert proxy.complete(model="another").status_code == 404
 
 
 def test_workers_listed_under_the_wrong_role_are_named_and_not_used(launch, cluster):
-    context, generation = cluster.add_pair("sglang", register=False)
-    proxy = launch.from_flags("--prefill", generation.url, "--decode", context.url)
-    proxy.process.wait_for_log(f"{context.url} is listed as generation, but was started as context")
+    prefill, decode = cluster.add_pair("sglang", register=False)
+    proxy = launch.from_flags("--prefill", decode.url, "--decode", prefill.url)
+    proxy.process.wait_for_log(f"{prefill.url} is listed as generation, but was started as context")
     assert proxy.get("/health").status_code == 503

@@ -17,11 +17,9 @@ OTHER_MACHINE = ("unshare", "--map-root-user", "--time", f"--monotonic={PEER_SKE
 
 
 def skewed_pair(cluster, *flags):
-    context = cluster.add_worker("context", flags=["--clock-skew", 7000, *flags], register=False)
-    generation = cluster.add_worker(
-        "generation", flags=["--clock-skew=-300", *flags], register=False
-    )
-    return context, generation
+    prefill = cluster.add_worker("context", flags=["--clock-skew", 7000, *flags], register=False)
+    decode = cluster.add_worker("generation", flags=["--clock-skew=-300", *flags], register=False)
+    return prefill, decode
 
 
 def moments(item):
@@ -43,9 +41,9 @@ def assert_between(items, start, end):
 
 @pytest.mark.parametrize("release", ["early", "late"])
 def test_each_request_is_reported_once_on_the_proxys_clock(launch, cluster, release):
-    context, generation = skewed_pair(cluster, "--release", release)
-    context.post("/steady_clock_offset", {"offset": 123_456.0})  # Left by a stock proxy.
-    proxy = launch.from_file(perf_metrics_max_requests=3, **sections([context], [generation]))
+    prefill, decode = skewed_pair(cluster, "--release", release)
+    prefill.post("/steady_clock_offset", {"offset": 123_456.0})  # Left by a stock proxy.
+    proxy = launch.from_file(perf_metrics_max_requests=3, **sections([prefill], [decode]))
     proxy.wait_healthy()
     assert proxy.get("/perf_metrics").json() == []
 
@@ -56,7 +54,7 @@ def test_each_request_is_reported_once_on_the_proxys_clock(launch, cluster, rele
     assert len(items) == 3
     assert_between(items, start, time.monotonic())
     assert {(i["ctx_server"], i["gen_server"]) for i in items} == {
-        (address(context), address(generation))
+        (address(prefill), address(decode))
     }
     assert proxy.get("/perf_metrics").json() == []
 
@@ -64,13 +62,13 @@ def test_each_request_is_reported_once_on_the_proxys_clock(launch, cluster, rele
 def test_any_replica_reports_every_replicas_requests(launch, cluster):
     if subprocess.run([*OTHER_MACHINE, "true"], capture_output=True).returncode:
         pytest.skip("time namespaces are not allowed here, so both replicas would share a clock")
-    context, generation = skewed_pair(cluster, "--decode-seconds-per-token", 0.01)
-    for worker in (context, generation):
+    prefill, decode = skewed_pair(cluster, "--decode-seconds-per-token", 0.01)
+    for worker in (prefill, decode):
         cluster.etcd.put(*stock_record(worker))
     options = ("--etcd", cluster.etcd.url, "--perf-metrics-max-requests", 100)
     here, there = launch.from_file(*options), launch.from_file(*options, prefix=OTHER_MACHINE)
     for proxy in (here, there):
-        wait_for_addresses(proxy, context, generation)
+        wait_for_addresses(proxy, prefill, decode)
         proxy.get("/perf_metrics")
 
     start = time.monotonic()
@@ -82,12 +80,12 @@ def test_any_replica_reports_every_replicas_requests(launch, cluster):
     assert there.get("/perf_metrics").json() == []
 
     # One replica drains a context record while the other is still serving its request.
-    generation.inject(hold_until_open=2)
+    decode.inject(hold_until_open=2)
     with ThreadPoolExecutor() as threads:
         held = threads.submit(there.complete)
-        wait_until(lambda: generation.stats()["open"] == 1)
+        wait_until(lambda: decode.stats()["open"] == 1)
         assert here.get("/perf_metrics").json() == []
-        generation.inject()
+        decode.inject()
         held.result().raise_for_status()
     items = there.get("/perf_metrics").json()
     assert len(items) == 1

@@ -12,14 +12,14 @@ from tests.proxy.compat.launch import address, sections, wait_for_addresses
 
 
 def test_an_unchanged_file_serves_like_upstream(launch, pools, tmp_path):
-    contexts, generations = pools
+    prefills, decodes = pools
     proxy = launch.from_file(
         *("--report_addr", tmp_path / "address", "-t", 60, "-r", 60, "-l", "verbose"),
         *("--metrics-log-interval", 0, "--no-telemetry"),
         hostname="localhost",
         backend="pytorch",
         allow_request_chat_template=False,
-        **sections(contexts, generations, tensor_parallel_size=2),
+        **sections(prefills, decodes, tensor_parallel_size=2),
     )
     proxy.wait_healthy()
 
@@ -43,7 +43,7 @@ def test_an_unchanged_file_serves_like_upstream(launch, pools, tmp_path):
     info = proxy.get("/cluster_info").json()
     assert info["is_ready"] is True
     assert info["minimal_instances"] == {"context_servers": 1, "generation_servers": 1}
-    for role, number, pool in (("context", 0, contexts), ("generation", 1, generations)):
+    for role, number, pool in (("context", 0, prefills), ("generation", 1, decodes)):
         entries = info["current_workers"][f"{role}_servers"]
         found = sorted((entry["host"], entry["port"], entry["role"]) for entry in entries)
         assert found == [("127.0.0.1", worker.port, number) for worker in pool]
@@ -65,54 +65,54 @@ def test_a_wildcard_hostname_needs_no_secret_and_keeps_the_admin_port_private(la
 
 
 def test_the_embedded_monitor_evicts_and_restores(launch, pools, cluster):
-    contexts, generations = pools
+    prefills, decodes = pools
     mortal = cluster.add_worker("generation", register=False)
-    proxy = launch.from_file(**sections(contexts[:1], [generations[0], mortal]))
+    proxy = launch.from_file(**sections(prefills[:1], [decodes[0], mortal]))
     proxy.wait_healthy()
 
     mortal.process.kill()
-    wait_for_addresses(proxy, contexts[0], generations[0])
+    wait_for_addresses(proxy, prefills[0], decodes[0])
     assert proxy.complete().status_code == 200
     assert "muster_monitor_evictions_total 1.0" in proxy.admin.get("/metrics").text
 
     mortal.process.start()
-    wait_for_addresses(proxy, contexts[0], generations[0], mortal)
+    wait_for_addresses(proxy, prefills[0], decodes[0], mortal)
 
 
 def test_the_embedded_monitor_reads_kv_events(launch, cluster):
-    context, generation = cluster.add_pair(register=False)
+    prefill, decode = cluster.add_pair(register=False)
     # Blocks that were merely routed are not counted, so only an event can predict a hit.
     router = {
         "type": "kv_cache_aware",
         "tokenizer_dir": str(SIMULATED_TOKENIZER),
         "track_routed_blocks": False,
     }
-    proxy = launch.from_file(**sections([context], [generation], router=router))
+    proxy = launch.from_file(**sections([prefill], [decode], router=router))
     proxy.wait_healthy()
     prompt = "".join(f" {word}" for word in WORDS[:100])
     wait_until(lambda: Route.of(proxy.complete(prompt)).predicted_hit == 96)
 
 
 def test_readiness_awaits_every_listed_worker(launch, pools, cluster):
-    contexts, generations = pools
+    prefills, decodes = pools
     late = cluster.add_worker("context", register=False)
     late.process.kill()
-    proxy = launch.from_file(**sections([contexts[0], late], generations[:1]))
-    wait_for_addresses(proxy, contexts[0], generations[0])
+    proxy = launch.from_file(**sections([prefills[0], late], decodes[:1]))
+    wait_for_addresses(proxy, prefills[0], decodes[0])
     health = proxy.get("/health")
     assert health.status_code == 503
     assert "1 of the 3 listed workers" in health.text
 
     late.process.start()
     proxy.wait_healthy()
-    wait_for_addresses(proxy, contexts[0], late, generations[0])
+    wait_for_addresses(proxy, prefills[0], late, decodes[0])
 
 
 def test_at_the_start_timeout_it_serves_if_it_can_and_exits_if_not(launch, pools):
-    contexts, generations = pools
+    prefills, decodes = pools
     absent = f"127.0.0.1:{free_port()}"
-    keys = sections(contexts[:1], generations[:1])
-    keys["generation_servers"] = {"urls": [address(generations[0]), absent]}
+    keys = sections(prefills[:1], decodes[:1])
+    keys["generation_servers"] = {"urls": [address(decodes[0]), absent]}
     launch.from_file("-t", 4, **keys).wait_healthy()
 
     keys["generation_servers"] = {"urls": [absent]}
@@ -124,20 +124,20 @@ def test_at_the_start_timeout_it_serves_if_it_can_and_exits_if_not(launch, pools
 
 def test_hand_offs_are_signed_and_request_timeout_spares_long_streams(launch, cluster):
     flags = ["--internal-request-auth-key", "0123", "--decode-seconds-per-token", 0.1]
-    context, generation = cluster.add_pair(flags=flags, register=False)
-    keys = sections([context], [generation])
+    prefill, decode = cluster.add_pair(flags=flags, register=False)
+    keys = sections([prefill], [decode])
     proxy = launch.from_file("-r", 2, internal_request_auth_key="0123", **keys)
     proxy.wait_healthy()
 
     assert proxy.complete(stream=True, max_tokens=30).text.endswith("data: [DONE]\n\n")
-    assert generation.stats()["received"] == 1
-    assert "x-trtllm-disagg-auth" in generation.stats()["requests"][0]["headers"]
+    assert decode.stats()["received"] == 1
+    assert "x-trtllm-disagg-auth" in decode.stats()["requests"][0]["headers"]
 
 
 def test_several_processes_share_one_store_that_operators_can_reach(launch, pools):
-    contexts, generations = pools
+    prefills, decodes = pools
     port = free_port()
-    path = launch.file(port=port, num_workers=2, **sections(contexts, generations))
+    path = launch.file(port=port, num_workers=2, **sections(prefills, decodes))
     proxy = launch.start("-c", path, "--admin-port", 0, port=port)
     proxy.process.wait_until(lambda: proxy.process.log.count("; admin on ") == 2)
     admins = [
@@ -147,8 +147,8 @@ def test_several_processes_share_one_store_that_operators_can_reach(launch, pool
 
     # Only one of the two holds the store.
     [store] = [url for url in admins if http().get(f"{url}/get").status_code != 404]
-    drain = muster("drain", "--store", store, contexts[0].url)
+    drain = muster("drain", "--store", store, prefills[0].url)
     subprocess.run(drain, check=True, capture_output=True, timeout=60)
     answers = [proxy.complete() for _ in range(24)]
     assert len({answer.headers["x-muster-replica"] for answer in answers}) == 2
-    assert {Route.of(answer).context for answer in answers} == {f"context-{address(contexts[1])}"}
+    assert {Route.of(answer).context for answer in answers} == {f"context-{address(prefills[1])}"}

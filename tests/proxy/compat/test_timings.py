@@ -38,7 +38,7 @@ def test_records_without_a_hand_off_or_times_are_skipped():
     assert WorkerTiming.parse("gen", {"ctx_request_id": 1, "perf_metrics": None}) is None
 
 
-def test_equal_ids_from_two_old_context_workers_are_told_apart_by_time():
+def test_equal_ids_from_two_old_prefill_workers_are_told_apart_by_time():
     store = TimingStore(10)
     legs = [leg("gen", 1, 20.1), leg("gen", 1, 10.1), leg("a", 1, 9.5)]
     store.add(TimingBatch([timing("b", 1, 20), timing("a", 1, 10)], legs), offset=0)

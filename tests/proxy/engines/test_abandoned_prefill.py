@@ -20,8 +20,8 @@ from tests.harness import eventually
 
 
 async def test_a_prefill_whose_client_leaves_as_it_ends_is_spent_on_one_token(stage, monkeypatch):
-    context, generation = stage.cast("trtllm")
-    roles = {context: Role.PREFILL, generation: Role.DECODE}
+    prefill, decode = stage.cast("trtllm")
+    roles = {prefill: Role.PREFILL, decode: Role.DECODE}
     workers = tuple(Worker(id=w.id, url=w.url, role=role) for w, role in roles.items())
     placer, pools = Placer(RoutingSettings(), "test", None), WorkerPools(UpstreamSettings(), print)
     for follower in (placer, pools):
@@ -43,8 +43,8 @@ async def test_a_prefill_whose_client_leaves_as_it_ends_is_spent_on_one_token(st
         await request
 
     assert request.cancelled()
-    await eventually(lambda: generation.since("finished") == 1)
-    assert generation.last_request()["body"]["max_tokens"] == 1
-    assert context.since("pinned") == 0
+    await eventually(lambda: decode.since("finished") == 1)
+    assert decode.last_request()["body"]["max_tokens"] == 1
+    assert prefill.since("pinned") == 0
     for worker in workers:
         pools.to(worker).evict()

@@ -19,17 +19,17 @@ RELEASES = [
 
 @pytest.mark.parametrize(("engine", "flags"), RELEASES)
 def test_a_prompt_is_prefilled_on_one_worker_and_decoded_on_another(stage, proxy, engine, flags):
-    context, generation = stage.cast(engine, flags=flags)
+    prefill, decode = stage.cast(engine, flags=flags)
     for prompt in [*PROMPTS, [5, 6, 7], [9]]:
         expected, length = expected_text(prompt, 12), len(prompt_ids(prompt))
         whole, streamed = ask(proxy, prompt), stream(proxy, prompt)
         assert text_of(whole) == streamed.text() == expected
         assert streamed.done
         assert streamed.usage() == (length, 12, length + 12)
-        assert (Route.of(whole).context, Route.of(whole).generation) == (context.id, generation.id)
+        assert (Route.of(whole).context, Route.of(whole).generation) == (prefill.id, decode.id)
         assert "disaggregated_params" not in whole.text
-    assert generation.since("tokens_received") > 0
-    assert context.since("pinned") == 0
+    assert decode.since("tokens_received") > 0
+    assert prefill.since("pinned") == 0
 
 
 @pytest.mark.parametrize("engine", [*ENGINES, "openai"])
@@ -43,22 +43,22 @@ def test_an_aggregated_worker_serves_the_official_client(stage, proxy, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_one_token_is_enough_for_a_hand_off(stage, proxy, engine):
-    context, _ = stage.cast(engine)
+    prefill, _ = stage.cast(engine)
     assert stream(proxy, "Hello", max_tokens=1).text() == expected_text("Hello", 1)
-    assert context.since("pinned") == 0
+    assert prefill.since("pinned") == 0
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
 def test_an_answer_that_ends_at_the_first_token_keeps_its_text_and_usage(stage, proxy, prompt):
-    context, generation = stage.cast("trtllm")
-    context.inject(finish_at_first_token=True)
+    prefill, decode = stage.cast("trtllm")
+    prefill.inject(finish_at_first_token=True)
     whole, streamed = ask(proxy, prompt), stream(proxy, prompt)
     assert text_of(whole) == streamed.text() == expected_text(prompt, 1)
     assert streamed.finish_reasons() == ["stop"]
     assert streamed.usage()[1] == 1
     assert streamed.done
     assert "prompt_token_ids" not in whole.json()
-    assert generation.since("received") == 0
+    assert decode.since("received") == 0
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -89,33 +89,33 @@ def test_unknown_fields_pass_untouched_and_in_order(stage, proxy, engine):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_workers_400_stays_a_400_and_is_not_retried(stage, proxy, engine, streamed):
-    context, _ = stage.cast(engine)
+    prefill, _ = stage.cast(engine)
     response = ask(proxy, "Hello", max_tokens=10**6, stream=streamed)
     assert response.status_code == 400
     assert response.json()["error"]["type"] == "invalid_request_error"
     assert response.json()["error"]["message"]
-    assert context.since("received") <= 1
+    assert prefill.since("received") <= 1
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 def test_stream_options_without_a_stream_strand_no_ticket(stage, proxy, engine):
-    context, generation = stage.cast(engine)
+    prefill, decode = stage.cast(engine)
     assert ask(proxy, "Hello", stream_options={"include_usage": True}).status_code == 400
-    assert (context.since("pinned"), generation.since("received")) == (0, 0)
+    assert (prefill.since("pinned"), decode.since("received")) == (0, 0)
 
 
 def test_a_client_cannot_turn_a_workers_request_ids_off(stage, proxy):
-    context, _ = stage.cast("trtllm")
+    prefill, _ = stage.cast("trtllm")
     assert ask(proxy, "Hello", disagg_request_id=1).status_code == 400
     assert ask(proxy, "Hello").status_code == 200
-    assert context.last_request()["body"]["disaggregated_params"]["disagg_request_id"] >= 2**62
+    assert prefill.last_request()["body"]["disaggregated_params"]["disagg_request_id"] >= 2**62
 
 
 def test_a_named_tool_goes_to_generation_without_token_ids(stage, proxy):
-    _, generation = stage.cast("trtllm")
+    _, decode = stage.cast("trtllm")
     tool = {"type": "function", "function": {"name": "lookup"}}
     assert ask(proxy, HELLO, tools=[tool], tool_choice=tool).status_code == 200
-    assert "prompt_token_ids" not in generation.last_request()["body"]
+    assert "prompt_token_ids" not in decode.last_request()["body"]
 
 
 def test_the_signature_matches_a_known_one():
@@ -131,28 +131,28 @@ def test_hand_offs_are_signed_for_workers_that_demand_it(cluster):
 
 
 def test_vllm_is_asked_for_token_ids_that_only_a_client_who_wants_them_sees(stage, proxy):
-    _, generation = stage.cast("vllm")
+    _, decode = stage.cast("vllm")
     assert "token_ids" not in ask(proxy, HELLO, stream=True).text
-    assert generation.last_request()["body"]["return_token_ids"] is True
+    assert decode.last_request()["body"]["return_token_ids"] is True
     assert stream(proxy, HELLO, return_token_ids=True).choices()[-1]["token_ids"]
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_each_data_parallel_rank_is_a_target(stage, proxy, engine):
-    context, _ = stage.cast(engine, flags=("--dp-size", 2), record={"dp_ranks": 2})
+    prefill, _ = stage.cast(engine, flags=("--dp-size", 2), record={"dp_ranks": 2})
     prompts = [[i] * 40 for i in range(4)]
     responses = [ask(proxy, prompt) for prompt in prompts]
     assert [text_of(r) for r in responses] == [expected_text(prompt, 12) for prompt in prompts]
-    assert {Route.of(r).context for r in responses} == {f"{context.id}@0", f"{context.id}@1"}
-    first, second = context.stats()["cached_blocks"]
+    assert {Route.of(r).context for r in responses} == {f"{prefill.id}@0", f"{prefill.id}@1"}
+    first, second = prefill.stats()["cached_blocks"]
     assert first == second > 0
 
 
 def test_models_on_different_engines_share_a_cluster(stage, proxy):
     stage.cast("trtllm", record={"model": "one"})
-    _, generation = stage.cast("sglang", record={"model": "two"})
+    _, decode = stage.cast("sglang", record={"model": "two"})
     assert [card["id"] for card in proxy.get("/v1/models").json()["data"]] == ["one", "two"]
-    assert Route.of(ask(proxy, "Hello", model="two")).generation == generation.id
+    assert Route.of(ask(proxy, "Hello", model="two")).generation == decode.id
     unknown = ask(proxy, "Hello", model="three")
     assert unknown.status_code == 404
     assert "one, two" in unknown.json()["error"]["message"]

@@ -35,10 +35,10 @@ FEW_DESCRIPTORS = ("prlimit", "--nofile=256")
 
 @pytest.mark.parametrize("engine", ["trtllm", "sglang"])
 def test_under_a_cap_of_1_gib_and_256_descriptors_a_flood_is_shed(cluster, engine):
-    _, generation = cluster.add_pair(engine)
+    _, decode = cluster.add_pair(engine)
     under = (*FEW_DESCRIPTORS, f"--data={1024 * MIB}")
     proxy = cluster.add_proxy("--max-buffered-bytes", 512 * MIB, under=under)
-    generation.inject(stall_after=2)
+    decode.inject(stall_after=2)
     had = [open_request(proxy, HELLO, stream=True) for _ in range(10)]
     for sock in had:
         await_first_token(sock)
@@ -50,7 +50,7 @@ def test_under_a_cap_of_1_gib_and_256_descriptors_a_flood_is_shed(cluster, engin
         for _ in range(150):
             stall(sockets, proxy, b"POST /v1/completions HTTP/1.1\r\nhost")
         assert proxy.get("/health").is_success
-        generation.inject()
+        decode.inject()
         answers = [read_all(sock).partition("\r\n\r\n") for sock in flood]
 
     assert {finish_stream(sock).text() for sock in had} == {expected_text(HELLO, 12)}

@@ -98,11 +98,11 @@ def test_the_only_worker_being_wedged_ends_in_an_error_that_says_so(cluster):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_long_healthy_answer_is_not_cut(cluster, engine):
-    _, generation = cluster.add_pair(engine, flags=("--decode-seconds-per-token", 0.05))
+    _, decode = cluster.add_pair(engine, flags=("--decode-seconds-per-token", 0.05))
     proxy = cluster.add_proxy(*IMPATIENT, "--max-retries", 0)
     assert text_of(ask(proxy, HELLO, max_tokens=100)) == expected_text(HELLO, 100)
-    assert generation.stats()["received"] > 1  # The others were canaries.
-    assert generation.stats()["misused"] == 0
+    assert decode.stats()["received"] > 1  # The others were canaries.
+    assert decode.stats()["misused"] == 0
 
 
 def test_nor_is_a_long_prefill_behind_which_the_canary_waits(cluster):
@@ -118,27 +118,27 @@ def test_nor_on_a_worker_that_refuses_every_canary(cluster):
         assert text_of(ask(proxy, "Hello", user="me")) == "a"
 
 
-def test_the_partners_of_the_only_generation_worker_are_not_blamed_with_it(cluster):
-    contexts, (wedged,) = cluster.add_pools(engine="sglang", context=2, generation=1)
+def test_the_partners_of_the_only_decode_worker_are_not_blamed_with_it(cluster):
+    prefills, (wedged,) = cluster.add_pools(engine="sglang", context=2, generation=1)
     proxy = cluster.add_proxy(*IMPATIENT)
     wedged.inject(header_delay=600)
     with ExitStack() as sockets:
-        for _ in contexts:
+        for _ in prefills:
             sockets.enter_context(open_request(proxy, HELLO, max_tokens=1000))
         wait_until(lambda: status_of(proxy, wedged)["breaker"] == "open")
         before = wedged.stats()["received"]
         wait_until(lambda: wedged.stats()["received"] >= before + 6, "two more rounds of canaries")
-        assert {status_of(proxy, context)["breaker"] for context in contexts} == {"closed"}
+        assert {status_of(proxy, prefill)["breaker"] for prefill in prefills} == {"closed"}
     wedged.inject()
     wait_until(lambda: status_of(proxy, wedged)["breaker"] == "closed")
 
 
 def test_of_one_pair_that_hangs_neither_worker_is_blamed_alone(cluster):
-    context, generation = cluster.add_pair("sglang")
+    prefill, decode = cluster.add_pair("sglang")
     proxy = cluster.add_proxy(*IMPATIENT)
-    generation.inject(header_delay=600)
+    decode.inject(header_delay=600)
     assert "or its partner" in ask(proxy, HELLO, max_tokens=5).json()["error"]["message"]
-    assert status_of(proxy, context)["breaker"] == "closed"
+    assert status_of(proxy, prefill)["breaker"] == "closed"
 
 
 @pytest.mark.parametrize(

@@ -177,14 +177,14 @@ def test_copies_that_are_turned_away_leave_other_requests_their_retries(cluster)
         assert all('"fine"' in read_all(sock) for sock in sockets)
 
 
-def test_no_copy_goes_to_the_generation_worker_that_is_stuck(cluster):
+def test_no_copy_goes_to_the_decode_worker_that_is_stuck(cluster):
     proxy = cluster.add_proxy(*IMPATIENT)
     with ExitStack() as stack:
-        *contexts, stuck = (stack.enter_context(Scripted(lambda _: [FOR_EVER])) for _ in range(3))
-        for worker in (*contexts, stuck):
+        *prefills, stuck = (stack.enter_context(Scripted(lambda _: [FOR_EVER])) for _ in range(3))
+        for worker in (*prefills, stuck):
             role = "GENERATION" if worker is stuck else "CONTEXT"
             worker.join(cluster, engine="sglang", server_role=role)
-        for _ in contexts:
+        for _ in prefills:
             stack.enter_context(open_request(proxy, "long", max_tokens=1000))
         wait_until(lambda: proxy.state()["routing"]["workers"][stuck.id]["breaker"] == "open")
         assert requests_at(stuck) == 2

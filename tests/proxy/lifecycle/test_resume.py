@@ -186,7 +186,7 @@ def test_a_worker_that_stalls_loses_its_stream_and_later_requests(stage, proxy):
 
 @pytest.mark.parametrize("engine", ["trtllm", "sglang", "vllm"])
 @pytest.mark.parametrize("blow", ["kill", "freeze"])
-def test_all_forty_streams_finish_when_a_generation_worker_dies(cluster, engine, blow):
+def test_all_forty_streams_finish_when_a_decode_worker_dies(cluster, engine, blow):
     pace = ("--decode-seconds-per-token", 0.03)
     cluster.add_worker("context", engine=engine)
     victim, survivor = (cluster.add_worker("generation", engine=engine, flags=pace) for _ in "ab")

@@ -38,20 +38,20 @@ def test_a_failed_leg_is_retried_elsewhere_from_a_fresh_prefill(stage, proxy, en
 
 
 def test_tensorrt_llms_400_after_an_accepted_prefill_is_retried_once(stage, proxy):
-    context, generation = stage.cast("trtllm")
-    generation.inject(status=400, times=1)
+    prefill, decode = stage.cast("trtllm")
+    decode.inject(status=400, times=1)
     assert text_of(ask(proxy, HELLO)) == EXPECTED
-    generation.inject(status=400)
+    decode.inject(status=400)
     assert ask(proxy, HELLO).status_code == 400
-    assert context.since("received") == 4
+    assert prefill.since("received") == 4
 
 
-def test_an_undelivered_ticket_goes_to_another_generation_worker(stage, proxy):
-    context, _ = stage.cast("trtllm")
+def test_an_undelivered_ticket_goes_to_another_decode_worker(stage, proxy):
+    prefill, _ = stage.cast("trtllm")
     stage.cast("trtllm", generation=1, record={"url": f"http://127.0.0.1:{free_port()}"})
     for _ in range(4):
         assert text_of(ask(proxy, HELLO)) == EXPECTED
-    assert (context.since("received"), context.since("pinned")) == (4, 0)
+    assert (prefill.since("received"), prefill.since("pinned")) == (4, 0)
 
 
 @pytest.mark.parametrize("fault", [{"status": 400}, {"status": 500}, {"reset": True}], ids=str)
@@ -99,27 +99,27 @@ def test_a_request_that_fails_everywhere_opens_no_breaker(stage, proxy):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_one_bad_pair_leaves_both_of_its_workers_in_use(stage, proxy, engine):
-    context, _, generation, _ = stage.cast(engine, context=2, generation=2)
-    generation.inject(transfer_fails_from=context.port)
+    prefill, _, decode, _ = stage.cast(engine, context=2, generation=2)
+    decode.inject(transfer_fails_from=prefill.port)
     routes = [Route.of(ask(proxy, HELLO).raise_for_status()) for _ in range(40)][-16:]
-    assert context.id in {route.context for route in routes}
-    assert generation.id in {route.generation for route in routes}
+    assert prefill.id in {route.context for route in routes}
+    assert decode.id in {route.generation for route in routes}
 
 
-def test_prefill_never_starts_without_a_generation_worker(stage, proxy):
-    (context,) = stage.cast(context=1)
+def test_prefill_never_starts_without_a_decode_worker(stage, proxy):
+    (prefill,) = stage.cast(context=1)
     for response in (ask(proxy, HELLO), proxy.get("/health")):
         assert response.status_code == 503
         assert "generation" in response.json()["error"]["message"]
-    assert context.since("received") == 0
+    assert prefill.since("received") == 0
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_nor_while_the_only_one_is_dead_and_not_yet_evicted(stage, proxy, engine):
-    (context,) = stage.cast(engine, context=1)
+    (prefill,) = stage.cast(engine, context=1)
     stage.cast(engine, generation=1, record={"url": f"http://127.0.0.1:{free_port()}"})
     assert ask(proxy, HELLO).json()["error"]["code"] == "worker_unreachable"
-    assert context.since("received") == 0
+    assert prefill.since("received") == 0
 
 
 def test_a_worker_that_lacks_the_model_in_its_record_is_at_fault(stage, proxy):

@@ -58,11 +58,11 @@ def test_a_client_that_leaves_closes_both_legs(stage, proxy, engine, streamed, l
 
 
 def test_a_ticket_is_still_redeemed_when_its_client_has_just_left(stage, proxy):
-    context, generation = stage.cast("trtllm")
-    generation.inject(header_delay=0.2)
+    prefill, decode = stage.cast("trtllm")
+    decode.inject(header_delay=0.2)
     with open_request(proxy, "Hello", stream=True):
-        wait_until(lambda: generation.since("received"))
-    wait_until(lambda: context.since("pinned") == 0)
+        wait_until(lambda: decode.since("received"))
+    wait_until(lambda: prefill.since("pinned") == 0)
 
 
 def test_five_hundred_requests_can_be_open_at_once(stage, proxy):
@@ -96,16 +96,16 @@ def test_a_slow_client_gets_everything(stage, proxy):
 
 
 def test_descriptors_and_tasks_return_to_their_baseline(cluster):
-    _, generation = cluster.add_pair("sglang")
+    _, decode = cluster.add_pair("sglang")
     proxy = cluster.add_proxy()
     process = psutil.Process(proxy.process.pid)
     read_all(open_request(proxy, "Hello"))
     wait_until(lambda: proxy.state()["worker_connections"] == 0)
     descriptors, tasks = process.num_fds(), proxy.state()["tasks"]
 
-    generation.inject(stall_after=1)
+    decode.inject(stall_after=1)
     sockets = [open_request(proxy, "Hello", stream=i % 2 == 0) for i in range(100)]
-    wait_until(lambda: generation.stats()["open"] == 100)
+    wait_until(lambda: decode.stats()["open"] == 100)
     for sock in sockets:
         sock.shutdown(socket.SHUT_RDWR)
         sock.close()

@@ -127,20 +127,20 @@ async def test_the_index_recovers_from_broken_event_numbering(pools, proxies, ht
 
 async def test_matches_never_fall_and_generation_holds_at_least_what_context_does(cluster, http):
     """With a proxy for each role's view: the header gives the hit of the leg that prefills."""
-    context, generation = cluster.add_pair(agent=True)
+    prefill, decode = cluster.add_pair(agent=True)
     through_context = informed(cluster.add_proxy("--router", "kv_cache_aware"))
     chat = Conversation()
     for _ in range(8):
         await chat.turn(http, through_context, 40)
-        for worker in (context, generation):
+        for worker in (prefill, decode):
             await confirmed(through_context, worker)
-        held = [status(through_context, each)["cached_blocks"] for each in (context, generation)]
+        held = [status(through_context, each)["cached_blocks"] for each in (prefill, decode)]
         assert 0 < held[0] <= held[1]
     matches = [route.predicted_hit for route in chat.routes]
     assert matches == sorted(set(matches)) == chat.cached
 
     local = informed(cluster.add_proxy("--max-local-prefill-length", 1000))
-    await eventually(lambda: status(local, generation)["feed"] == "live")
+    await eventually(lambda: status(local, decode)["feed"] == "live")
     on_context = chat.routes[-1].prompt // BLOCK * BLOCK
     route = await chat.turn(http, local)
     assert route.context is None

@@ -71,13 +71,13 @@ def test_predictions_are_compared_only_where_the_engine_reports(cluster, proxy):
 def test_retries_resumes_and_their_causes_are_counted(cluster, proxy):
     grown = growth(proxy.admin)
     upstream = growth(proxy, "/prometheus/metrics", prefix="")
-    context, *generation = cluster.workers[:3]
-    context.inject(status=500, times=1)
+    prefill, *decode = cluster.workers[:3]
+    prefill.inject(status=500, times=1)
     proxy.complete().raise_for_status()
     assert grown("retries_total") == grown("worker_faults_total", role="context") == 1
     assert upstream("ctx_error_requests_total") == upstream("ctx_retry_requests_total") == 1
 
-    generation[0].inject(cut_after=2, times=1)
+    decode[0].inject(cut_after=2, times=1)
     wait_until(lambda: proxy.complete(stream=True, max_tokens=8) and grown("resumes_total"))
     assert grown("resumes_total") == 1
     assert grown("worker_faults_total", role="generation", cause="cut") == 1

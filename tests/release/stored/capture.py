@@ -47,10 +47,10 @@ class Recording:
 def capture(source: Path, logs: Path) -> Sample:
     with Cluster(logs) as cluster:
         cluster.source = source
-        context = cluster.add_worker(
+        prefill = cluster.add_worker(
             "context", engine="sglang", flags=CONTEXT_FLAGS, agent=("--label", "zone=a")
         )
-        generation = cluster.add_worker("generation", engine="sglang", agent=("--no-kv-events",))
+        decode = cluster.add_worker("generation", engine="sglang", agent=("--no-kv-events",))
         leaving, dying = (_spare(cluster, agent=True) for _ in range(2))
         parked, evicted = (_spare(cluster, register=False) for _ in range(2))
         cluster.add_monitor("--probe-interval", 0.2)
@@ -60,9 +60,9 @@ def capture(source: Path, logs: Path) -> Sample:
         wait_until(lambda: len(proxy.worker_ids()) == len(cluster.workers))
         wait_until(lambda: proxy.state()["routing"]["models"]["simulated"]["tokenizer"])
         _ask(proxy, 0)  # So that the snapshots are not empty.
-        wait_until(lambda: proxy.state()["routing"]["workers"][context.id]["feed_age"])
+        wait_until(lambda: proxy.state()["routing"]["workers"][prefill.id]["feed_age"])
         recordings = {
-            "cache": Recording(f"{context.agent.url}/feeds/cache"),
+            "cache": Recording(f"{prefill.agent.url}/feeds/cache"),
             "load": Recording(f"{proxy.admin.url}/feeds/load"),
         }
 
@@ -74,7 +74,7 @@ def capture(source: Path, logs: Path) -> Sample:
         evicted.process.kill()
         wait_until(lambda: len(cluster.etcd.items("muster/evicted/")) == 2)
 
-        generation.inject(stall_after=1)  # The sample ends with a request in flight.
+        decode.inject(stall_after=1)  # The sample ends with a request in flight.
         request = {"model": "simulated", "prompt": "Once upon a time. " * 10, "stream": True}
         with http().stream("POST", f"{proxy.url}/v1/completions", json=request):
             feeds = {name: recording.until_quiet() for name, recording in recordings.items()}

@@ -82,10 +82,10 @@ class Stage:
 
     def _start_cluster(self):
         cluster = self._cluster
-        self._context = context = cluster.add_worker("context", register=False)
+        self._context = prefill = cluster.add_worker("context", register=False)
         self._agentless = cluster.add_worker("generation", record={"source": "static"})
         bridged = cluster.add_worker("context", engine="lightllm", model="other", register=False)
-        cluster.add_agents(context)
+        cluster.add_agents(prefill)
         cluster.add_agents(bridged, flags=("--bridge-timeout", 0.2))  # Its routes wait this long.
         bridge_url = json.loads(cluster.etcd.get(bridged.key))["url"]
         monitor = cluster.add_monitor()
@@ -97,10 +97,10 @@ class Stage:
             "proxy": proxy,
             "proxy admin": proxy.admin,
             "monitor": monitor,
-            "agent": context.agent,
+            "agent": prefill.agent,
             "lightllm agent": bridged.agent,
             "lightllm bridge": Service(bridge_url, bridged.agent.process),
-            "devengine trtllm": context,
+            "devengine trtllm": prefill,
         }
 
     def headers(self, candidates: list[str]):

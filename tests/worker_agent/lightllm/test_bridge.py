@@ -24,7 +24,7 @@ ROOMS = itertools.count(8, 8)
 def stage(request, tmp_path_factory):
     release, host = request.param
     with Cluster(tmp_path_factory.mktemp("bridge"), host=host, secret="hush") as cluster:
-        context, generation = cluster.add_pair(
+        prefill, decode = cluster.add_pair(
             "lightllm",
             flags=["--release", release, "--max-model-len", CONTEXT_LENGTH],
             agent=["--bridge-timeout", PATIENCE, "--worker-api-key", "key"],
@@ -34,8 +34,8 @@ def stage(request, tmp_path_factory):
             release=release,
             host=host,
             cluster=cluster,
-            context=context,
-            generation=generation,
+            context=prefill,
+            generation=decode,
             proxy=proxy,
         )
 
