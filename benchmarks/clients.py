@@ -8,7 +8,6 @@ transport for each server, a request that is built once, no timeouts, and raw it
 import asyncio
 import itertools
 import multiprocessing
-import resource
 import socket
 import statistics
 import time
@@ -23,7 +22,7 @@ import uvloop
 from controlplane.feeds import follow, wire
 from controlplane.health.probes import Prober
 from controlplane.health.rules import ProbeResult
-from controlplane.net.serving import bind, http_url, tls_context
+from controlplane.net.serving import bind, http_url, raise_descriptor_limit, tls_context
 
 SERVERS = 1000
 PROBE_PERIOD = 3.0  # The monitor's default.
@@ -162,8 +161,7 @@ def _serve(listeners: list[socket.socket]) -> None:
 
 
 def main() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4 * SERVERS), most))
+    raise_descriptor_limit()
     listeners = [bind("127.0.0.1", 0) for _ in range(SERVERS + 1)]
     *urls, hangs_up = (http_url(*listener.getsockname()) for listener in listeners)
     servers = multiprocessing.get_context("fork").Process(target=_serve, args=(listeners,))
