@@ -59,10 +59,8 @@ class Admin:
 
     async def _status(self, wait: float) -> Response:
         settled = await self._agent.drain_controller.settled(wait)
-        body, registration = (
-            msgspec.to_builtins(self._agent.drain_controller.status),
-            self._agent.registration,
-        )
+        body = msgspec.to_builtins(self._agent.drain_controller.status)
+        registration = self._agent.registration
         if not settled and registration and isinstance(registration.write_error, StoreRefusal):
             body["refusal"] = str(registration.write_error)
         return JSONResponse(body, 200 if settled else 202)

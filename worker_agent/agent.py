@@ -103,9 +103,8 @@ class Agent:
     async def _warn_if_last(self, worker: Worker) -> None:
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(WARNING_TIMEOUT):
-                await self.drain_controller.settled(
-                    ORDER_WAIT
-                )  # Others may be leaving at this moment too.
+                # Others may be leaving at this moment too.
+                await self.drain_controller.settled(ORDER_WAIT)
                 workers = (await read_roster(self._store)).workers
             # The store has it as draining by now.
             workers[worker.id] = msgspec.structs.replace(worker, state=State.SERVING)

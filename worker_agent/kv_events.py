@@ -24,9 +24,8 @@ from worker_agent.engine import OpenClusterView, ReadyEngine
 
 log = logging.getLogger(__name__)
 
-_EXIT_CHECK = Timing(
-    interval=0.5
-)  # No engine restarts so fast that it would never be seen to refuse.
+# No engine restarts so fast that it would never be seen to refuse.
+_EXIT_CHECK = Timing(interval=0.5)
 
 
 def has_events(info: EngineInfo) -> bool:

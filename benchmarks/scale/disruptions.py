@@ -63,7 +63,7 @@ def abandonment(stage: Stage) -> Iterator[Figure]:
 
 
 def _seconds_to_close(stage: Stage, engine: str) -> float:
-    """The slowest case: generation has its leg, and has yet to send a token."""
+    """The slowest case: decode has its leg, and has yet to send a token."""
     prefill, decode = stage.add_pair(engine, model=engine)
     decode.inject(header_delay=60)
     request = Writer(engine).completion(200, model=engine, stream=True)

@@ -36,10 +36,8 @@ class PromptResult(msgspec.Struct, kw_only=True):
 async def send_prompt(request: PromptRequest, proxy_url: str) -> PromptResult:
     body: dict[str, object] = {"model": request.model, "max_tokens": MAX_TOKENS, "stream": True}
     if request.chat:
-        path, body["messages"] = (
-            "/v1/chat/completions",
-            [{"role": "user", "content": request.prompt}],
-        )
+        path = "/v1/chat/completions"
+        body["messages"] = [{"role": "user", "content": request.prompt}]
     else:
         path, body["prompt"] = "/v1/completions", request.prompt
     started = time.monotonic()

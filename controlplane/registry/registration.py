@@ -46,9 +46,8 @@ class _LeasedKey:
         self._lease = Lease(store, ttl)
         self._stored: Entry | None = None
         self._changed = asyncio.Event()
-        self._write_lock = (
-            asyncio.Lock()
-        )  # Writes reach the store in the order in which they were meant.
+        # Writes reach the store in the order in which they were meant.
+        self._write_lock = asyncio.Lock()
         self._wanted = False
 
     @property

@@ -131,9 +131,8 @@ class PerfMetrics:
 
     async def _read(self, worker_id: str) -> None:
         if worker := self._workers.get(worker_id):
-            offset = await self._offset(
-                self._to_workers, worker.url
-            )  # Before the records are gone.
+            # The offset comes first, since reading the records removes them from the worker.
+            offset = await self._offset(self._to_workers, worker.url)
             reply = await self._to_workers.get(worker.url + PERF_PATH)
             items = msgspec.json.decode(reply.raise_for_status().content, type=list[Json])
             legs = [leg for item in items if (leg := WorkerTiming.parse(worker.address, item))]

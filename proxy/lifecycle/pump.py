@@ -106,9 +106,8 @@ class EventPump:
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
         self._silence = attempt.pools.settings.silence_timeout
-        self._event_deadline = (
-            response.exchange.deadline
-        )  # When the next event is, before any extension.
+        # When the next event is due, before any extension.
+        self._event_deadline = response.exchange.deadline
         self._charged = 0  # To the request's account, for what is kept of the stream.
         self._uncharged = 0  # Bytes read or noted since then.
 
@@ -180,7 +179,7 @@ class EventPump:
 
     def _advance(self, kind: Event) -> None:
         """Move the attempt's state. The client's stream begins when that reaches DECODING."""
-        attempt, had_output = self._attempt, self._attempt.state >= DECODING
+        attempt, had_output = self._attempt, self._attempt.has_output
         if kind is NO_OUTPUT or kind is USAGE:
             if had_output or len(self._outgoing) < MAX_HELD_EVENTS:
                 attempt.advance(kind)
@@ -240,11 +239,8 @@ class EventPump:
         self._exchange.resume_reading()
 
     def _on_silence(self, now: float) -> None:
-        attempt, exchange, since = (
-            self._attempt,
-            self._exchange,
-            self._event_deadline - self._silence,
-        )
+        attempt, exchange = self._attempt, self._exchange
+        since = self._event_deadline - self._silence
         if not can_move(attempt, self._transcript, has_prompt_ids=self._has_prompt_ids):
             allowed = LONG_SILENCE * self._silence
             # On a worker that serves others, it is probably in the engine's queue again.

@@ -190,10 +190,8 @@ class Watchdog:
                 attempt.rescue_after = now + self._silence / ASKS_PER_SILENCE
                 if overdue:
                     attempt.fail(fault.client_error)
-            elif (
-                overdue or sequence.request.stream
-            ):  # A stream has no token yet, and so nothing to lose.
-                attempt.fail(fault)
+            elif overdue or sequence.request.stream:
+                attempt.fail(fault)  # A stream has no token yet, and so nothing to lose.
             else:
                 has_room = attempt.start_hedge(attempt, fault)
 

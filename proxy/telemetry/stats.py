@@ -54,10 +54,8 @@ class ProxyStats:
         self.decode_first_tokens = Histogram()
 
     def note_sequence(self, sequence: Sequence) -> None:
-        timeline = sequence.timeline
-        model = self.models.get(sequence.request.model.name) or self._new_model(
-            sequence.request.model.name
-        )
+        timeline, name = sequence.timeline, sequence.request.model.name
+        model = self.models.get(name) or self._new_model(name)
         model.statuses[timeline.status] += 1
         self.streams += sequence.request.stream
         if timeline.faults:

@@ -50,9 +50,8 @@ class WorkerPools:
         self._descriptors = descriptors or Descriptors()
         self._descriptors.close_idle = self._close_idle
         self._pools: dict[str, ConnectionPool] = {}
-        self._departed: dict[
-            ConnectionPool, float
-        ] = {}  # When each may be forgotten, if it is idle.
+        # When each may be forgotten, if it is idle.
+        self._departed: dict[ConnectionPool, float] = {}
         self._background_tasks: set[asyncio.Task[None]] = set()
 
     def __iter__(self) -> Iterator[ConnectionPool]:

@@ -41,10 +41,8 @@ class GenerateRoutes:
     async def _parse(self, body: Fields, account: Account, *, stream: bool) -> ParsedRequest:
         if body.get("inputs", NULL) == NULL:
             raise bad_field("inputs", "is required")
-        parameters, workers = (
-            Parameters(body),
-            ModelWorkers.of(self._placer, read(body, "model", str)),
-        )
+        parameters = Parameters(body)
+        workers = ModelWorkers.of(self._placer, read(body, "model", str))
         if stream and parameters.samples > 1:
             raise bad_field("best_of", "must be 1 in a stream")
         if parameters.demands and workers.servers:

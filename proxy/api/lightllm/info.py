@@ -102,10 +102,8 @@ class LightLlmInfo:
         body = await account.in_thread(parse) if len(text) > SMALL_BYTES else parse()
         if not is_text(body.get("text", NULL)):
             raise bad_field("text", "is required, and must be a string")
-        workers, parameters = (
-            ModelWorkers.of(self._placer, read(body, "model", str)),
-            Parameters(body),
-        )
+        workers = ModelWorkers.of(self._placer, read(body, "model", str))
+        parameters = Parameters(body)
         body["parameters"] = raw(parameters.fields)
         if "multimodal_params" in parameters.demands:
             if not workers.servers:

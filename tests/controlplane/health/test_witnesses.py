@@ -188,9 +188,8 @@ async def test_a_proxy_that_is_slow_to_connect_does_not_confirm_a_refusal(
     proxy, engines = await add_proxy(), await add_engines("w")
     witnesses = Witnesses(None, lambda: [proxy.replica])
     background(witnesses.run())
-    monkeypatch.setattr(
-        witness_module, "_REFUSAL_TIMEOUT", 1e-9
-    )  # As if its first packet were lost.
+    # As if its first packet were lost.
+    monkeypatch.setattr(witness_module, "_REFUSAL_TIMEOUT", 1e-9)
 
     with Prober(f"http://127.0.0.1:{free_port()}") as cut_off:
         seen = await witnesses.cross_check(cut_off, "w", 10, suspect=False)
