@@ -1,7 +1,7 @@
 """The members of a cluster: workers, which run an engine, and replicas of the proxy."""
 
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import msgspec
@@ -45,6 +45,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     url: str  # Scheme, host and port, with no trailing slash.
     role: Role
     model: str = ""  # Empty when nothing names it.
+    aliases: tuple[str, ...] = ()  # Its other names for that model.
+    adapters: tuple[str, ...] = ()  # The LoRA adapters that it has loaded, by the engine's names.
     engine: Engine = Engine.TRTLLM
     state: State = State.SERVING
     source: Source = Source.AGENT
@@ -53,6 +55,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     bootstrap_port: int | None = None  # Where a dual-dispatch prefill worker awaits its partner.
     dp_ranks: int = 1
     tokenizer: str | None = None  # A folder or a hub name; the model's name is the fallback.
+    chat_template: str | None = None  # Its text, if the engine was started with one of its own.
+    template_defaults: dict[str, Any] = {}  # The template's arguments, unless a request has them.
     max_model_len: int | None = None
     cache_tokens: int | None = None  # Capacity of each rank's KV cache.
     feed_url: str | None = None  # The cache feed, if anyone reads this engine's KV events.

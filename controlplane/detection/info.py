@@ -38,6 +38,10 @@ class EngineInfo(msgspec.Struct, frozen=True):
     max_model_len: int | None = None
     cache_tokens: int | None = None
     event_sources: tuple[EventSource, ...] = ()
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    chat_template: str | None = None
+    template_defaults: dict[str, Any] = {}
 
     def worker(self, *, role: Role | None = None, **fields: Any) -> Worker:
         """A worker's record made from this. `fields` add to it and override it."""
