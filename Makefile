@@ -26,8 +26,9 @@ test-local: setup ## Run the tests that need no Docker
 test-compose: .venv/.dev ## Run the compose stacks under load, or say why not
 	$(BIN)/pytest -rfEs tests/compose $(ARGS)
 
-test-real: setup ## Run against real vLLM on the CPU; installs about 6 GB
+test-real: setup ## Run against real vLLM and SGLang on the CPU; installs about 7 GB
 	scripts/get-vllm
+	scripts/get-sglang
 	$(BIN)/pytest -rA --show-capture=stdout tests/real $(ARGS)
 
 test-upgrade: setup ## Run the last release beside this tree, under load; needs git history

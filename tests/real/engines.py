@@ -1,4 +1,4 @@
-"""Real engines on the CPU, from the environment that `scripts/get-vllm` makes."""
+"""Real engines on the CPU, from the environments that `scripts/get-vllm` and `get-sglang` make."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import Process, Worker, free_port, free_ports
 
 BIN = Path(__file__).parents[2] / ".engines/vllm/bin"
+SGLANG = BIN.parents[1] / "sglang/bin/python", Path(__file__).with_name("sglang_on_cpu.py")
 MODEL = "smol"
 START_TIMEOUT = 600  # Three instances import torch on two cores.
 
@@ -27,7 +28,8 @@ _LOOPBACK = {
 }
 
 
-def start_vllm(role: str, weights: Path, logs: Path) -> Worker:
+def start_vllm(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker:
+    """`flags` add to the usual ones, and override them."""
     port, side_channel, events, replay = free_ports(4)
     transfer = {
         "kv_connector": "NixlConnector",
@@ -44,12 +46,32 @@ def start_vllm(role: str, weights: Path, logs: Path) -> Worker:
         *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
         *("--max-model-len", 2048, "--max-num-seqs", 8, "--block-size", 32),
         *("--kv-cache-memory-bytes", 2**28, "--enable-prompt-tokens-details"),
-        *("--kv-transfer-config", json.dumps(transfer)),
-        *("--kv-events-config", json.dumps(publishing)),
+        *(() if role == "aggregated" else ("--kv-transfer-config", json.dumps(transfer))),
+        *("--kv-events-config", json.dumps(publishing), *flags),
     ]
-    env = _QUIET | _LOOPBACK
+    env = _QUIET | _LOOPBACK | (env or {})
     env |= {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     return _worker(port, role, Process(command, logs, name=f"vllm-{role}", env=env))
+
+
+def start_sglang(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker:
+    """`flags` add to the usual ones, and override them."""
+    port, events, replay = free_ports(3)
+    publishing = {
+        "publisher": "zmq",
+        "endpoint": f"tcp://127.0.0.1:{events}",
+        "replay_endpoint": f"tcp://127.0.0.1:{replay}",
+    }
+    command = [
+        *(*SGLANG, "--model-path", weights, "--served-model-name", MODEL),
+        *("--host", "127.0.0.1", "--port", port, "--device", "cpu", "--dtype", "float32"),
+        *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
+        *("--grammar-backend", "none", "--disable-overlap-schedule", "--enable-cache-report"),
+        *("--max-total-tokens", 4096, "--context-length", 2048, "--page-size", 16),
+        *("--kv-events-config", json.dumps(publishing), *flags),
+    ]
+    env = _QUIET | _LOOPBACK | (env or {})
+    return _worker(port, role, Process(command, logs, name=f"sglang-{role}", env=env))
 
 
 def start_transformers(weights: Path, logs: Path) -> Worker:
