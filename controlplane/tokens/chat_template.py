@@ -100,13 +100,14 @@ class ChatTemplate:
             test.name == "string" for test in tree.find_all(nodes.Test)
         )
 
-    def render_request(self, fields: Fields) -> str:
+    def render_request(self, fields: Fields, defaults: Mapping[str, Any]) -> str:
         for name in _UNRENDERABLE_FIELDS:
             if name in fields and option(fields, name, object, None) is not None:
                 raise Untokenizable(f"the request sets `{name}`")
         messages = [self._normalize(each) for each in option(fields, "messages", list, [])]
         continuing = option(fields, "continue_final_message", bool, False)
         variables: dict[str, object] = {
+            **defaults,
             "tools": option(fields, "tools", list, []) or None,
             "documents": option(fields, "documents", list, []) or None,
             "add_generation_prompt": option(fields, "add_generation_prompt", bool, not continuing),
@@ -138,16 +139,23 @@ class ChatTemplate:
         return message
 
 
-def read_templates(find: Finder) -> dict[str, ChatTemplate]:
-    """A model's templates by name: `default`, and for some models `tool_use`."""
-    config_file = find("tokenizer_config.json")
-    config: dict[str, Any] = json.loads(config_file.read_bytes()) if config_file else {}
-    special_tokens = {
+def _read_config(find: Finder) -> dict[str, Any]:
+    file = find("tokenizer_config.json")
+    return json.loads(file.read_bytes()) if file else {}
+
+
+def read_special_tokens(find: Finder) -> dict[str, str]:
+    return {
         key: value["content"] if isinstance(value, dict) else value
-        for key, value in config.items()
+        for key, value in _read_config(find).items()
         if key.endswith("_token") and isinstance(value, str | dict)
     }
-    sources = config.get("chat_template") or []
+
+
+def read_templates(find: Finder) -> dict[str, ChatTemplate]:
+    """A model's templates by name: `default`, and for some models `tool_use`."""
+    special_tokens = read_special_tokens(find)
+    sources = _read_config(find).get("chat_template") or []
     if file := find("chat_template.jinja"):
         sources = file.read_text(encoding="utf-8")
     if isinstance(sources, str):
@@ -159,11 +167,13 @@ def in_folder(folder: Path, file: str) -> Path | None:
     return folder / file if (folder / file).is_file() else None
 
 
-def render_chat(templates: Mapping[str, ChatTemplate], fields: Fields) -> str:
+def render_chat(
+    templates: Mapping[str, ChatTemplate], fields: Fields, defaults: Mapping[str, Any] = {}
+) -> str:
     template = ("tools" in fields and templates.get("tool_use")) or templates.get("default")
     if template is None:
         raise Untokenizable("the model has no chat template")
-    return template.render_request(fields)
+    return template.render_request(fields, defaults)
 
 
 def _texts(content: object) -> list[str]:

@@ -24,9 +24,10 @@ from controlplane.tokens.chat_template import (
     Untokenizable,
     in_folder,
     option,
+    read_special_tokens,
     read_templates,
-    render_chat,
 )
+from controlplane.tokens.style import PLAIN_STYLE, ChatRenderer, ChatStyle
 from proxy.budget import SMALL_BUFFER_BYTES, Account
 from proxy.prompts import bodies
 from proxy.prompts.chats import ChatCache
@@ -62,16 +63,39 @@ class TokenizerUnavailable(Exception):
 
 
 class ChatTokenizer:
-    def __init__(self, tokenizer: CompiledTokenizer, templates: Mapping[str, ChatTemplate]) -> None:
+    def __init__(
+        self,
+        tokenizer: CompiledTokenizer,
+        templates: Mapping[str, ChatTemplate],
+        special_tokens: Mapping[str, str] = {},
+        style: ChatStyle = PLAIN_STYLE,
+    ) -> None:
         """`templates` are by name: `default`, and for some models `tool_use`."""
         self._tokenizer = tokenizer
         self._templates = templates
+        self._special_tokens = special_tokens
+        self.style = style
+        self._renderer = ChatRenderer(templates, special_tokens, style)
         self.max_optional_text = MAX_TOKENIZED_BYTES
         separator = self._find_separator()
-        render = partial(render_chat, templates)
+        render = self._renderer.render
         self._chats = (
             ChatCache(TurnCache(self._pack_if_short, separator), render) if separator else None
         )
+
+    def with_style(self, style: ChatStyle) -> "ChatTokenizer":
+        """One that shares this one's vocabulary. It has a cache of its own, not yet limited.
+
+        Compiling the style's own template may take a tenth of a second.
+        """
+        if style == self.style:
+            return self
+        return ChatTokenizer(self._tokenizer, self._templates, self._special_tokens, style)
+
+    @property
+    def template_error(self) -> str | None:
+        """Why no chat can be rendered, if that is so. Other prompts are read all the same."""
+        return self._renderer.error
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text, with no special tokens added."""
@@ -122,9 +146,7 @@ class ChatTokenizer:
         # A template writes its own special tokens.
         special = option(fields, "add_special_tokens", bool, name != "messages")
         prompt = (
-            render_chat(self._templates, fields)
-            if name == "messages"
-            else bodies.text_or_ids(name, raw)
+            self._renderer.render(fields) if name == "messages" else bodies.text_or_ids(name, raw)
         )
         return pack(prompt, special) if isinstance(prompt, str) else prompt
 
@@ -145,9 +167,9 @@ class ChatTokenizer:
     def _find_separator(self) -> str | None:
         """The special token that best marks turns, if cutting before it changes no token."""
         try:
-            text = self._templates["default"].render(_PROBE, {})
+            text = self._renderer.render({"messages": msgspec.Raw(msgspec.json.encode(_PROBE))})
             whole = self._pack(text)
-        except (KeyError, Untokenizable):
+        except Untokenizable:
             return None
         added = self._tokenizer.added_tokens.values()
         marks = [
@@ -164,7 +186,7 @@ class ChatTokenizer:
         return None
 
 
-def load_tokenizer(name: str) -> ChatTokenizer:
+def load_tokenizer(name: str, style: ChatStyle = PLAIN_STYLE) -> ChatTokenizer:
     """Load from a folder, a `tokenizer.json` or a model on the hub.
 
     This blocks, so call it from a thread. Never pass a name that a client has chosen.
@@ -180,7 +202,9 @@ def load_tokenizer(name: str) -> ChatTokenizer:
             raise FileNotFoundError("it has no tokenizer.json")
         tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
         tokenizer.truncation = tokenizer.padding = None
-        return ChatTokenizer(tokenizer.compile(), read_templates(find))
+        return ChatTokenizer(
+            tokenizer.compile(), read_templates(find), read_special_tokens(find), style
+        )
     except Exception as error:  # The hub, the file system, JSON and Jinja share no base class.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise TokenizerUnavailable(f"cannot load the tokenizer {name!r}: {cause}") from error

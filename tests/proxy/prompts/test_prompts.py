@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from controlplane.capabilities import Engine
 from controlplane.tokens.blocks import block_keys, pack_tokens, root_key
 from devengine import SIMULATED_TOKENIZER
 from devengine.simulated import prompt_ids
-from proxy.prompts import TokenizerUnavailable, Untokenizable, load_tokenizer, turns
+from proxy.prompts import ChatStyle, TokenizerUnavailable, Untokenizable, load_tokenizer, turns
 from proxy.prompts.tokenizer import read_prompt
 
 TOKENIZER = load_tokenizer(str(SIMULATED_TOKENIZER))
@@ -158,6 +159,26 @@ async def test_a_template_is_sandboxed_and_its_errors_quote_no_prompt(tmp_path, 
 async def test_a_clients_own_template_is_never_run():
     with pytest.raises(Untokenizable, match="chat_template"):
         await rendered(TOKENIZER, messages=[user("Hi")], chat_template="{{ 1 }}")
+
+
+async def test_a_style_replaces_the_template_and_gives_it_default_arguments():
+    style = ChatStyle(
+        Engine.VLLM, "{{ messages[0].content }}{{ mood }}{{ eos_token }}", {"mood": "!"}
+    )
+    styled, chat = TOKENIZER.with_style(style), [user("Hi")]
+    assert await rendered(styled, messages=chat) == "Hi!<|im_end|>"
+    assert (
+        await rendered(styled, messages=chat, chat_template_kwargs={"mood": "?"}) == "Hi?<|im_end|>"
+    )
+    assert await TOKENIZER.encode_prompt(body(messages=chat)) == list(prompt_ids(chat))
+
+
+async def test_a_template_that_does_not_compile_costs_only_chats():
+    tokenizer = load_tokenizer(str(SIMULATED_TOKENIZER), ChatStyle(Engine.VLLM, "{% for %}"))
+    assert await rendered(tokenizer, prompt="Hi") == "Hi"
+    assert "does not compile" in tokenizer.template_error
+    with pytest.raises(Untokenizable, match="does not compile"):
+        await rendered(tokenizer, messages=[user("Hi")])
 
 
 def test_a_folder_without_a_tokenizer_says_so(tmp_path):
