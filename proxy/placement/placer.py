@@ -27,6 +27,7 @@ from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
 from proxy.placement.models import Model, ServedModels
 from proxy.placement.report_timer import ReportTimer
+from proxy.placement.tokenizers import Tokenizers
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import read_for_routing
 from proxy.routing import sharing
@@ -58,7 +59,8 @@ class Placer:
         self.load_feed: Feed[LoadReport] = Feed(partial(sharing.snapshot, self._router))
         self._replica_id = replica_id
         self._secret = secret
-        self._models = ServedModels(int(memory_bytes * TOKEN_CACHE_SHARE))
+        self._models = ServedModels()
+        self._tokenizers = Tokenizers(int(memory_bytes * TOKEN_CACHE_SHARE), settings.tokenizer)
         self._activity = Activity()  # The workers' progress, as peers report it.
         self._cache_feeds: dict[str, CacheFeed] = {}
         self._peers = ClusterLoad(secret, self._apply_peer_report)
@@ -77,7 +79,7 @@ class Placer:
             async with self._peers:
                 await asyncio.Future()
         finally:
-            self._models.close()
+            self._tokenizers.close()
             self._reports.cancel()
             self._clear_alarm()
             for feed in self._cache_feeds.values():
@@ -95,7 +97,7 @@ class Placer:
             self._activity.forget_all_but(self._router.workers.keys())
         for worker in update.workers:
             self._follow(worker)
-        self._models.update(self._router.models, self._tokenizers_named_by(update))
+        self._update_models(update.workers)
         if update.replicas is not None and self._shares_load:
             peers = [replica for replica in update.replicas if replica.id != self._replica_id]
             self._router.ledger.replicas = len(peers) + 1
@@ -240,22 +242,12 @@ class Placer:
         if feed := self._cache_feeds.pop(worker_id, None):
             feed.close()
 
-    def _tokenizers_named_by(self, update: Update) -> dict[str, str]:
-        """The tokenizer to load for each model of the update's workers.
-
-        It is the one that the flag names, or else the worker's record, or else the model's name. A
-        tokenizer that has loaded is kept, whatever later workers name.
-        """
-        names: dict[str, str] = {}
-        for worker in update.workers:
-            model = self._models.by_name.get(worker.model)
-            if model is None or not model.tokenizer_name:
-                name = worker.tokenizer or names.get(worker.model) or worker.model
-            else:
-                name = (model.tokenizer is None and worker.tokenizer) or names.get(worker.model, "")
-            if name := self._router.settings.tokenizer or name:
-                names[worker.model] = name
-        return {model: name for model, name in names.items() if model in self._router.models}
+    def _update_models(self, changed: Iterable[Worker]) -> None:
+        self._models.update(self._router.models)
+        by_model: dict[Model, list[Worker]] = {}
+        for worker in changed:
+            by_model.setdefault(self._models.by_name[worker.model], []).append(worker)
+        self._tokenizers.update(self._models.by_name.values(), by_model)
 
 
 async def _outcome_of(queued: QueuedRequest) -> Placement:

@@ -16,7 +16,14 @@ from controlplane.registry.view import Departure, Update
 from controlplane.tasks import alongside
 from controlplane.workers import Replica
 from devengine import SIMULATED_TOKENIZER
-from proxy.placement import NotReady, Placer, RoutingRequest, RoutingSettings, UnknownModel, models
+from proxy.placement import (
+    NotReady,
+    Placer,
+    RoutingRequest,
+    RoutingSettings,
+    UnknownModel,
+    tokenizers,
+)
 from proxy.placement.report_timer import ReportTimer
 from proxy.prompts import load_tokenizer
 from proxy.routing.ranks import TrackedWorker
@@ -32,7 +39,7 @@ def asked_for(monkeypatch):
     """The names of the tokenizers loaded. Each is the simulated one, so nothing asks the hub."""
     names = []
     monkeypatch.setattr(
-        models, "load_tokenizer", lambda name: names.append(name) or load_tokenizer(FOLDER)
+        tokenizers, "load_tokenizer", lambda name: names.append(name) or load_tokenizer(FOLDER)
     )
     return names
 
@@ -103,7 +110,7 @@ async def test_the_tokenizer_is_the_flags_the_records_or_the_models(
 async def test_requests_are_routed_by_text_while_a_tokenizer_loads(monkeypatch):
     downloaded = threading.Event()
     monkeypatch.setattr(
-        models, "load_tokenizer", lambda _: downloaded.wait(60) and load_tokenizer(FOLDER)
+        tokenizers, "load_tokenizer", lambda _: downloaded.wait(60) and load_tokenizer(FOLDER)
     )
     async with AsyncExitStack() as stack:
         placer, _ = await start(stack, worker("a0"), worker("a1"))

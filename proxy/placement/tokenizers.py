@@ -1,0 +1,106 @@
+"""Loads each served model's tokenizer in the background."""
+
+import asyncio
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+
+from controlplane.backoff import Backoff
+from controlplane.workers import Worker
+from proxy.placement.models import Model
+from proxy.prompts import ChatTokenizer, TokenizerUnavailable, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY = 10.0  # The hub may have had a bad moment, or a volume may be mounted late.
+LAST_RETRY = 3600.0  # Many a served name is an alias that will never have a tokenizer.
+EXIT_PATIENCE = 2.0  # Enough for imports and compiling. A longer download is safe to abandon.
+
+_THREAD_NAME = "load-tokenizer"
+
+
+class Tokenizers:
+    def __init__(self, cache_bytes: int, name_for_all: str | None) -> None:
+        """The tokenizers share `cache_bytes` for the chats that they remember."""
+        self._cache_bytes = cache_bytes
+        self._name_for_all = name_for_all
+        self._served: list[Model] = []
+        self._loading: dict[Model, asyncio.Task[None]] = {}
+
+    def update(self, served: Iterable[Model], changed: Mapping[Model, list[Worker]]) -> None:
+        """`served` are the models that have workers, and `changed` their new or altered ones."""
+        self._served = list(served)
+        for model in self._loading.keys() - self._served:
+            if self._stop_loading(model):
+                model.tokenizer_name = ""
+        for model, workers in changed.items():
+            name = self._name_for_all or _tokenizer_named_by(workers, model)
+            if name and name != model.tokenizer_name:
+                self._stop_loading(model)
+                model.tokenizer_name = name
+                model.tokenizer_is_loading = model.tokenizer is None
+                self._loading[model] = asyncio.create_task(self._load(model))
+
+    def close(self) -> None:
+        for model in list(self._loading):
+            self._stop_loading(model)
+
+    def _share_cache(self) -> None:
+        tokenizers = [model.tokenizer for model in self._served if model.tokenizer]
+        for tokenizer in tokenizers:
+            tokenizer.limit_cache(self._cache_bytes // len(tokenizers))
+
+    def _stop_loading(self, model: Model) -> bool:
+        task = self._loading.pop(model, None)
+        return task is not None and task.cancel()
+
+    async def _load(self, model: Model) -> None:
+        backoff = Backoff(FIRST_RETRY, LAST_RETRY)
+        while True:
+            try:
+                model.tokenizer = await _load_in_thread(model.tokenizer_name)
+            except TokenizerUnavailable as error:
+                if model.tokenizer_error is None:
+                    log.warning("Matching prompts by their text for now: %s", error)
+                model.tokenizer_error, model.tokenizer_is_loading = str(error), False
+                await asyncio.sleep(backoff.next_delay())
+            else:
+                model.tokenizer_error, model.tokenizer_is_loading = None, False
+                self._share_cache()
+                log.info("Loaded the tokenizer %r", model.tokenizer_name)
+                return
+
+
+def _tokenizer_named_by(workers: list[Worker], model: Model) -> str:
+    """The one that a record names, or else the model's name. One that has loaded is kept."""
+    if model.tokenizer is not None:
+        return model.tokenizer_name
+    named = (worker.tokenizer for worker in reversed(workers) if worker.tokenizer)
+    return next(named, model.tokenizer_name or model.name)
+
+
+async def _load_in_thread(name: str) -> ChatTokenizer:
+    """Load in a daemon thread, because an executor would delay the exit until a download ends."""
+    loaded: Future[ChatTokenizer] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            loaded.set_result(load_tokenizer(name))
+        except TokenizerUnavailable as error:
+            loaded.set_exception(error)
+
+    threading.Thread(target=load, name=_THREAD_NAME, daemon=True).start()
+    return await asyncio.wrap_future(loaded)
+
+
+@atexit.register
+def _let_loading_end() -> None:
+    """Native code that is still running when the interpreter shuts down can crash the process."""
+    deadline = time.monotonic() + EXIT_PATIENCE
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(0.0, deadline - time.monotonic()))
