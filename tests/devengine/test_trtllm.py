@@ -7,11 +7,13 @@ import pytest
 
 from devengine.contracts.trtllm.events import block_hash
 from devengine.simulated import expected_text, prompt_ids
-from tests.devengine.client import DATA, cached_tokens, choice, text, trtllm_prefill
+from tests.devengine.client import DATA, cached_tokens, choice, events, text, trtllm_prefill
 from tests.harness import wait_until
 
 VECTORS = json.loads((DATA / "trtllm-block-hashes.json").read_text())
 CONTEXT_ONLY = {"request_type": "context_only"}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture
@@ -92,10 +94,67 @@ def test_a_release_refuses_fields_that_came_later(devengine, release, field):
     assert field in response.json()["error"]
 
 
-@pytest.mark.parametrize("extra", [{"return_token_ids": True}, {"n": 2}, {"prompt": ["a", "b"]}])
+@pytest.mark.parametrize(
+    "extra", [{"return_token_ids": True}, {"n": 2}, {"best_of": 2}, {"prompt": ["a", "b"]}]
+)
 def test_unknown_fields_and_several_choices_are_refused(context, extra):
     body = {"prompt": "a", "disaggregated_params": CONTEXT_ONLY} | extra
     assert context.complete(**body).status_code == 400
+
+
+@pytest.mark.parametrize("field", [{"store": False}, {"service_tier": "auto"}, {"cache_salt": "s"}])
+def test_completions_refuse_fields_that_chats_take(generation, field):
+    assert generation.complete(**HELLO, max_tokens=1, **field).is_success
+    response = generation.complete(prompt="a", **field)
+    assert response.status_code == 400
+    assert next(iter(field)) in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        HELLO | {"max_tokens": 1, "max_completion_tokens": 1},
+        HELLO | {"top_logprobs": 0},
+        HELLO | {"stream_options": {}},
+        HELLO | {"stream": True, "stream_options": {"include_obfuscation": False}},
+        HELLO | {"tool_choice": TOOL},
+        HELLO | {"tool_choice": TOOL, "tools": [TOOL], "prompt_token_ids": [5]},
+        HELLO | {"cache_salt": " "},
+        {"messages": None, "prompt_token_ids": [5]},
+        {"prompt": "a", "suffix": "b"},
+        {"prompt": "a", "min_tokens": None},
+    ],
+    ids=lambda body: "+".join(body),
+)
+def test_what_upstreams_request_classes_refuse_is_refused(generation, body):
+    assert generation.complete(**body).status_code == 400
+
+
+def test_a_completion_with_logprobs_0_gets_none(generation):
+    assert choice(generation.complete(prompt="a", max_tokens=1, logprobs=0))["logprobs"] is None
+    assert choice(generation.complete(prompt="a", max_tokens=1, logprobs=1))["logprobs"]["tokens"]
+
+
+def test_a_chats_token_ids_take_the_place_of_its_template(generation):
+    response = generation.complete(**HELLO, prompt_token_ids=[5, 6, 7], max_tokens=4)
+    assert text(response) == expected_text([5, 6, 7], 4)
+    assert response.json()["usage"]["prompt_tokens"] == 3
+    assert not response.json().get("prompt_token_ids")
+
+
+def test_stream_options_include_usage_unless_they_say_otherwise(generation):
+    def usages(**options):
+        chunks = events(generation.complete(**HELLO, max_tokens=1, stream=True, **options))
+        return [chunk["usage"] for chunk in chunks if chunk.get("usage")]
+
+    assert len(usages(stream_options={})) == 1
+    assert not usages(stream_options={"include_usage": False, "continuous_usage_stats": True})
+
+
+def test_an_older_decode_worker_refuses_to_prefill(devengine):
+    worker = devengine("--release mid --role generation")
+    response = worker.complete(prompt="a", disaggregated_params=CONTEXT_ONLY)
+    assert "overlap" in response.json()["message"]
 
 
 def test_an_abandoned_hand_off_expires(devengine):

@@ -75,12 +75,11 @@ class TensorRtLlm(OpenAI):
         check_fields(call.fields, self.release, chat=call.chat)
         super().check(call)
         if handoff := _handoff(call):
-            self._check_signature(call, handoff)
-            prompt = call.body.prompt
-            if (call.body.n or 1) > 1 or (is_batch(prompt) and len(prompt or ()) > 1):
-                raise Refused("Disaggregated serving takes one prompt and one choice")
-            if handoff.schedule_style:
-                raise Refused("The devengine does not schedule generation first")
+            self._check_handoff(call, handoff)
+        has_ids = call.fields.get("prompt_token_ids") or call.fields.get("prompt_token_ids_b64")
+        if has_ids and isinstance(call.fields.get("tool_choice"), dict) and self.release == "late":
+            raise Refused("A named `tool_choice` cannot go with `prompt_token_ids`")
+        _apply_defaults(call)
 
     def prompts(self, call: Call) -> list["array[int]"]:
         ids = call.fields.get("prompt_token_ids")
@@ -158,6 +157,18 @@ class TensorRtLlm(OpenAI):
         engine = self.worker.engines[rank]
         await engine.decode(await engine.adopt(job, kv, first_token), emit)
 
+    def _check_handoff(self, call: Call, handoff: Handoff) -> None:
+        self._check_signature(call, handoff)
+        prompt, choices = call.body.prompt, call.fields.get("best_of") or call.body.n or 1
+        if choices != 1 or (is_batch(prompt) and len(prompt or ()) > 1):
+            raise Refused("Disaggregated serving takes one prompt and one choice")
+        if handoff.schedule_style:
+            raise Refused("The devengine does not schedule generation first")
+        # Only a worker that is meant to prefill is started with `disable_overlap_scheduler`.
+        overlaps = self.settings.role == "generation" and self.release != "late"
+        if overlaps and handoff.request_type == "context_only":
+            raise Refused("Context only requests are not supported when overlap is enabled")
+
     def _check_signature(self, call: Call, handoff: Handoff) -> None:
         key = self.settings.internal_request_auth_key
         signed = {
@@ -184,6 +195,15 @@ class TensorRtLlm(OpenAI):
             return json_response([])
         events = await self._events.drain(wait=self.release != "late")
         return Response(events, content_type="application/json")
+
+
+def _apply_defaults(call: Call) -> None:
+    """Where TensorRT-LLM reads a field otherwise than OpenAI does."""
+    body = call.body
+    body.logprobs = body.logprobs or None  # A completion's 0 is off.
+    if options := body.stream_options:
+        options.include_usage = call.fields["stream_options"].get("include_usage", True)
+        options.continuous_usage_stats = options.include_usage and options.continuous_usage_stats
 
 
 def _handoff(call: Call) -> Handoff | None:
