@@ -55,8 +55,13 @@ def start_vllm(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker
 
 
 def start_sglang(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker:
-    """`flags` add to the usual ones, and override them."""
-    port, events, replay = free_ports(3)
+    """`flags` add to the usual ones, and override them. There are ports for two ranks."""
+    port, bootstrap, events, _, replay, _ = free_ports(6)
+    transfer = (
+        *("--disaggregation-mode", "prefill" if role == "context" else "decode"),
+        *("--disaggregation-transfer-backend", "nixl"),
+        *("--disaggregation-bootstrap-port", bootstrap),
+    )
     publishing = {
         "publisher": "zmq",
         "endpoint": f"tcp://127.0.0.1:{events}",
@@ -68,6 +73,8 @@ def start_sglang(role: str, weights: Path, logs: Path, *flags, env=None) -> Work
         *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
         *("--grammar-backend", "none", "--disable-overlap-schedule", "--enable-cache-report"),
         *("--max-total-tokens", 4096, "--context-length", 2048, "--page-size", 16),
+        "--sleep-on-idle",  # Or its scheduler spins on a whole core.
+        *(() if role == "aggregated" else transfer),
         *("--kv-events-config", json.dumps(publishing), *flags),
     ]
     env = _QUIET | _LOOPBACK | (env or {})
