@@ -1,9 +1,18 @@
 """How the workers of one process are set up."""
 
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 Role = Literal["context", "generation", "aggregated"]
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    """What acts of a model's `generation_config.json`."""
+
+    temperature: float = 1
+    max_new_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +27,14 @@ class Settings:
     workers: int
     model: str | None  # None is the simulated one.
     served_model_name: str
+    served_model_alias: tuple[str, ...]
+    lora: dict[str, str]  # Paths by name.
+    chat_template: Path | None
+    default_chat_template_kwargs: dict[str, Any] | None
+    generation_config: GenerationConfig | None
     api_key: str | None
     max_model_len: int | None
+    max_total_tokens: int | None
     block_size: int
     cache_blocks: int | None
     dp_size: int

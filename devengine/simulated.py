@@ -11,11 +11,13 @@ from typing import Any, cast
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from devengine import SIMULATED_TOKENIZER
+from devengine.core.chat_template import ChatTemplate, Message
 from devengine.core.detokenizer import Detokenizer
 from devengine.core.model import Sampling, Token
-from devengine.core.tokenizer import Message, Tokenizer
+from devengine.core.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(SIMULATED_TOKENIZER)
+_TEMPLATE = ChatTemplate(TOKENIZER.chat_template)
 
 _WORD_IDS = range(259, 515)  # They follow three special tokens and the 256 bytes.
 WORDS = tuple(TOKENIZER.decode([word]).strip() for word in _WORD_IDS)
@@ -57,7 +59,8 @@ class SimulatedContext:
 
     def sample(self, sampling: Sampling, *, may_end: bool) -> Token:
         seed = sampling.seed + 1 if sampling.temperature > 0 else 0
-        dice = xxh3_64_intdigest(self._hash.digest(), seed % 2**64)
+        weights = (sampling.adapter_path or "").encode()
+        dice = xxh3_64_intdigest(self._hash.digest() + weights, seed % 2**64)
         dice, thousandths = divmod(dice, 1000)
         token = self._choose(dice, may_end=may_end and sampling.open_ended)
         return Token(token, -(thousandths + 1) / 1000)
@@ -115,7 +118,7 @@ def prompt_ids(prompt: Prompt, **template_arguments: Any) -> list[int]:
     if isinstance(prompt[0], int):
         return list(cast(Sequence[int], prompt))
     messages = cast(Sequence[Message], prompt)
-    return TOKENIZER.encode_chat(messages, arguments=template_arguments).tolist()
+    return TOKENIZER.encode(_TEMPLATE.render(messages, template_arguments)).tolist()
 
 
 def expected_ids(
@@ -123,11 +126,15 @@ def expected_ids(
     max_tokens: int | None = None,
     *,
     seed: int | None = None,
+    adapter: str | None = None,
     **template_arguments: Any,
 ) -> list[int]:
-    """The tokens that a worker answers with. A `seed` stands for any temperature above 0."""
+    """The tokens that a worker answers with.
+
+    A `seed` stands for any temperature above 0, and `adapter` is a LoRA adapter's path.
+    """
     context = SimulatedContext(array("I", prompt_ids(prompt, **template_arguments)).tobytes())
-    sampling = Sampling(seed is not None, seed or 0, open_ended=max_tokens is None)
+    sampling = Sampling(seed is not None, seed or 0, max_tokens is None, adapter)
     output: list[int] = []
     while len(output) != max_tokens and TOKENIZER.end_id not in output[-1:]:
         output.append(context.sample(sampling, may_end=True).id)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from devengine.contracts.contract import Json
+from devengine.core.adapters import Adapter
 from devengine.core.errors import Refused
 from devengine.core.faults import Faults
 from devengine.core.model import Model, Sampling
@@ -40,30 +41,45 @@ class Options(msgspec.Struct, kw_only=True):
     cache_salt: str | None = None
 
     def jobs(
-        self, worker: Worker, prompts: list["array[int]"], faults: Faults
+        self,
+        worker: Worker,
+        prompts: list["array[int]"],
+        faults: Faults,
+        adapter: Adapter | None = None,
     ) -> list[SequenceState]:
         """One for each choice of each prompt, in the order of their indexes."""
         if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
             raise Refused(f"min_tokens must be at most max_tokens={self.max_tokens}")
         choices = range(self.n or 1)
-        return [self._job(worker, prompt, i, faults) for prompt in prompts for i in choices]
+        return [
+            self._job(worker, prompt, i, faults, adapter) for prompt in prompts for i in choices
+        ]
 
     def _job(
-        self, worker: Worker, prompt: "array[int]", choice: int, faults: Faults
+        self,
+        worker: Worker,
+        prompt: "array[int]",
+        choice: int,
+        faults: Faults,
+        adapter: Adapter | None,
     ) -> SequenceState:
         limit = worker.output_limit(prompt, self.max_tokens)
         seed = random.getrandbits(63) if self.seed is None else self.seed + choice
-        open_ended = len(prompt) + limit >= worker.max_length - 1  # Some callers leave one spare.
+        # Some callers leave one token spare.
+        open_ended = len(prompt) + limit >= worker.max_request_length - 1
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return SequenceState(
             prompt=prompt,
             max_tokens=limit,
-            sampling=Sampling(self.temperature or 0, seed, open_ended),
+            sampling=Sampling(
+                self.temperature or 0, seed, open_ended, adapter.path if adapter else None
+            ),
             min_tokens=self.min_tokens or 0,
             ignore_eos=bool(self.ignore_eos),
             stop=[stop for stop in stops if stop],
             stop_token_ids=self.stop_token_ids or (),
             cache_salt=self.cache_salt,
+            adapter=adapter,
             faults=faults,
         )
 
@@ -80,24 +96,26 @@ class Body(Options, kw_only=True):
     messages: list[Json] | None = None
     max_completion_tokens: Positive | None = None
     tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def prompts(self, model: Model, *, chat: bool) -> list["array[int]"]:
-        return [self._chat_prompt(model)] if chat else read_prompts(model, self.prompt)
+    def prompts(self, worker: Worker, *, chat: bool) -> list["array[int]"]:
+        return [self._chat_prompt(worker)] if chat else read_prompts(worker.model, self.prompt)
 
-    def _chat_prompt(self, model: Model) -> "array[int]":
+    def _chat_prompt(self, worker: Worker) -> "array[int]":
         if not self.messages:
             raise Refused("`messages` is required")
         if self.continue_final_message and self.add_generation_prompt:
             raise Refused("Cannot set both `continue_final_message` and `add_generation_prompt`")
         arguments = {"tools": self.tools, "add_generation_prompt": self.add_generation_prompt}
-        return model.tokenizer.encode_chat(
+        text = worker.chat_template.render(
             self.messages,
+            arguments | (self.chat_template_kwargs or {}),
             continue_final_message=self.continue_final_message,
-            arguments=arguments | (self.chat_template_kwargs or {}),
         )
+        return worker.model.tokenizer.encode(text)
 
 
 @dataclass(slots=True)
@@ -107,6 +125,8 @@ class Call:
     body: Body
     chat: bool
     id: str
+    model_name: str  # For the reply.
+    adapter: Adapter | None = None
     jobs: list[SequenceState] = field(default_factory=list)
 
     # What an engine's contract adds to a reply that is not streamed, and to each of its choices.

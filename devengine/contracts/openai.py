@@ -34,15 +34,16 @@ class OpenAI(EngineApi):
         self.routes |= {
             "POST /v1/completions": self.inference(partial(self.complete, chat=False)),
             "POST /v1/chat/completions": self.inference(partial(self.complete, chat=True)),
-            "GET /v1/models": answering(lambda: {"object": "list", "data": [self.model_card()]}),
+            "GET /v1/models": answering(lambda: {"object": "list", "data": self.model_cards()}),
         }
 
     async def complete(self, exchange: Exchange, faults: Faults, *, chat: bool) -> Response | None:
         call = self._read(exchange, chat=chat)
         self.check(call)
-        call.jobs = call.body.jobs(self.worker, self.prompts(call), faults)
+        self.settle(call)
+        call.jobs = call.body.jobs(self.worker, self.prompts(call), faults, call.adapter)
         runs = self.plan(call)
-        reply = CompletionJson(call, self.settings.served_model_name, self.worker.model.tokenizer)
+        reply = CompletionJson(call, self.worker.model.tokenizer)
         if call.body.stream:
             await self._stream(call, runs, reply, EventStream(exchange, faults))
             return None
@@ -56,6 +57,9 @@ class OpenAI(EngineApi):
     def error_event(self, error: EngineFailed) -> Json:
         return {"error": error_fields(str(error), 500)}
 
+    def model_cards(self) -> list[Json]:
+        return [self.model_card()]
+
     def model_card(self) -> Json:
         name = self.settings.served_model_name
         return {"id": name, "object": "model", "created": int(time.time()), "owned_by": self.owner}
@@ -65,8 +69,11 @@ class OpenAI(EngineApi):
         if call.fields.get("stream_options") and not call.body.stream:
             raise Refused("Stream options can only be defined when `stream` is true")
 
+    def settle(self, call: Call) -> None:
+        """Choose the adapter and the name to answer under, and fill in the model's defaults."""
+
     def prompts(self, call: Call) -> list["array[int]"]:
-        return call.body.prompts(self.worker.model, chat=call.chat)
+        return call.body.prompts(self.worker, chat=call.chat)
 
     def plan(self, call: Call) -> list[Run]:
         """How each of the call's jobs is to run. They run one after another."""
@@ -89,7 +96,7 @@ class OpenAI(EngineApi):
         elif "max_tokens" not in fields:
             body.max_tokens = self.default_completion_tokens
         response_id = ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(8)
-        return Call(exchange, fields, body, chat, response_id)
+        return Call(exchange, fields, body, chat, response_id, self.settings.served_model_name)
 
     async def _collect(self, call: Call, runs: list[Run], reply: CompletionJson) -> Json:
         choices = []

@@ -16,9 +16,8 @@ def prompt_logprob(token: int) -> float:
 
 
 class CompletionJson:
-    def __init__(self, call: Call, model_name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, call: Call, tokenizer: Tokenizer) -> None:
         self._call = call
-        self._model_name = model_name
         self._tokenizer = tokenizer
         self._created = int(time.time())
         logprobs = call.body.logprobs
@@ -63,7 +62,7 @@ class CompletionJson:
             "id": self._call.id,
             "object": chat_object if self._call.chat else "text_completion",
             "created": self._created,
-            "model": self._model_name,
+            "model": self._call.model_name,
             "choices": choices,
         }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
+from devengine.core.adapters import Adapter
 from devengine.core.model import Context
 
 
@@ -21,6 +22,7 @@ class Stored:
     keys: list[int]
     tokens: "array[int]"
     salt: str | None
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,20 +54,28 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def lookup(self, prompt: "array[int]", salt: str | None) -> list[bytes]:
+    def lookup(
+        self, prompt: "array[int]", salt: str | None, adapter: Adapter | None = None
+    ) -> list[bytes]:
         """The KV of the leading blocks. The last token is left out: it gives the next one."""
-        keys = self._keys(prompt[: self._whole(len(prompt) - 1)], salt)
+        keys = self._keys(prompt[: self._whole(len(prompt) - 1)], salt, adapter)
         hits = keys[: self._count_held(keys)]
         self._touch(hits)
         return [self._blocks[key] for key in hits]
 
     def store(
-        self, tokens: "array[int]", salt: str | None, context: Context, *, finished: bool
+        self,
+        tokens: "array[int]",
+        salt: str | None,
+        context: Context,
+        *,
+        finished: bool,
+        adapter: Adapter | None = None,
     ) -> None:
         size = self.block_size
         length = len(tokens) if finished and self.keeps_partial_blocks else self._whole(len(tokens))
         tokens = tokens[: min(length, self.capacity * size)]
-        keys = self._keys(tokens, salt)
+        keys = self._keys(tokens, salt, adapter)
         held = self._count_held(keys)
         for index in range(held, len(keys)):
             end = min((index + 1) * size, len(tokens))
@@ -75,7 +85,7 @@ class PrefixCache:
             self.listener(Removed([self._blocks.popitem(last=False)[0] for _ in range(excess)]))
         if held < len(keys):
             parent = keys[held - 1] if held else None
-            self.listener(Stored(parent, keys[held:], tokens[held * size :], salt))
+            self.listener(Stored(parent, keys[held:], tokens[held * size :], salt, adapter))
 
     def empty(self, reason: Started | Cleared) -> None:
         self._blocks.clear()
@@ -84,9 +94,10 @@ class PrefixCache:
     def _whole(self, length: int) -> int:
         return length - length % self.block_size
 
-    def _keys(self, tokens: "array[int]", salt: str | None) -> list[int]:
+    def _keys(self, tokens: "array[int]", salt: str | None, adapter: Adapter | None) -> list[int]:
         packed, step = tokens.tobytes(), self.block_size * tokens.itemsize
-        key = xxh3_64_intdigest((salt or "").encode())
+        key = xxh3_64_intdigest(adapter.cache_key.encode()) if adapter else 0
+        key = xxh3_64_intdigest((salt or "").encode(), key)
         return [
             key := xxh3_64_intdigest(packed[start : start + step], key)
             for start in range(0, len(packed), step)

@@ -71,12 +71,14 @@ class Engine:
                 await context.feed(uncached)
                 await self._spend_prefill_time(len(uncached), queued_at)
                 self._stats.tokens_computed += len(uncached)
-                self.cache.store(job.prompt, job.cache_salt, context, finished=False)
+                self.cache.store(
+                    job.prompt, job.cache_salt, context, finished=False, adapter=job.adapter
+                )
         return Prefilled(job, context, context.sample(job.sampling, may_end=job.may_end))
 
     def cached_kv(self, job: SequenceState) -> bytes:
         """As much of the prompt's KV as the cache holds, which the job records."""
-        blocks = self.cache.lookup(job.prompt, job.cache_salt)
+        blocks = self.cache.lookup(job.prompt, job.cache_salt, job.adapter)
         job.cached_tokens = len(blocks) * self.cache.block_size
         self._stats.tokens_cached += job.cached_tokens
         return b"".join(blocks)
@@ -90,7 +92,7 @@ class Engine:
             first_token = context.sample(job.sampling, may_end=job.may_end)
         else:
             context = self.model.context(kv)
-        self.cache.store(job.prompt, job.cache_salt, context, finished=False)
+        self.cache.store(job.prompt, job.cache_salt, context, finished=False, adapter=job.adapter)
         return Prefilled(job, context, first_token)
 
     async def decode(self, prefilled: Prefilled, emit: Emit) -> None:
@@ -108,7 +110,7 @@ class Engine:
                 token = context.sample(job.sampling, may_end=job.may_end)
         # The last token was never fed, so it has no KV.
         sequence = job.prompt + array("I", job.output[:-1])
-        self.cache.store(sequence, job.cache_salt, context, finished=True)
+        self.cache.store(sequence, job.cache_salt, context, finished=True, adapter=job.adapter)
         await emit(step)
 
     @contextmanager

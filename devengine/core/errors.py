@@ -4,9 +4,10 @@
 class Refused(Exception):
     """The request is turned away before any work is done."""
 
-    def __init__(self, message: str, status: int = 400) -> None:
+    def __init__(self, message: str, status: int = 400, *, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param  # The field at fault, for the engines that name it.
 
 
 class EngineFailed(Exception):

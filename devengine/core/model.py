@@ -21,6 +21,7 @@ class Sampling:
     temperature: float = 0
     seed: int = 0
     open_ended: bool = False  # Nothing but the model, or the context length, ends this answer.
+    adapter_path: str | None = None
 
 
 class Context(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from devengine.core.adapters import Adapter
 from devengine.core.faults import NO_FAULTS, Faults
 from devengine.core.model import Sampling, Token
 
@@ -56,6 +57,7 @@ class SequenceState:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     cache_salt: str | None = None
+    adapter: Adapter | None = None
     faults: Faults = NO_FAULTS
 
     # Filled in as the job runs.

@@ -220,7 +220,8 @@ def _pack(request: Pull, prefilled: Prefilled, source: Source) -> Parcel | Denia
 
 
 def _digest(job: SequenceState) -> int:
-    return xxh3_64_intdigest(job.prompt.tobytes())
+    """Another adapter makes it another prompt: the same tokens have other KV."""
+    return xxh3_64_intdigest(job.prompt.tobytes() + (job.sampling.adapter_path or "").encode())
 
 
 def _send(writer: asyncio.StreamWriter, message: Pull | Parcel | Denial) -> None:

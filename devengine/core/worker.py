@@ -5,7 +5,9 @@ import time
 from collections.abc import Sequence
 
 from devengine.core import transfer
+from devengine.core.adapters import Adapters
 from devengine.core.cache import PrefixCache, Started
+from devengine.core.chat_template import ChatTemplate
 from devengine.core.engine import Engine, Pace
 from devengine.core.errors import HandoffMisused, Refused, TransferFailed
 from devengine.core.faults import FaultPlan, Faults
@@ -23,6 +25,18 @@ class Worker:
         self.index = index  # Among the workers of this process.
         self.port = settings.port + index
         self.max_length = settings.max_model_len or model.max_length
+        # An engine may take less than its context length, of a prompt or with the answer.
+        self.max_request_length = min(self.max_length, settings.max_total_tokens or self.max_length)
+        self.max_prompt_length = self.max_request_length
+        self.chat_template = ChatTemplate(
+            settings.chat_template.read_text()
+            if settings.chat_template
+            else model.tokenizer.chat_template,
+            settings.default_chat_template_kwargs,
+        )
+        self.adapters = Adapters(supported=settings.model is None)
+        for name, path in settings.lora.items():
+            self.adapters.load(name, path)
         self.stats = Stats()
         self.requests = RequestLog()
         self.faults = FaultPlan()
@@ -48,11 +62,16 @@ class Worker:
         """How many tokens may follow this prompt. Refuses a request that does not fit."""
         if not prompt:
             raise Refused("The prompt is empty")
-        room = self.max_length - len(prompt)
+        room = self.max_request_length - len(prompt)
         if room < (max_tokens or 1):
             raise Refused(
-                f"This model's maximum context length is {self.max_length} tokens, but the prompt"
-                f" has {len(prompt)} and {max_tokens or 1} more were requested"
+                f"This model's maximum context length is {self.max_request_length} tokens, but the"
+                f" prompt has {len(prompt)} and {max_tokens or 1} more were requested"
+            )
+        if len(prompt) > self.max_prompt_length:
+            raise Refused(
+                f"Input length ({len(prompt)} tokens) exceeds the maximum allowed length"
+                f" ({self.max_prompt_length} tokens)"
             )
         return max_tokens or room
 
@@ -90,6 +109,8 @@ class Worker:
     def _new_engine(self) -> Engine:
         settings = self.settings
         blocks = self.model.cache_blocks if settings.cache_blocks is None else settings.cache_blocks
+        if settings.max_total_tokens:
+            blocks = min(blocks, settings.max_total_tokens // settings.block_size)
         pace = Pace(settings.prefill_tokens_per_second, settings.decode_seconds_per_token)
         cache = PrefixCache(settings.block_size, blocks)
         return Engine(self.model, cache, pace, self.stats, self.faults)

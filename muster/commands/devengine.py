@@ -1,15 +1,18 @@
 """`muster devengine`."""
 
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import uvloop
 
 from controlplane.capabilities import Engine, Handoff
 from devengine import DEFAULT_MODEL, host
 from devengine.core.model import ModelUnavailable
-from devengine.settings import Settings
+from devengine.settings import GenerationConfig, Settings
 from muster.flags.shared import flag, log_flags
 
 ROLES = {
@@ -23,6 +26,31 @@ HIGHEST_PORT = 65535
 ANY_PORT = click.IntRange(0, HIGHEST_PORT)
 POSITIVE = click.IntRange(min=1)
 NOT_NEGATIVE = click.FloatRange(min=0)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# A flag that another engine's contract would pass over in silence is refused there.
+ENGINES_BY_FLAG = {
+    "served_model_alias": ("vllm",),
+    "lora": ("sglang", "vllm"),
+    "generation_config": ("sglang", "vllm"),
+    "max_total_tokens": ("sglang",),
+}
+
+
+def _adapters(_context: click.Context, _flag: click.Parameter, given: list[str]) -> dict[str, str]:
+    return {name: path or name for name, _, path in (each.partition("=") for each in given)}
+
+
+def _json(shape: Any) -> Callable[[click.Context, click.Parameter, str | Path | None], Any]:
+    """Reads a flag's value, or the file that it names."""
+
+    def read(_context: click.Context, _flag: click.Parameter, given: str | Path | None) -> Any:
+        text = given.read_bytes() if isinstance(given, Path) else given
+        try:
+            return None if text is None else msgspec.json.decode(text, type=shape)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return read
 
 
 @click.command()
@@ -44,8 +72,30 @@ NOT_NEGATIVE = click.FloatRange(min=0)
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")
 @flag("--simulated", is_flag=True, help="Use the simulated model, which needs no download.")
 @flag("--served-model-name", help='[default: the model\'s name, or "simulated"]')
+@flag("--served-model-alias", multiple=True, help="vllm: one more name for the model. Repeatable.")
+@flag(
+    "--lora",
+    multiple=True,
+    metavar="NAME[=PATH]",
+    callback=_adapters,
+    help="sglang, vllm: a simulated LoRA adapter to start with. Repeatable.",
+)
+@flag("--chat-template", type=FILE, help="A Jinja file to use in place of the model's template.")
+@flag(
+    "--default-chat-template-kwargs",
+    metavar="JSON",
+    callback=_json(dict[str, Any]),
+    help="Arguments for the chat template, which a request's own override.",
+)
+@flag(
+    "--generation-config",
+    type=FILE,
+    callback=_json(GenerationConfig),
+    help="sglang, vllm: a generation_config.json with the model's sampling defaults.",
+)
 @flag("--api-key", help="Require this bearer token.")
 @flag("--max-model-len", type=POSITIVE, help="Context length. [default: the model's]")
+@flag("--max-total-tokens", type=POSITIVE, help="sglang: the KV pool, which also limits a request.")
 @flag("--block-size", type=POSITIVE, default=32, help="Tokens in a KV block.")
 @flag(
     "--cache-blocks",
@@ -111,6 +161,12 @@ def _check(settings: Settings) -> None:
         raise click.BadParameter(f"{settings.engine} has {known}", param_hint="--release")
     if Engine(settings.engine).can.handoff is Handoff.NONE and settings.role != "aggregated":
         raise click.BadParameter("a plain OpenAI server is always aggregated", param_hint="--role")
+    for name, engines in ENGINES_BY_FLAG.items():
+        if getattr(settings, name) and settings.engine not in engines:
+            hint = "--" + name.replace("_", "-")
+            raise click.BadParameter(f"it is for {' and '.join(engines)}", param_hint=hint)
+    if settings.lora and settings.model:
+        raise click.BadParameter("it needs --simulated", param_hint="--lora")
     if max(settings.port, settings.bootstrap_port) + settings.workers - 1 > HIGHEST_PORT:
         raise click.BadParameter(f"ports end at {HIGHEST_PORT}", param_hint="--workers")
     if not re.fullmatch(r"tcp://.+:\d{1,5}", settings.kv_events_endpoint):

@@ -1,18 +1,21 @@
 """The worker's routes."""
 
 import asyncio
+from array import array
 from collections.abc import Sequence
 from functools import partial
 
 import msgspec
 
-from devengine.contracts.call import Call, is_batch
+from devengine.contracts.call import Call, is_batch, read_ids
 from devengine.contracts.contract import Json, answering, decode
 from devengine.contracts.openai import OpenAI, error_fields
 from devengine.contracts.publisher import Dialect, EventStreams
+from devengine.contracts.sglang import prompts
 from devengine.contracts.sglang.events import TaggedArrays, as_maps
 from devengine.contracts.sglang.extras import Extras
 from devengine.contracts.sglang.info import Info
+from devengine.contracts.sglang.models import Models, default_temperature
 from devengine.contracts.sglang.native import NativeRoute
 from devengine.contracts.sglang.scheduler import NEW, OLD, Scheduler
 from devengine.core.cache import Cleared
@@ -22,6 +25,7 @@ from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
 HEALTH_GENERATE_SECONDS = 1  # The real route never answers sooner.
+PROMPT_MARGIN = 6  # A prompt must leave one token for the answer, and five more.
 
 
 class _Abort(msgspec.Struct):
@@ -31,14 +35,15 @@ class _Abort(msgspec.Struct):
 
 class SgLang(OpenAI):
     releases = (OLD, NEW)
-    owner = "sglang"
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         self.holds_headers = self.release == NEW
+        worker.max_prompt_length = worker.max_request_length - PROMPT_MARGIN
+        self._models = Models(worker)
         self._scheduler = Scheduler(worker, self.release)
         self._info = info = Info(worker, self.release)
-        generate = self.inference(NativeRoute(worker, self._scheduler))
+        generate = self.inference(NativeRoute(worker, self._scheduler, self._models))
         extras = Extras(worker, self._scheduler)
         self.routes |= {
             "POST /generate": generate,
@@ -46,6 +51,8 @@ class SgLang(OpenAI):
             "POST /v1/embeddings": self.inference(extras.embeddings),
             "POST /v1/rerank": self.inference(extras.rerank),
             "POST /v1/responses": self.inference(extras.responses),
+            "POST /load_lora_adapter": self._models.load,
+            "POST /unload_lora_adapter": self._models.unload,
             "POST /abort_request": self._abort,
             "GET /flush_cache": self._flush_cache,
             "POST /flush_cache": self._flush_cache,
@@ -53,6 +60,11 @@ class SgLang(OpenAI):
             "GET /get_server_info": answering(info.server),
             "GET /get_model_info": answering(info.model),
         }
+        for prefix in ("", "/v1"):
+            self.routes[f"POST {prefix}/tokenize"] = partial(
+                prompts.tokenize, worker, chats=self.release == NEW
+            )
+            self.routes[f"POST {prefix}/detokenize"] = partial(prompts.detokenize, worker)
         if self.release == OLD:
             self.routes["GET /get_load"] = answering(info.old_loads)
         else:
@@ -89,16 +101,42 @@ class SgLang(OpenAI):
             return json_response({"error": {"message": str(error)}}, status)
         return super().error_response(exchange, error, status)
 
-    def model_card(self) -> Json:
-        name = self.settings.served_model_name
-        return super().model_card() | {"root": name, "max_model_len": self.worker.max_length}
+    def model_cards(self) -> list[Json]:
+        return self._models.cards()
 
     def check(self, call: Call) -> None:
         if not call.exchange.headers.get("content-type", "").startswith("application/json"):
             raise Refused("Unsupported Media Type: only 'application/json' is allowed")
+        if call.chat and call.body.stream and self._wants_ids(call):
+            raise Refused("Token ids are not returned with a streamed chat")
+
+    def settle(self, call: Call) -> None:
+        body = call.body
+        call.adapter = self._models.adapter_for(body.model, call.fields)
+        call.model_name = "default" if body.model is None else body.model
+        if body.temperature is None:
+            body.temperature = default_temperature(self.settings, chat=call.chat)
+
+    def prompts(self, call: Call) -> list["array[int]"]:
+        if not call.chat:
+            return super().prompts(call)
+        if self.release == NEW and (ids := call.fields.get("input_ids")) is not None:
+            return [read_ids(self.worker.model, ids)]
+        return [prompts.chat_prompt(self.worker, call.body)]
 
     def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
-        return {"matched_stop": steps[-1].matched_stop}
+        fields: Json = {"matched_stop": steps[-1].matched_stop}
+        if self._wants_ids(call) and not call.body.stream:
+            fields["prompt_token_ids"] = call.jobs[index].prompt.tolist()
+        if self.release == NEW and call.fields.get("return_token_ids"):
+            fields["response_token_ids" if call.chat else "token_ids"] = [
+                step.token.id for step in steps if step.token
+            ]
+        return fields
+
+    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
+        if self._wants_ids(call):
+            chunk["choices"][0]["prompt_token_ids"] = call.jobs[index].prompt.tolist()
 
     def plan(self, call: Call) -> list[Run]:
         fields = call.fields
@@ -111,6 +149,10 @@ class SgLang(OpenAI):
         )
         call.id = placements[0].rid
         return [partial(scheduler.run, *pair) for pair in zip(call.jobs, placements, strict=True)]
+
+    def _wants_ids(self, call: Call) -> bool:
+        asked = call.chat and call.fields.get("return_prompt_token_ids")
+        return self.release == NEW and bool(asked or call.fields.get("return_token_ids"))
 
     async def _abort(self, exchange: Exchange) -> Response:
         self.record(exchange)

@@ -21,7 +21,11 @@ def as_maps(page_size: int, event: Stored | Removed | Cleared) -> list[Any]:
                 "lora_id": None,
                 "medium": "GPU",
             }
-            return [stored | {"cache_salt": event.salt} if event.salt else stored]
+            namespace = {
+                "cache_salt": event.salt,
+                "lora_name": event.adapter and event.adapter.name,
+            }
+            return [stored | {field: value for field, value in namespace.items() if value}]
         case Removed():
             hashes = [_signed(key) for key in event.keys]
             return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"}]

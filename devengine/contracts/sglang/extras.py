@@ -11,6 +11,7 @@ from xxhash import xxh3_64_digest
 
 from devengine.contracts.call import Body, Positive, read_prompts
 from devengine.contracts.contract import Json, convert, decode
+from devengine.contracts.sglang.prompts import chat_prompt
 from devengine.contracts.sglang.scheduler import Scheduler
 from devengine.contracts.sse import EventStream
 from devengine.core.errors import EngineFailed, Refused
@@ -98,7 +99,7 @@ class Extras:
         given = body.input
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         chat = Body(messages=messages, max_tokens=body.max_output_tokens)
-        [job] = chat.jobs(self._worker, chat.prompts(self._worker.model, chat=True), faults)
+        [job] = chat.jobs(self._worker, [chat_prompt(self._worker, chat)], faults)
         return job
 
     def _response(self, job: SequenceState, steps: list[Step]) -> Json:

@@ -48,12 +48,20 @@ class Info:
             "dp_size": settings.dp_size,
             "page_size": settings.block_size,
             "max_total_num_tokens": self._cache_tokens,
-            "max_req_input_len": worker.max_length - 1,
+            "max_req_input_len": worker.max_prompt_length,
+            "context_length": settings.max_model_len,
+            "chat_template": settings.chat_template and str(settings.chat_template),
+            "sampling_defaults": "model",
+            "enable_lora": settings.model is None,
             "kv_events_config": self._events_config(),
         }
         if self._release == OLD:
             return info | {"api_key": settings.api_key}  # It really does give the key away.
-        return info | {"kv_events": self._events_summary()}
+        return info | {
+            "kv_events": self._events_summary(),
+            "max_req_len": worker.max_request_length,
+            "default_chat_template_kwargs": settings.default_chat_template_kwargs,
+        }
 
     def loads(self) -> Json:
         """1.0.1's `/v1/loads`."""

@@ -7,14 +7,17 @@ import msgspec
 from devengine.contracts.call import MAX_CHOICES, Options, Positive, is_batch, read_prompts
 from devengine.contracts.contract import Json, convert, decode
 from devengine.contracts.reply import prompt_logprob
+from devengine.contracts.sglang.models import Models, default_temperature
 from devengine.contracts.sglang.scheduler import Placement, Scheduler
 from devengine.contracts.sse import EventStream
+from devengine.core.adapters import Adapter
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
 from devengine.core.model import Token
 from devengine.core.sequence import SequenceState, Step
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
+from devengine.settings import Settings
 
 
 class _SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,16 +43,19 @@ class _SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
     skip_special_tokens: Any = None
     no_stop_trim: Any = None
 
-    def options(self) -> Options:
+    def options(self, body: "_Body", settings: Settings) -> Options:
         return Options(
             max_tokens=self.max_new_tokens,
             min_tokens=self.min_new_tokens,
-            temperature=self.temperature,
+            temperature=default_temperature(settings, chat=False)
+            if self.temperature is None
+            else self.temperature,
             seed=self.sampling_seed,
             n=self.n,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
+            cache_salt=body.cache_salt,
         )
 
 
@@ -58,6 +64,7 @@ class _Body(msgspec.Struct):
     input_ids: list[Any] | None = None
     sampling_params: _SamplingParams | list[_SamplingParams] | None = None
     stream: bool | None = None
+    cache_salt: str | None = None
     return_logprob: bool | None = None
     logprob_start_len: int | None = None
     top_logprobs_num: int | None = None
@@ -131,7 +138,8 @@ class _NativeOutput:
 
 
 class NativeRoute:
-    def __init__(self, worker: Worker, scheduler: Scheduler) -> None:
+    def __init__(self, worker: Worker, scheduler: Scheduler, models: Models) -> None:
+        self._models = models
         self._worker = worker
         self._scheduler = scheduler
 
@@ -141,7 +149,7 @@ class NativeRoute:
         if (body.text is None) == (body.input_ids is None):
             raise Refused("Exactly one of `text` and `input_ids` is required")
         prompt = body.input_ids if body.text is None else body.text
-        jobs, n = self._jobs(body, prompt, faults)
+        jobs, n = self._jobs(body, prompt, faults, self._models.adapter_for(None, fields))
         placements = self._scheduler.place(fields, jobs, n=n, batch=is_batch(prompt), native=True)
         answers = [
             _NativeOutput(self._worker, body, *pair) for pair in zip(jobs, placements, strict=True)
@@ -155,7 +163,9 @@ class NativeRoute:
         results = [answer.json() for answer in answers]
         return json_response(results if several else results[0])
 
-    def _jobs(self, body: _Body, prompt: Any, faults: Faults) -> tuple[list[SequenceState], int]:
+    def _jobs(
+        self, body: _Body, prompt: Any, faults: Faults, adapter: Adapter | None
+    ) -> tuple[list[SequenceState], int]:
         """The jobs, and how many of them each prompt has."""
         prompts = read_prompts(self._worker.model, prompt)
         params = body.sampling_params or _SamplingParams()
@@ -165,7 +175,9 @@ class NativeRoute:
         jobs = [
             job
             for one, ids in zip(each, prompts, strict=True)
-            for job in one.options().jobs(self._worker, [ids], faults)
+            for job in one.options(body, self._worker.settings).jobs(
+                self._worker, [ids], faults, adapter
+            )
         ]
         return jobs, each[0].n or 1
 

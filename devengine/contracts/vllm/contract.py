@@ -15,6 +15,7 @@ from devengine.contracts.contract import Json, answering, convert, decode
 from devengine.contracts.openai import OpenAI
 from devengine.contracts.publisher import HIGH_WATER_MARK, Dialect, EventStreams
 from devengine.contracts.vllm import events, metrics
+from devengine.contracts.vllm.models import Models
 from devengine.core import transfer
 from devengine.core.cache import Cleared
 from devengine.core.detokenizer import hold_characters
@@ -45,11 +46,10 @@ class _Ticket(msgspec.Struct):
 
 class _Tokens(msgspec.Struct):
     tokens: list[int]
+    model: str | None = None
 
 
 class Vllm(OpenAI):
-    owner = "vllm"
-
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         for engine in worker.engines:
@@ -57,12 +57,15 @@ class Vllm(OpenAI):
         self._engine_id = str(uuid.uuid4())
         self._events: EventStreams | None = None
         self._dead = False
+        self._models = Models(worker)
         self.routes |= {
             "GET /version": answering(lambda: {"version": VERSION}),
             "GET /kv_event_sources": answering(self._event_sources),
             "GET /metrics": self._metrics,
             "POST /tokenize": self._tokenize,
             "POST /detokenize": self._detokenize,
+            "POST /v1/load_lora_adapter": self._models.load,
+            "POST /v1/unload_lora_adapter": self._models.unload,
             "POST /reset_prefix_cache": self._reset_prefix_cache,
         }
 
@@ -76,10 +79,8 @@ class Vllm(OpenAI):
     async def health(self, exchange: Exchange) -> Response:
         return Response(status=503) if self._dead else await super().health(exchange)
 
-    def model_card(self) -> Json:
-        worker = self.worker
-        own = {"root": worker.model.path, "parent": None, "max_model_len": worker.max_length}
-        return super().model_card() | own
+    def model_cards(self) -> list[Json]:
+        return self._models.cards()
 
     async def complete(self, exchange: Exchange, faults: Faults, *, chat: bool) -> Response | None:
         if self._dead:
@@ -93,15 +94,22 @@ class Vllm(OpenAI):
                 await transfer.release(ticket.address, ticket.remote_request_id)
             raise
 
-    def check(self, call: Call) -> None:
-        super().check(call)
-        if call.body.model and call.body.model != self.settings.served_model_name:
-            raise Refused(f"The model `{call.body.model}` does not exist.", 404)
+    def settle(self, call: Call) -> None:
+        body = call.body
+        call.adapter = self._models.adapter_for(body.model)
+        if call.adapter:
+            call.model_name = call.adapter.name
+        if defaults := self.settings.generation_config:
+            if body.temperature is None:
+                body.temperature = defaults.temperature
+            if most := defaults.max_new_tokens:  # A ceiling too, not only a default.
+                body.max_tokens = min(body.max_tokens or most, most)
 
     def prompts(self, call: Call) -> list["array[int]"]:
-        if call.chat and (ids := _transfer_params(call).get("prompt_token_ids")):
-            return [read_ids(self.worker.model, ids)]
-        return super().prompts(call)
+        ids = _transfer_params(call).get("prompt_token_ids")
+        if ids is None or not call.chat or call.body.echo or _has_media(call.body):
+            return super().prompts(call)
+        return [read_ids(self.worker.model, ids)]
 
     def plan(self, call: Call) -> list[Run]:
         headers, params = call.exchange.headers, _transfer_params(call)
@@ -193,16 +201,17 @@ class Vllm(OpenAI):
 
     async def _tokenize(self, exchange: Exchange) -> Response:
         body = decode(exchange.body, Body)
+        self._models.adapter_for(body.model)
         if body.messages is None and not isinstance(body.prompt, str):
             raise Refused("Either `messages` or a text `prompt` is required")
-        [ids] = body.prompts(self.worker.model, chat=body.messages is not None)
+        [ids] = body.prompts(self.worker, chat=body.messages is not None)
         sizes = {"count": len(ids), "max_model_len": self.worker.max_length}
         return json_response(sizes | {"tokens": ids.tolist(), "token_strs": None})
 
     async def _detokenize(self, exchange: Exchange) -> Response:
-        model = self.worker.model
-        ids = read_ids(model, decode(exchange.body, _Tokens).tokens)
-        return json_response({"prompt": model.tokenizer.decode(ids)})
+        body, model = decode(exchange.body, _Tokens), self.worker.model
+        self._models.adapter_for(body.model)
+        return json_response({"prompt": model.tokenizer.decode(read_ids(model, body.tokens))})
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> Response:
         for engine in self.worker.engines:
@@ -212,6 +221,12 @@ class Vllm(OpenAI):
 
 def _transfer_params(call: Call) -> Json:
     return convert(call.fields.get("kv_transfer_params") or {}, Json)
+
+
+def _has_media(body: Body) -> bool:
+    contents = (message.get("content") for message in body.messages or ())
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return any(part.get("type") != "text" for part in convert(parts, list[Json]))
 
 
 def _prompt_ids(call: Call, index: int) -> list[int] | None:

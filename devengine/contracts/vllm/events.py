@@ -8,19 +8,20 @@ from devengine.core.cache import Cleared, Removed, Stored
 def describe(block_size: int, event: Stored | Removed | Cleared) -> list[Any]:
     match event:
         case Stored():
-            extra_keys: list[list[str] | None] = [None for _ in event.keys]
+            adapter = event.adapter
+            extra_keys = [[adapter.name] if adapter else [] for _ in event.keys]
             if event.salt and event.parent is None:
-                extra_keys[0] = [event.salt]
+                extra_keys[0].append(event.salt)
             stored = {
                 "type": "BlockStored",
                 "block_hashes": event.keys,
                 "parent_block_hash": event.parent,
                 "token_ids": event.tokens.tolist(),
                 "block_size": block_size,
-                "lora_id": None,
+                "lora_id": adapter and adapter.number,
                 "medium": "GPU",
-                "lora_name": None,
-                "extra_keys": extra_keys,
+                "lora_name": adapter and adapter.name,
+                "extra_keys": [keys or None for keys in extra_keys],
                 "group_idx": 0,
                 "kv_cache_spec_kind": "full_attention",
             }
