@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 
 from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
+from proxy.api.headers import for_workers
 from proxy.budget import SEQUENCE_BYTES, Account
 from proxy.http.parser import HttpRequest
 from proxy.http.reply import JSON, Reply, StreamFormat
@@ -22,9 +23,6 @@ from proxy.protocol.fields import SMALL_BYTES, Fields, raw
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 
-# An allow-list, because engines obey headers that say where to connect, and because a client's
-# credentials are for us alone.
-FORWARDED_HEADERS = (b"x-request-id", b"x-correlation-id", b"traceparent", b"tracestate")
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
 USUAL_FIELDS = 32  # These are part of `SEQUENCE_BYTES`.
 
@@ -45,7 +43,7 @@ class InferenceHandler:
 
     def admit(self, parsed: ParsedRequest, http: HttpRequest, account: Account) -> list[Sequence]:
         """Make the request and its sequences. Raises if there is no such model, or no room."""
-        model, headers, bodies = self._resolve(parsed.model), _forwarded(http), parsed.bodies
+        model, headers, bodies = self._resolve(parsed.model), for_workers(http), parsed.bodies
         if len(bodies) > 1 or len(bodies[0]) > USUAL_FIELDS or parsed.copied_bytes:
             _charge_for_extras(parsed, account)
         request = InferenceRequest(
@@ -183,14 +181,6 @@ def _written(writer: ResponseWriter, relays: list[WholeRelay], account: Account)
 
 def _malformed() -> ApiError:
     return ApiError(502, "A worker sent a malformed answer.", code="worker_error")
-
-
-def _forwarded(http: HttpRequest) -> bytes:
-    lines, headers = b"", http.headers
-    for name in FORWARDED_HEADERS:
-        if name in headers:
-            lines += b"%b: %b\r\n" % (name, headers[name])
-    return lines
 
 
 def _size(fields: Fields) -> int:

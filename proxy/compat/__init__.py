@@ -19,6 +19,8 @@ class TrtllmServeApi(FrontEnd):
     def __init__(self, perf: PerfMetrics, stats: ProxyStats, storage: list[Route]) -> None:
         """`storage` are the routes at which stock workers register, which have no key."""
         metrics = metrics_route(TrtllmMetrics(stats), path=METRICS_PATH)
-        self.routes = [*perf.public_routes, *storage, metrics]
+        # That proxy redirects to the path with a slash, so scrapers are set up with either.
+        mounted = Route(METRICS_PATH + "/", metrics.endpoint)
+        self.routes = [*perf.public_routes, *storage, metrics, mounted]
         self.admin_routes = perf.admin_routes
         self.open_paths = [route.path for route in storage]

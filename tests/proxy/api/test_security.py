@@ -48,6 +48,18 @@ def test_workers_get_their_own_key_and_only_allowed_headers(guarded):
         assert seen.keys() & sent.keys() == {"x-request-id"}
 
 
+def test_session_headers_and_further_request_ids_reach_both_legs(guarded):
+    (proxy,) = guarded.proxies
+    names = ("X-Session-Id", "x-session-affinity", "x-sgl-routing-key", "X-Request-Id-Parent")
+    passed = {name: f"value {index}" for index, name in enumerate(names)}
+    kept_back = {"x-request-idle": "1", "not-x-request-id-a": "1", "x-sgl-supernode-peer": "1"}
+    assert proxy.post(*request_for("Hello"), headers=proxy.headers | passed | kept_back).is_success
+    for worker in guarded.workers:
+        seen = worker.stats()["requests"][-1]["headers"]
+        assert {name: seen.get(name.lower()) for name in passed} == passed
+        assert not seen.keys() & kept_back.keys()
+
+
 def test_feeds_and_admin_routes_are_private(guarded):
     (proxy,) = guarded.proxies
     for path in ("/feeds/load", "/state", "/metrics"):

@@ -31,6 +31,8 @@ def test_an_unchanged_file_serves_like_upstream(launch, pools, tmp_path):
     assert used[0] == used[2] != used[1] == used[3], "round robin is the file's default"
     assert [card["id"] for card in proxy.get("/v1/models").json()["data"]] == ["simulated"]
     assert proxy.get("/perf_metrics").json() == []
+    for path in ("/prometheus/metrics", "/prometheus/metrics/"):
+        assert "total_requests_total 4.0" in proxy.get(path).text
     assert (tmp_path / "address").read_text().strip() == address(proxy)
 
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "chat_template": None}
