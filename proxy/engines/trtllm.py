@@ -63,30 +63,21 @@ class Adapter(PrefillFirst):
 
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         """Old workers refuse a request id, new ones need it, and only trying tells them apart."""
-        refused_fields = legs.pools.to(prefill.worker).refused_fields
-        sends_id = REQUEST_ID not in refused_fields
-        try:
-            return await super().disaggregated(legs, prefill)
-        except ApiError as refusal:
-            if not (sends_id and REQUEST_ID in refusal.message):
-                raise
-            detach(refusal)
-        refused_fields.add(REQUEST_ID)
-        try:
-            return await super().disaggregated(legs, prefill)
-        except ApiError:
-            refused_fields.discard(REQUEST_ID)  # So the id may not have been the trouble.
-            raise
+        if REQUEST_ID not in legs.pools.to(prefill.worker).refused_fields:
+            try:
+                return await super().disaggregated(legs, prefill)
+            except ApiError as refusal:
+                if REQUEST_ID not in refusal.message:
+                    raise
+                detach(refusal)
+        return await _WITHOUT_ID.disaggregated(legs, prefill)
 
     def rank_header(self, to: Destination) -> bytes:
         return b""  # A worker chooses its own rank.
 
     def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
-        params: dict[str, object] = {"request_type": "context_only"}
-        if REQUEST_ID not in legs.pools.to(prefill.worker).refused_fields:
-            # Random, so that replicas need no node ids. Lower ids are the workers' own.
-            params[REQUEST_ID] = random.randrange(2**62, 2**63 - 1)
-        return unstreamed(legs.sequence.fields) | {PARAMS: raw(params)}
+        # Random, so that replicas need no node ids. Lower ids are the workers' own.
+        return _context_only(legs.sequence, {REQUEST_ID: random.randrange(2**62, 2**63 - 1)})
 
     def read_prefill(
         self, legs: LegSender, prefill: Exchange, body: bytes
@@ -112,6 +103,37 @@ class Adapter(PrefillFirst):
         decode.classify = _classify_decode_error
         rewrite = None if legs.sequence.request.stream else _hide_handoff
         return WorkerResponse(decode, rewrite, sent.prompt_ids)
+
+
+class _WithoutRequestId(Adapter):
+    """For a worker that may be too old for a request id.
+
+    A refusal that names the id proves nothing, since it may quote the client's own text. So the
+    worker counts as old only once it has answered with a hand-off that has no place for one.
+    """
+
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
+        return await PrefillFirst.disaggregated(self, legs, prefill)
+
+    def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
+        return _context_only(legs.sequence, {})
+
+    def read_prefill(
+        self, legs: LegSender, prefill: Exchange, body: bytes
+    ) -> DecodeRequest | WorkerResponse:
+        request = super().read_prefill(legs, prefill, body)
+        if isinstance(request, DecodeRequest):
+            params = read(request.fields, PARAMS, Fields) or {}
+            if REQUEST_ID not in params:
+                legs.pools.to(prefill.worker).refused_fields.add(REQUEST_ID)
+        return request
+
+
+_WITHOUT_ID = _WithoutRequestId()
+
+
+def _context_only(sequence: Sequence, params: dict[str, object]) -> Fields:
+    return unstreamed(sequence.fields) | {PARAMS: raw({"request_type": "context_only"} | params)}
 
 
 def signature_header(params: Fields, key: str) -> bytes:
