@@ -118,15 +118,22 @@ async def read_trtllm_events(
 ) -> NoReturn:
     """Poll a worker's events into `relay` until cancelled.
 
-    An older worker stalls when it is polled with no events waiting, so it is polled when
-    `request_finished()` returns: blocks were stored then.
+    An older worker stalls when it is polled with no events waiting, and all its streams with it.
+    So it is polled only while a proxy reads the relay's feed, and when `request_finished()`
+    returns: blocks were stored then. If even so it stalls before it has sent a single event, its
+    events are off, and it is left alone.
     """
     block_tokens = await _block_tokens(client, url)
     decoder = EventDecoder(relay, block_tokens)
-    may_block = block_tokens is None  # Workers new enough to give their block size never do.
+    is_older = block_tokens is None  # Workers new enough to give their block size never stall.
+    may_block, has_events = is_older, False
     errors = Backoff(IDLE_PAUSE, ERROR_PAUSE)
     pause = BUSY_PAUSE
+    if is_older:
+        await request_finished()  # An earlier reader may have drained it.
     while True:
+        while is_older and not relay.feed.has_readers:
+            await request_finished()
         began = time.monotonic()
         try:
             count = decoder.decode(await _poll(client, url))
@@ -134,8 +141,12 @@ async def read_trtllm_events(
             log.debug("No KV events from %s: %r", url, error)
             await asyncio.sleep(errors.next_delay())
             continue
-        if not count:
-            may_block = block_tokens is None and time.monotonic() - began > BLOCKED
+        if count:
+            has_events = True
+        else:
+            may_block = is_older and time.monotonic() - began > BLOCKED
+        if may_block and not has_events:
+            await _leave_alone(url)
         if may_block:
             # Even a finished request may have stored nothing, and each wrong guess costs a stall.
             pause = BUSY_PAUSE if count else min(max(2 * pause, BLOCKED), BLOCKING_PAUSE)
@@ -143,6 +154,16 @@ async def read_trtllm_events(
         else:
             pause = BUSY_PAUSE if count else min(IDLE_GROWTH * pause, IDLE_PAUSE)
             await asyncio.sleep(pause)
+
+
+async def _leave_alone(url: str) -> NoReturn:
+    log.warning(
+        "%s sends no KV events, and is not asked again, so routing will use its history. "
+        "To have them, start it with kv_cache_config.event_buffer_max_size above 0",
+        url,
+    )
+    never: asyncio.Future[NoReturn] = asyncio.Future()
+    await never
 
 
 async def _poll(client: httpx.AsyncClient, url: str) -> bytearray:

@@ -1,6 +1,6 @@
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from starlette.applications import Starlette
@@ -10,7 +10,7 @@ from starlette.routing import Route
 from controlplane.kv_events import CacheRelay, read_trtllm_events, trtllm
 from controlplane.net.serving import bind, control_client, http_url, serve
 from controlplane.tasks import alongside
-from tests.controlplane.feeds.readers import held, keys_of
+from tests.controlplane.feeds.readers import following_cache, held, keys_of
 from tests.harness import eventually
 
 TOKENS = list(range(96))
@@ -97,15 +97,28 @@ class OldWorker:
 
 
 @asynccontextmanager
-async def polled(worker):
+async def polled(worker, *, followed=True):
+    """`followed` is whether a proxy reads the feed, as one does whose policy reads caches."""
     sock, relay = bind("127.0.0.1", 0), CacheRelay()
-    url = http_url(*sock.getsockname())
-    app = Starlette(routes=[Route("/kv_cache_events", worker.events, methods=["POST"])])
-    async with (
-        control_client(None) as client,
-        alongside(serve(app, sock, secret=None)),
-        alongside(read_trtllm_events(client, url, relay, worker.request_finished)),
-    ):
+    url = worker.url = http_url(*sock.getsockname())
+
+    async def feed(_):
+        return relay.feed.response()
+
+    routes = [
+        Route("/kv_cache_events", worker.events, methods=["POST"]),
+        Route("/feed", feed),
+    ]
+    app = Starlette(routes=routes)
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(control_client(None))
+        await stack.enter_async_context(alongside(serve(app, sock, secret=None)))
+        if followed:
+            await stack.enter_async_context(following_cache(url + "/feed"))
+            await eventually(lambda: relay.feed.has_readers)
+        reading = read_trtllm_events(client, url, relay, worker.request_finished)
+        await stack.enter_async_context(alongside(reading))
+        worker.finished.put_nowait(None)
         yield relay
 
 
@@ -113,12 +126,38 @@ async def test_an_older_worker_is_polled_when_a_request_ends_and_never_while_idl
     worker = OldWorker()
     async with polled(worker) as relay:
         for turn in range(1, 4):
-            await eventually(lambda turn=turn: worker.asked_for_traffic == turn)
+            await eventually(lambda turn=turn: worker.asked_for_traffic == turn + 1)
             worker.waiting = numbered(stored([turn] * 32, turn), start=turn)
             worker.finished.put_nowait(None)
             await eventually(lambda turn=turn: relay.blocks == turn)
-        await eventually(lambda: worker.asked_for_traffic == 4)
+        await eventually(lambda: worker.asked_for_traffic == 5)
     assert worker.stalls == 0
+
+
+async def test_an_older_worker_is_not_polled_until_a_proxy_reads_its_cache():
+    worker = OldWorker()
+    async with polled(worker, followed=False) as relay:
+        worker.finished.put_nowait(None)
+        await eventually(lambda: worker.asked_for_traffic == 3)
+        assert worker.waiting
+        async with following_cache(worker.url + "/feed"):
+            await eventually(lambda: relay.feed.has_readers)
+            worker.finished.put_nowait(None)
+            await eventually(lambda: not worker.waiting)
+
+
+@pytest.mark.parametrize("ever_sent", [False, True])
+async def test_a_stall_ends_the_polling_only_if_no_event_has_ever_come(
+    monkeypatch, caplog, ever_sent
+):
+    monkeypatch.setattr(trtllm, "BLOCKED", 0.02)
+    worker = OldWorker()
+    worker.waiting = worker.waiting if ever_sent else []
+    async with polled(worker):
+        for _ in range(3):
+            worker.finished.put_nowait(None)
+        await eventually(lambda: worker.stalls > 1 or "event_buffer_max_size" in caplog.text)
+    assert (worker.stalls > 1) is ever_sent
 
 
 async def test_a_worker_without_events_is_asked_again_and_claims_nothing(monkeypatch):
