@@ -34,6 +34,7 @@ class Capabilities:
     need_bridge: bool = False  # A prefill or decode worker has no HTTP routes: its agent adds them.
     ignore_model_name: bool = False  # Workers that give different names may serve the same model.
     keep_perf_metrics: bool = False  # It has `/perf_metrics` and `/steady_clock_offset`.
+    tokenize: bool = False  # It has `/tokenize` and `/detokenize`.
 
     # Its KV events
     poll_kv_events: bool = False  # They are read from `/kv_cache_events`, and not from ZMQ.
@@ -45,6 +46,8 @@ class Capabilities:
     default_max_tokens: int | None = None  # None if there is no limit, or none that we know of.
     clip_max_tokens: bool = False  # It cuts a limit that exceeds the context, and does not refuse.
     need_do_sample: bool = False  # It is greedy unless that field is set.
+    # Unlike its chats, they ignore the sampling defaults in the model's `generation_config.json`.
+    sample_only_chats_by_model: bool = False
     # Fields beyond OpenAI's that it is known to accept. Some engines refuse any other.
     extra_fields: frozenset[str] = frozenset()
 
@@ -82,9 +85,11 @@ class Engine(StrEnum):
         handoff=Handoff.DUAL_DISPATCH,
         native_api="sglang",
         report_role=True,
+        tokenize=True,
         send_unchained_hashes=True,
         take_token_ids=True,
         default_max_tokens=16,
+        sample_only_chats_by_model=True,
         extra_fields=frozenset({"do_sample"}),
         send_finish_reason=True,
         stream_logprobs=True,
@@ -92,6 +97,7 @@ class Engine(StrEnum):
     )
     VLLM = "vllm", Capabilities(
         handoff=Handoff.PREFILL_FIRST,
+        tokenize=True,
         take_token_ids=True,
         default_max_tokens=16,
         extra_fields=frozenset({

@@ -1,5 +1,6 @@
 """A client's request, from its admission to its end, and the sequences that it asks for."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from typing import Self
@@ -49,11 +50,21 @@ class Sequence(Struct):
     routing: RoutingRequest
     timeline: "Timeline"
     resumes_left: int = 0
+    # For the rest of a broken stream: gives `path` and `fields` once the worker is known.
+    request_for: Callable[[Worker], tuple[bytes, Fields]] | None = None
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
         """The rest of a broken stream. It keeps its arrival time, and the workers to avoid."""
         routing = replace(self.routing, fields=fields, max_tokens=max_tokens, prompt=UNREAD)
         return structs.replace(self, path=path, fields=fields, routing=routing)
+
+    def probe(self, path: bytes, fields: Fields) -> Self:
+        """A request of the proxy's own for one token, which takes this one's place in the queue."""
+        probe = self.continued(path, fields, max_tokens=1)
+        probe.request = structs.replace(self.request, stream=False)
+        probe.timeline = Timeline(self.timeline.arrived)
+        probe.routing.avoid = set(self.routing.avoid)
+        return probe
 
     def hedged(self, stuck_on: set[str]) -> Self:
         """The same sequence, to run beside this one on workers other than these."""
@@ -82,7 +93,9 @@ class Timeline(Struct):
     handoff_id: int | None = None  # What the engine's own records of the two legs have in common.
     prompt_tokens: int = 0  # The router's count, which may be an estimate.
     predicted_hit: int = 0
-    cached_tokens: int | None = None  # The engine's report, where it makes one.
+    # The engine's reports of the prompt's length and of its cache hit, where it makes them.
+    counted_tokens: int | None = None
+    cached_tokens: int | None = None
     output_events: int = 0  # Streams only. An event is usually one token.
     retries: int = 0
     resumes: int = 0
@@ -91,3 +104,10 @@ class Timeline(Struct):
 
     def note_fault(self, fault: WorkerFault) -> None:
         self.faults[MAX_FAULTS - 1 :] = [fault]
+
+    def note_usage(self, prompt_tokens: int | None, cached_tokens: int | None) -> None:
+        """The first report of a hit stands, since a decode worker may count the whole hand-off."""
+        if not self.resumes:  # A continuation has another prompt.
+            self.counted_tokens = prompt_tokens or self.counted_tokens
+            if self.cached_tokens is None:
+                self.cached_tokens = cached_tokens

@@ -104,10 +104,24 @@ def _model_troubles(report: ReplicaReport, roster: Roster) -> Iterator[str]:
         model = report.routing.models[name]
         if model.unready_reason and not report.unready_reason:
             yield f"Not served: {model.unready_reason}."
+        subject = f"Model {name}" if name else "The model"
+        engines = {w.engine for w in roster.workers.values() if w.model == name}
+        effect = (
+            "workers are asked to tokenize, which costs each request a round trip"
+            if all(engine.can.tokenize for engine in engines)
+            else "routing cannot use cache feeds"
+        )
         if model.tokenizer_error:
             yield (
-                f"{f'Model {name}' if name else 'The model'} has no tokenizer, so routing cannot "
-                f"use cache feeds. Give proxies or agents --tokenizer. ({model.tokenizer_error})"
+                f"{subject} has no tokenizer, so {effect}. "
+                f"Give proxies or agents --tokenizer. ({model.tokenizer_error})"
+            )
+        if differs := model.token_mismatch:
+            flags = "--chat-template, and its --tokenizer" if differs.is_chat else "--tokenizer"
+            yield (
+                f"{subject}: token counts do not match, so {effect}. Worker {differs.worker_id} "
+                f"counted {differs.engine_tokens} tokens in a prompt, and a proxy "
+                f"{differs.our_tokens}. Give the agent the engine's {flags}."
             )
 
 

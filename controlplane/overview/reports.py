@@ -33,9 +33,19 @@ class WorkerReport(msgspec.Struct, frozen=True):
     last_fault: str | None = None  # A clause that completes "it ...".
 
 
+class TokenMismatch(msgspec.Struct, frozen=True):
+    """The last prompt of which the proxy and the engine made different numbers of tokens."""
+
+    worker_id: str
+    is_chat: bool
+    our_tokens: int
+    engine_tokens: int
+
+
 class ModelReport(msgspec.Struct, frozen=True):
     unready_reason: str | None
     tokenizer_error: str | None
+    token_mismatch: TokenMismatch | None = None
 
 
 class RoutingReport(msgspec.Struct, frozen=True):

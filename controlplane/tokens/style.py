@@ -38,7 +38,9 @@ class ChatRenderer:
     ) -> None:
         self._templates, self._defaults = templates, style.defaults
         self.error: str | None = None  # Why no chat can be rendered.
-        if style.template is not None:
+        if style.template is None and not templates:
+            self.error = "the model has no chat template"
+        elif style.template is not None:
             try:
                 self._templates = {"default": ChatTemplate(style.template, special_tokens)}
             except (TemplateError, SyntaxError, RecursionError) as error:

@@ -5,5 +5,6 @@ FRONT_ENDS = (
     "proxy.api.openai:OpenAiApi",
     "proxy.api.sglang:SglangApi",
     "proxy.api.lightllm:LightLlmApi",
+    "proxy.api.tokenize:TokenizeApi",
     "proxy.api.status:StatusApi",
 )

@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from controlplane.capabilities import Engine
 from proxy.budget import Account
+from proxy.engines.tokenizer import EngineTokenizer
 from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.http.parser import HttpRequest
 from proxy.placement import Placer
@@ -79,7 +80,8 @@ class ParsedRequest(Struct):
     copied_bytes: int = 0  # What it holds that is not part of the request's body.
 
 
-DeferredParse = Callable[[Account], Awaitable[ParsedRequest]]  # For a route that must tokenize.
+# For a route that must tokenize. If that is all that it does, it gives the JSON of its answer.
+DeferredParse = Callable[[Account], Awaitable[ParsedRequest | bytes]]
 Parser = Callable[[Fields], ParsedRequest | DeferredParse]
 """Raises `ApiError` for a bad body. For a large body it runs in a thread."""
 
@@ -89,6 +91,7 @@ class ReplicaView:
     """What a front end may know of the replica."""
 
     placer: Placer
+    engine_tokenizer: EngineTokenizer
     to_workers: httpx.AsyncClient  # It carries the workers' key.
     unready_reason: Callable[[], str | None]
     minimal_instances: MinimalInstances

@@ -17,7 +17,7 @@ from proxy.api.inference import InferenceHandler
 from proxy.engines import drop_handoff_fields
 from proxy.http.asgi import call_asgi
 from proxy.http.parser import HttpRequest
-from proxy.http.reply import Reply
+from proxy.http.reply import JSON, Reply
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
 
@@ -83,12 +83,16 @@ class PublicApi:
             await self._answer_otherwise(http, reply)
             return
         try:
+            parsed: ParsedRequest | DeferredParse | bytes
             if len(http.body) > MAX_INLINE_BYTES:
                 parsed = await reply.account.in_thread(partial(self._parse, http, parse))
             else:
                 parsed = self._parse(http, parse)
-            if not isinstance(parsed, ParsedRequest):
+            if callable(parsed):
                 parsed = await parsed(reply.account)
+                if isinstance(parsed, bytes):
+                    reply.send(200, parsed, JSON)
+                    return
             sequences = self._inference.admit(parsed, http, reply.account)
         except ApiError as error:
             self.refused(error)

@@ -27,6 +27,7 @@ from proxy.app.settings import ProxySettings
 from proxy.budget import Budget
 from proxy.compat import TrtllmServeApi
 from proxy.compat.perf import PerfMetrics
+from proxy.engines.tokenizer import EngineTokenizer
 from proxy.http.server import Server
 from proxy.lifecycle.dispatcher import Dispatcher
 from proxy.lifecycle.watchdog import Watchdog
@@ -87,6 +88,7 @@ class _Process:
 
         view = ReplicaView(
             placer=placer,
+            engine_tokenizer=EngineTokenizer(pools),
             to_workers=to_workers,
             unready_reason=self._unready_reason,
             minimal_instances=settings.routing.minimal_instances,

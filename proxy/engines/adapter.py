@@ -11,6 +11,7 @@ from typing import Protocol, Self
 from msgspec import Raw, Struct, structs
 
 from controlplane.workers import Worker
+from proxy.engines.transcript import Usage
 from proxy.http.send_queue import Piece
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import FALSE, Fields, given, without
@@ -53,7 +54,7 @@ class LegSender(Protocol):
     ) -> Exchange:
         """Send a leg on a connection that was opened beforehand."""
 
-    def note_prefill(self, cached_tokens: int | None) -> None:
+    def note_prefill(self, usage: Usage | None) -> None:
         """Say that the prefill leg has answered."""
 
     def note_transfer(self) -> None:
@@ -79,6 +80,7 @@ class Dialect(Struct, frozen=True):
     grammar: Set[str] = frozenset()  # They constrain the output, so a stream cannot be resumed.
     prompt: Set[str] = frozenset()  # They describe the prompt, so a continuation leaves them out.
     keep_stop: Set[str] = frozenset()  # They ask for a stop string to stay in the text.
+    show_reasoning: Set[str] = frozenset()  # If they are false, the stream leaves tokens out.
     choice: Set[str] = frozenset()  # Those of a reply's choice that chats and completions share.
 
     @classmethod
@@ -104,6 +106,14 @@ class EngineAdapter:
     def pairing_fields(self, prefill: Worker, rank: int | None = None) -> Fields:
         """What the two legs of a dual dispatch need to find each other."""
         return {}
+
+    def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
+        """What makes the chat route go on from these ids. Nothing, if it cannot."""
+        return {}
+
+    def tokenize_fields(self, fields: Fields) -> Fields:
+        """The body for which `/tokenize` gives the tokens of this completion or chat."""
+        raise NotImplementedError  # For an engine that `can.tokenize`.
 
     def rank_header(self, to: Destination) -> bytes:
         """The header that sends a leg to one rank. SGLang and vLLM share this one."""

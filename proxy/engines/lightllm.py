@@ -2,15 +2,19 @@
 
 import msgspec
 
+from controlplane.workers import Worker
 from proxy.engines import sglang
 from proxy.engines.transcript import FINISH, OUTPUT, Event, Transcript, check_reason, decode_event
-from proxy.protocol.fields import NULL
+from proxy.protocol.fields import NULL, Fields
 
 
 class Adapter(sglang.Adapter):
     dialect = msgspec.structs.replace(
         sglang.Adapter.dialect, grammar={"guided_json", "guided_grammar", "regular_constraint"}
     )
+
+    def chat_from_ids(self, worker: Worker, ids: msgspec.Raw) -> Fields:
+        return {}
 
 
 class _GenerateEvent(msgspec.Struct, gc=False):

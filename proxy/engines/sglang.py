@@ -30,13 +30,14 @@ from proxy.engines.transcript import (
     Event,
     OpenAiTranscript,
     Transcript,
+    Usage,
     decode_event,
 )
 from proxy.http.send_queue import Piece
 from proxy.protocol import outline
 from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import ApiError, bad_field, detach
-from proxy.protocol.fields import NULL, Fields, encode, given, raw, serialize
+from proxy.protocol.fields import FALSE, NULL, Fields, encode, given, raw, serialize, without
 from proxy.upstream.connection import Connection
 from proxy.upstream.errors import WorkerError
 from proxy.upstream.exchange import Exchange
@@ -53,7 +54,8 @@ class Adapter(EngineAdapter):
     dialect = Dialect(
         handoff={"bootstrap_host", "bootstrap_port", "bootstrap_room", "rid"}
         | {"disagg_prefill_dp_rank", *_RANK_FIELDS},
-        grammar={"json_schema", "regex", "ebnf"},
+        grammar={"json_schema", "regex", "ebnf", "stop_regex"},
+        prompt={"input_ids"},
         keep_stop={"no_stop_trim"},
         choice={"matched_stop"},
     )
@@ -79,6 +81,19 @@ class Adapter(EngineAdapter):
             return await _with_prompt_logprobs(legs, prefill_leg, decode_leg)
         return WorkerResponse(decode_leg)
 
+    def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
+        if worker.version.startswith("0."):  # It may ignore them, and start the answer again.
+            return {}
+        # Should a release do that all the same, its running counts give it away.
+        counts = raw({"include_usage": True, "continuous_usage_stats": True})
+        return {"input_ids": ids, "separate_reasoning": FALSE, "stream_options": counts}
+
+    def tokenize_fields(self, fields: Fields) -> Fields:
+        if "messages" not in fields:
+            return {"prompt": fields.get("prompt", NULL)}
+        # It reads a whole chat request, and also two fields that the chat route ignores.
+        return without(unstreamed(fields), "add_generation_prompt", "add_special_tokens", "prompt")
+
     def pairing_fields(self, prefill: Worker, rank: int | None = None) -> Fields:
         room = random.getrandbits(62) + prefill.dp_ranks
         if rank is not None:  # In every release the room's remainder picks the rank.
@@ -93,6 +108,7 @@ class Adapter(EngineAdapter):
 
 
 class _MetaInfo(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
     cached_tokens: int | None = None
     finish_reason: dict[str, Any] | None = None
 
@@ -111,15 +127,15 @@ class GenerateTranscript(Transcript):
     __slots__ = ()
 
     @classmethod
-    def check_whole(cls, worker: Worker, body: bytes) -> int | None:
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
         transcript = cls(worker)
         transcript.note(body)
-        return transcript.cached_tokens
+        return transcript.usage
 
     def note(self, data: bytes) -> Event:
         reply: _GenerateReply | None = decode_event(_GENERATE_REPLY, data, self.worker)
         if reply is not None:
-            self.cached_tokens = reply.meta_info.cached_tokens
+            self.usage = Usage.of(reply.meta_info.prompt_tokens, reply.meta_info.cached_tokens)
             if reason := reply.meta_info.finish_reason:
                 if reason.get("type") in FAILED_REASONS:
                     raise WorkerError.from_json(reason).classify(self.worker)

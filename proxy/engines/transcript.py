@@ -11,7 +11,7 @@ Decoding only these few fields costs little beside the system calls that move an
 from array import array
 from contextlib import suppress
 from enum import IntEnum, auto
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 
@@ -26,7 +26,7 @@ FAILED_REASONS = ("error", "abort")  # Finish reasons.
 UNKNOWN_SHAPE = "its worker sent an event of an unknown shape"
 
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
-_TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
 class Event(IntEnum):
@@ -45,10 +45,29 @@ class Event(IntEnum):
 PREFILLED, NO_OUTPUT, OUTPUT, OUTPUT_WITH_USAGE, FINISH, FINISH_WITH_USAGE, USAGE = Event
 
 
+class _PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct, gc=False):
+    """What a worker says of the prompt."""
+
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+    @classmethod
+    def of(cls, prompt_tokens: int | None, cached_tokens: int | None) -> Self:
+        return cls(prompt_tokens, _PromptDetails(cached_tokens))
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+
 class Transcript:
     """For a route whose events we do not read. Its stream is complete if it ends with `[DONE]`."""
 
-    __slots__ = ("cached_tokens", "resume_blocker", "worker")
+    __slots__ = ("resume_blocker", "usage", "worker")
 
     ends_at_done = True  # Whether `[DONE]` may stand in for a final event that we did not see.
 
@@ -56,7 +75,7 @@ class Transcript:
         self.worker = worker
         # Why the stream cannot be resumed, or None if it can.
         self.resume_blocker: str | None = "only completions and chat can be continued"
-        self.cached_tokens: int | None = None
+        self.usage: Usage | None = None
 
     @property
     def resumable(self) -> bool:
@@ -67,8 +86,8 @@ class Transcript:
         return 0
 
     @classmethod
-    def check_whole(cls, worker: Worker, body: bytes) -> int | None:
-        """Raise if a reply that was not streamed is an error. Gives its count of cached tokens."""
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
+        """Raise if a reply that was not streamed is an error."""
         return None
 
     def size_of_noting(self, data: bytes) -> int:
@@ -133,21 +152,13 @@ class _Delta(msgspec.Struct, gc=False):
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
-    token_ids: list[_TokenId] | None = None
+    token_ids: list[TokenId] | None = None
     finish_reason: str | None = None
-
-
-class _PromptDetails(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] = []
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: msgspec.Raw = NULL
 
 
@@ -169,7 +180,7 @@ class _Ending(msgspec.Struct, gc=False):
 
 class _WholeReply(msgspec.Struct, gc=False):
     choices: list[_Ending] = []
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: msgspec.Raw = NULL
 
 
@@ -211,15 +222,14 @@ class OpenAiTranscript(Transcript):
         return first, next(filter(None, found), None)
 
     @classmethod
-    def check_whole(cls, worker: Worker, body: bytes) -> int | None:
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
         reply: _WholeReply | None = decode_event(_WHOLE_REPLY, body, worker)
         if reply is None:
             return None
         if not reply.choices:
             raise WorkerFault(worker, Cause.ERROR, "sent an answer without choices")
         check_reason(worker, reply.choices[0].finish_reason)
-        details = reply.usage and reply.usage.prompt_tokens_details
-        return details.cached_tokens if details else None
+        return reply.usage
 
     def give_up(self, why: str) -> None:
         super().give_up(why)
@@ -242,8 +252,7 @@ class OpenAiTranscript(Transcript):
         event = self._note_choice(chunk.choices[0]) if chunk.choices else NO_OUTPUT
         if chunk.usage is None:
             return event
-        if chunk.usage.prompt_tokens_details is not None:
-            self.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
+        self.usage = chunk.usage
         return _WITH_USAGE[event]
 
     def _note_choice(self, choice: _Choice) -> Event:
@@ -257,6 +266,10 @@ class OpenAiTranscript(Transcript):
             if delta.tool_calls or delta.reasoning or delta.reasoning_content:
                 self.give_up("reasoning or tool calls are being parsed")
                 return event
+            if not (text or self._text or self.resume_blocker) and event is OUTPUT:
+                # Such a token may open the reasoning, unseen. Until text comes, the chat had
+                # better start again than go on.
+                event = NO_OUTPUT
         if self.resume_blocker is None:
             if choice.token_ids:
                 self.token_ids.extend(choice.token_ids)

@@ -72,6 +72,9 @@ class Adapter(PrefillFirst):
                 detach(refusal)
         return await _WITHOUT_ID.disaggregated(legs, prefill)
 
+    def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
+        return {"prompt_token_ids": ids}
+
     def rank_header(self, to: Destination) -> bytes:
         return b""  # A worker chooses its own rank.
 

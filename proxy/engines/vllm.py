@@ -8,13 +8,18 @@ from msgspec import Raw
 from proxy.engines.adapter import Destination, Dialect, LegSender, WorkerResponse, unstreamed
 from proxy.engines.prefill_first import DecodeRequest, PrefillFirst
 from proxy.protocol.chunks import CHAT, COMPLETIONS
-from proxy.protocol.fields import TRUE, Fields, given, raw, without
+from proxy.protocol.fields import TRUE, Fields, given, only, raw, read, without
 from proxy.request import Sequence
 from proxy.upstream.exchange import Exchange
 
 PARAMS = "kv_transfer_params"
 RETURN_IDS = "return_token_ids"
 _PREFILL = {"max_tokens": raw(1), PARAMS: raw({"do_remote_decode": True})}
+_TOKENIZED_FIELDS = (
+    *("messages", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+)
+_IMPLIED_ARGUMENTS = ("documents", "reasoning_effort")
 # Inside JSON text a quote is escaped, so this matches fields and never what the model wrote.
 _ID_FIELDS = re.compile(rb',\s*"(?:prompt_)?token_ids":\s*(?:\[[^\]]*\]|null)')
 
@@ -40,6 +45,7 @@ class Adapter(PrefillFirst):
         | {"guided_json", "guided_regex", "guided_choice", "guided_grammar"},
         prompt={"prompt_logprobs"},
         keep_stop={"include_stop_str_in_output"},
+        show_reasoning={"include_reasoning"},
         choice={"stop_reason", "token_ids"},
     )
 
@@ -47,6 +53,16 @@ class Adapter(PrefillFirst):
         id_request = _id_request(legs.sequence)
         exchange = await legs.call(to, legs.sequence.fields | id_request, self.rank_header(to))
         return WorkerResponse(exchange, _hide_ids if id_request else None)
+
+    def tokenize_fields(self, fields: Fields) -> Fields:
+        if "messages" not in fields:
+            return only(fields, "prompt", "add_special_tokens")
+        # The chat route hands these to the template by itself, and `/tokenize` does not.
+        implied = {name: fields[name] for name in _IMPLIED_ARGUMENTS if given(fields, name)}
+        arguments = (read(fields, "chat_template_kwargs", Fields) or {}) | implied
+        if effort := implied.get("reasoning_effort"):
+            arguments.setdefault("enable_thinking", raw(effort != raw("none")))
+        return only(fields, *_TOKENIZED_FIELDS) | {"chat_template_kwargs": raw(arguments)}
 
     def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
         fields = without(legs.sequence.fields, "max_completion_tokens", "min_tokens")

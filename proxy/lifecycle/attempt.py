@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from proxy.engines import ADAPTERS
 from proxy.engines.adapter import Destination, WorkerResponse
-from proxy.engines.transcript import PREFILLED, Event
+from proxy.engines.transcript import PREFILLED, Event, Usage
 from proxy.http.send_queue import Piece
 from proxy.lifecycle.states import DECODING, PREFILLING, TRANSITIONS, StreamState
 from proxy.placement import Booking, Placement
@@ -100,7 +100,9 @@ class Attempt:
     def hand_off(self) -> Awaitable[WorkerResponse]:
         """Have the engine's adapter send the legs."""
         prefill, decode = self.placement.prefill, self.placement.decode
-        adapter = ADAPTERS[decode.worker.engine]
+        adapter, sequence = ADAPTERS[decode.worker.engine], self.sequence
+        if sequence.request_for is not None:
+            sequence.path, sequence.fields = sequence.request_for(decode.worker)
         if prefill is None:
             return adapter.aggregated(self, decode)
         return adapter.disaggregated(self, prefill)
@@ -191,10 +193,10 @@ class Attempt:
             exchange.fail(self._failure)
         return exchange
 
-    def note_prefill(self, cached_tokens: int | None) -> None:
-        timeline = self.sequence.timeline
-        if timeline.cached_tokens is None:
-            timeline.cached_tokens = cached_tokens
+    def note_prefill(self, usage: Usage | None) -> None:
+        cached_tokens = usage.cached_tokens if usage else None
+        if usage:
+            self.sequence.timeline.note_usage(usage.prompt_tokens, cached_tokens)
         if self.state is PREFILLING:
             self.advance(PREFILLED, cached_tokens)
 

@@ -22,11 +22,15 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from proxy.engines.tokenizer import EngineTokenizer
+from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt
-from proxy.lifecycle.relays import Relay
+from proxy.lifecycle.relays import ProbeRelay, Relay
+from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.safety import CannotResume
 from proxy.lifecycle.retries import MAX_RESUMES, RetryBudget, RetrySettings, RetryState
 from proxy.lifecycle.states import PREFILLING
+from proxy.lifecycle.token_audit import TokenAudit
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError, NoRoom, detach
 from proxy.request import Sequence, Timeline
@@ -57,6 +61,9 @@ class Dispatcher:
         # Stuck requests ask again and again, which must not use up the retries of the others.
         self._hedge_budget = RetryBudget(monotonic())
         self._on_end = on_end
+        self._audit = TokenAudit(placer, pools)
+        placer.engine_tokens = self._audit.engine_tokens
+        self._witnesses = Witnesses(placer, EngineTokenizer(pools), self._probe)
 
     async def run(self, sequence: Sequence, relay: Relay) -> None:
         """Raises `ApiError` if the sequence cannot be generated."""
@@ -65,6 +72,7 @@ class Dispatcher:
         try:
             await self._try_until_done(sequence, relay)
             sequence.timeline.status = 200
+            self._audit.note(sequence)
         except Exception as error:
             sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
             raise
@@ -106,9 +114,21 @@ class Dispatcher:
                 if hedge is not None and await hedge:
                     break
                 retry_state = retry_state or self._retry_state(sequence, relay)
-                sequence = await _recover(fault, attempt, relay, retry_state)
+                sequence = await _recover(fault, attempt, relay, retry_state, self._witnesses)
         if retry_state is not None:
             retry_state.after_success()
+
+    async def _probe(self, sequence: Sequence) -> None:
+        """Run a request that a broken stream makes of its own. The workers may refuse it."""
+        relay = ProbeRelay(OpenAiTranscript)
+        retry_state = self._retry_state(sequence, relay)
+        await sequence.request.account.regain_prefill_descriptor(retry_state.deadline)
+        try:
+            await self._try_until_done(sequence, relay, retry_state)
+        except ApiError as error:
+            if error.status not in (400, 404, 422):
+                raise
+            detach(error)
 
     def _start_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
         """A hedge counts as a retry. False if the replica has no room for one yet."""
@@ -169,13 +189,17 @@ def client_error_for(refusal: Refusal) -> ApiError:
 
 
 async def _recover(
-    fault: WorkerFault, attempt: Attempt, relay: Relay, retry_state: RetryState
+    fault: WorkerFault,
+    attempt: Attempt,
+    relay: Relay,
+    retry_state: RetryState,
+    witnesses: Witnesses,
 ) -> Sequence | None:
     """The sequence to try next, after a pause. None if the client has its whole answer."""
     timeline = attempt.sequence.timeline
     pause = retry_state.after_fault(fault, attempt, monotonic())
     try:
-        sequence = await relay.remainder(attempt, retry_state.deadline)
+        sequence = await relay.remainder(attempt, witnesses, retry_state.deadline)
     except CannotResume as reason:
         error = fault.client_error
         message = f"{error.message} The stream cannot be resumed, because {reason}."

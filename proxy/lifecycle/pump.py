@@ -30,7 +30,7 @@ from proxy.engines.transcript import (
 from proxy.http.reply import Reply
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
 from proxy.lifecycle.resume.resumption import Resumption
-from proxy.lifecycle.resume.safety import can_move
+from proxy.lifecycle.resume.safety import CannotResume, can_move
 from proxy.lifecycle.states import DECODING, FINISHED
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
@@ -218,7 +218,10 @@ class EventPump:
                 data = self._rewrite(data)
             if self._resumption is not None:
                 data = self._resumption.splice(data)
-            return self._sink.writer.event(self._sink.index, data)
+            return self._sink.writer.event(self._sink.index, data) if data else b""
+        except CannotResume as reason:
+            self._transcript.give_up(str(reason))
+            raise WorkerFault(self._exchange.worker, Cause.ERROR, "went astray") from None
         except MALFORMED:
             self._transcript.give_up(UNKNOWN_SHAPE)
             raise WorkerFault(

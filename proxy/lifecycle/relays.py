@@ -13,6 +13,7 @@ from proxy.engines.adapter import WorkerResponse
 from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.pump import EventPump, EventSink
+from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.resumption import Resumption
 from proxy.lifecycle.resume.safety import CannotResume
 from proxy.lifecycle.states import FINISHED
@@ -31,7 +32,9 @@ class Relay(Protocol):
     async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
         """Deliver the attempt's answer."""
 
-    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+    async def remainder(
+        self, failed: Attempt, witnesses: Witnesses, deadline: float
+    ) -> Sequence | None:
         """What is still to generate after a failure, or None. It may wait until `deadline`."""
 
 
@@ -52,9 +55,8 @@ class WholeRelay:
         exchange, sequence = response.exchange, attempt.sequence
         await exchange.wait()
         body = exchange.result()
-        cached_tokens = self._transcript_type.check_whole(exchange.worker, body)
-        if sequence.timeline.cached_tokens is None:
-            sequence.timeline.cached_tokens = cached_tokens
+        if usage := self._transcript_type.check_whole(exchange.worker, body):
+            sequence.timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
         if response.rewrite is not None:
             if len(body) > SMALL_BYTES:
                 sequence.request.account.afford(outline.decoded_size(body))
@@ -68,8 +70,18 @@ class WholeRelay:
             self.charged = len(body)
         self.body, self.route_header = body, attempt.route_header
 
-    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+    async def remainder(
+        self, failed: Attempt, witnesses: Witnesses, deadline: float
+    ) -> Sequence | None:
         return failed.sequence  # The client has seen nothing, so all of it is still to do.
+
+
+class ProbeRelay(WholeRelay):
+    """For a request that a broken stream makes of its own. It may wait as long as that stream."""
+
+    __slots__ = ()
+
+    has_begun = True
 
 
 class StreamRelay:
@@ -96,14 +108,15 @@ class StreamRelay:
             if attempt.has_output:
                 self.transcript, self._prompt_ids = transcript, response.prompt_ids
             raise
-        if self._resumption is None:
-            timeline = attempt.sequence.timeline
-            if timeline.cached_tokens is None:
-                timeline.cached_tokens = transcript.cached_tokens
-        elif isinstance(transcript, OpenAiTranscript):
+        finally:
+            if usage := transcript.usage:
+                attempt.sequence.timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
+        if self._resumption is not None and isinstance(transcript, OpenAiTranscript):
             self._sink.send(self._resumption.conclude(transcript, attempt.state))
 
-    async def remainder(self, failed: Attempt, deadline: float) -> Sequence | None:
+    async def remainder(
+        self, failed: Attempt, witnesses: Witnesses, deadline: float
+    ) -> Sequence | None:
         transcript, state = self.transcript, failed.state
         if transcript is None:
             return failed.sequence
@@ -112,10 +125,9 @@ class StreamRelay:
                 return None
             raise CannotResume(transcript.resume_blocker)
         if self._resumption is None:
-            self._resumption = await Resumption.begin(
-                failed.sequence, transcript, state, self._prompt_ids, deadline
-            )
+            self._resumption = Resumption(failed.sequence, transcript, witnesses)
+            await self._resumption.begin(transcript, state, self._prompt_ids, deadline)
         self.transcript = self._prompt_ids = None
-        rest, events = self._resumption.after(transcript, state)
+        rest, events = await self._resumption.after(transcript, state)
         self._sink.send(events)
         return rest

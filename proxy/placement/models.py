@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from proxy.placement.count_check import CountCheck
 from proxy.prompts import ChatTokenizer
 from proxy.routing.errors import NotReady, UnknownModel
 from proxy.routing.router import ANY_MODEL
@@ -21,6 +22,15 @@ class Model:
     tokenizer_name: str = ""
     tokenizer_error: str | None = None
     tokenizer_is_loading: bool = False  # True during the first try, which is worth waiting for.
+    count_check: CountCheck = field(default_factory=CountCheck)
+
+    def needs_engine_to_tokenize(self, *, is_chat: bool) -> bool:
+        """Whether our tokens for such a prompt would be missing, or in doubt."""
+        if self.tokenizer is None:
+            return not self.tokenizer_is_loading
+        if is_chat and self.tokenizer.template_error:
+            return True
+        return self.count_check.doubts(is_chat=is_chat)
 
 
 class ServedModels:

@@ -12,7 +12,7 @@ waits until it is dispatched or refused.
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from math import inf
 from typing import NoReturn
@@ -21,6 +21,7 @@ from controlplane.feeds import Feed
 from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import ClusterLoad, LoadReport
 from controlplane.registry.view import Update
+from controlplane.tokens.chat_template import Fields
 from controlplane.workers import Role, Worker
 from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
@@ -29,17 +30,20 @@ from proxy.placement.models import Model, ServedModels
 from proxy.placement.report_timer import ReportTimer
 from proxy.placement.tokenizers import Tokenizers
 from proxy.prompts import bodies
-from proxy.prompts.tokenizer import read_for_routing
+from proxy.prompts.tokenizer import of_engine_ids, read_for_routing
 from proxy.routing import sharing
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady
 from proxy.routing.model_router import any_policy
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import UNREAD, RoutingRequest
-from proxy.routing.router import Router
+from proxy.routing.router import ANY_MODEL, Router
 from proxy.routing.settings import RoutingSettings
 
 TIMER_RESOLUTION = 0.001  # The event loop's. A timer that fired early would only be set again.
+
+EngineTokens = Callable[[Model, Fields, Account], Awaitable[list[int] | None]]
+"""Asks one of a model's workers for the tokens of a body's prompt."""
 
 
 class Placer:
@@ -57,10 +61,12 @@ class Placer:
         self._router = Router(settings, self)
         self.workers: dict[str, Worker] = {}  # The current view, draining workers included.
         self.load_feed: Feed[LoadReport] = Feed(partial(sharing.snapshot, self._router))
+        self.engine_tokens: EngineTokens | None = None  # Set by whoever can call workers.
         self._replica_id = replica_id
         self._secret = secret
         self._models = ServedModels()
-        self._tokenizers = Tokenizers(int(memory_bytes * TOKEN_CACHE_SHARE), settings.tokenizer)
+        cache_bytes = int(memory_bytes * TOKEN_CACHE_SHARE)
+        self._tokenizers = Tokenizers(cache_bytes, settings.tokenizer, self.workers_of)
         self._activity = Activity()  # The workers' progress, as peers report it.
         self._cache_feeds: dict[str, CacheFeed] = {}
         self._peers = ClusterLoad(secret, self._apply_peer_report)
@@ -136,7 +142,7 @@ class Placer:
         """
         if ask.prompt is UNREAD:
             if self._router.for_model(model.name).reads_prompts:
-                ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
+                await self._read(model, ask, account)
             else:
                 ask.prompt = bodies.length_only(ask.fields)
         placed = self._router.place(model.name, ask)
@@ -145,7 +151,22 @@ class Placer:
     async def read_prompt(self, model: Model, ask: RoutingRequest, account: Account) -> None:
         """Read the prompt ahead of `place`, if the model's policies have any use for it."""
         if self._router.for_model(model.name).reads_prompts:
-            ask.prompt = await read_for_routing(ask.fields, model.tokenizer, account)
+            await self._read(model, ask, account)
+
+    async def _read(self, model: Model, ask: RoutingRequest, account: Account | None) -> None:
+        """Ours is read even where the engine is asked, to find out when they agree again."""
+        ask.prompt = prompt = await read_for_routing(ask.fields, model.tokenizer, account)
+        if prompt.exact:
+            ask.own_tokens = prompt.tokens
+        if self.engine_tokens and model.needs_engine_to_tokenize(is_chat="messages" in ask.fields):
+            account = account or Account.uncounted()
+            if ids := await self.engine_tokens(model, ask.fields, account):
+                ask.prompt = of_engine_ids(ids, ask.fields, account) or prompt
+
+    def workers_of(self, model: Model) -> list[Worker]:
+        """Those that are present, in any state."""
+        model_router = self._router.models.get(model.name) or self._router.models.get(ANY_MODEL)
+        return [each.worker for each in model_router.workers.values()] if model_router else []
 
     def suspect(self, worker_id: str, finding: str | None) -> None:
         """Hold a worker's breaker open for the watchdog's `finding`, or with None let it go."""

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from controlplane.overview.reports import TokenMismatch
 from controlplane.workers import Role
 from proxy.placement.cache_feeds import CacheFeed, FeedState
 from proxy.placement.models import Model
@@ -42,6 +43,7 @@ class ModelStatus(msgspec.Struct, frozen=True):
     unready_reason: str | None
     tokenizer: str | None  # Its name, once it has loaded.
     tokenizer_error: str | None
+    token_mismatch: TokenMismatch | None
 
 
 class RoutingStatus(msgspec.Struct, frozen=True):
@@ -65,6 +67,7 @@ def describe(
                 router.models[name].serving.unready_reason,
                 model.tokenizer_name if model.tokenizer else None,
                 model.tokenizer_error,
+                model.count_check.mismatch,
             )
             for name, model in models.items()
         },

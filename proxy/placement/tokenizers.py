@@ -1,17 +1,19 @@
-"""Loads each served model's tokenizer in the background."""
+"""Loads each served model's tokenizer in the background, and has it render as the workers do."""
 
 import asyncio
 import atexit
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 
 from controlplane.backoff import Backoff
 from controlplane.workers import Worker
+from proxy.placement.count_check import CountCheck
 from proxy.placement.models import Model
-from proxy.prompts import ChatTokenizer, TokenizerUnavailable, load_tokenizer
+from proxy.prompts import ChatStyle, ChatTokenizer, TokenizerUnavailable, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +25,17 @@ _THREAD_NAME = "load-tokenizer"
 
 
 class Tokenizers:
-    def __init__(self, cache_bytes: int, name_for_all: str | None) -> None:
+    def __init__(
+        self,
+        cache_bytes: int,
+        name_for_all: str | None,
+        workers_of: Callable[[Model], list[Worker]],
+    ) -> None:
         """The tokenizers share `cache_bytes` for the chats that they remember."""
         self._cache_bytes = cache_bytes
         self._name_for_all = name_for_all
+        self._workers_of = workers_of
+        self._mixed: set[Model] = set()  # Their workers have several styles, as in a rollout.
         self._served: list[Model] = []
         self._loading: dict[Model, asyncio.Task[None]] = {}
 
@@ -43,10 +52,28 @@ class Tokenizers:
                 model.tokenizer_name = name
                 model.tokenizer_is_loading = model.tokenizer is None
                 self._loading[model] = asyncio.create_task(self._load(model))
+            if model.tokenizer and any(ChatStyle.of(w) != model.tokenizer.style for w in workers):
+                self._mixed.add(model)
+        self._mixed.intersection_update(self._served)
+        for model in list(self._mixed):
+            self._restyle(model)
 
     def close(self) -> None:
         for model in list(self._loading):
             self._stop_loading(model)
+
+    def _restyle(self, model: Model) -> None:
+        """Render chats as most of the model's workers do. A tie changes nothing."""
+        styles = Counter(map(ChatStyle.of, self._workers_of(model)))
+        if len(styles) > 1:
+            self._mixed.add(model)
+        else:
+            self._mixed.discard(model)
+        tokenizer = model.tokenizer
+        if tokenizer and styles[tokenizer.style] < max(styles.values(), default=0):
+            model.tokenizer = tokenizer.with_style(styles.most_common(1)[0][0])
+            model.count_check = CountCheck()
+            self._share_cache()
 
     def _share_cache(self) -> None:
         tokenizers = [model.tokenizer for model in self._served if model.tokenizer]
@@ -70,6 +97,7 @@ class Tokenizers:
             else:
                 model.tokenizer_error, model.tokenizer_is_loading = None, False
                 self._share_cache()
+                self._restyle(model)
                 log.info("Loaded the tokenizer %r", model.tokenizer_name)
                 return
 

@@ -52,7 +52,7 @@ def root_of(fields: Fields) -> int:
 
 def length_only(fields: Fields) -> Prompt:
     """A prompt with only a guess at its length, for policies that need no more."""
-    return Prompt(len(prompt_field(fields)[1]) // BYTES_PER_TOKEN)
+    return Prompt(len(prompt_field(fields)[1]) // BYTES_PER_TOKEN, exact=False)
 
 
 def of_ids(packed: bytes, root: int) -> Prompt:
@@ -68,7 +68,8 @@ def hashed_text(fields: Fields) -> Prompt:
     root, tools = 1, len(fields.get("tools", b""))
     for name in ("tools", "chat_template_kwargs", "cache_salt", "lora_path"):
         root = xxh3_64_intdigest(fields.get(name, b""), root)
-    return Prompt((sum(map(len, pieces)) + tools) // BYTES_PER_TOKEN, bytes(start), root)
+    tokens = (sum(map(len, pieces)) + tools) // BYTES_PER_TOKEN
+    return Prompt(tokens, bytes(start), root, exact=False)
 
 
 def _without_media(text: memoryview) -> list[bytes | memoryview]:

@@ -7,7 +7,8 @@ tokenized, and a guess at its length if there is no memory to keep it. Large pro
 thread, and the memory for that is charged to the request.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 import tokenizers
 from tokenizers import CompiledTokenizer
 
+from controlplane.tokens.blocks import pack_tokens
 from controlplane.tokens.chat_template import (
     TEMPLATE_FIELDS,
     ChatTemplate,
@@ -53,6 +55,7 @@ _DECODED_FIELDS = (
     *("chat_template", "prompt_token_ids", "truncate_prompt_tokens"),
     *("add_special_tokens", "cache_salt", "lora_path"),
 )
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _PROBE = [
     {"role": role, "content": " One, two.\n"} for role in ("user", "assistant", "user", "assistant")
 ]
@@ -76,6 +79,7 @@ class ChatTokenizer:
         self._special_tokens = special_tokens
         self.style = style
         self._renderer = ChatRenderer(templates, special_tokens, style)
+        self.sampling_defaults: Mapping[str, float] = {}  # The model's own.
         self.max_optional_text = MAX_TOKENIZED_BYTES
         separator = self._find_separator()
         render = self._renderer.render
@@ -90,7 +94,9 @@ class ChatTokenizer:
         """
         if style == self.style:
             return self
-        return ChatTokenizer(self._tokenizer, self._templates, self._special_tokens, style)
+        styled = ChatTokenizer(self._tokenizer, self._templates, self._special_tokens, style)
+        styled.sampling_defaults = self.sampling_defaults
+        return styled
 
     @property
     def template_error(self) -> str | None:
@@ -103,6 +109,10 @@ class ChatTokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens)
+
+    def names_of(self, ids: Iterable[int]) -> list[str | None]:
+        """How the vocabulary spells each token. None for an id that it lacks."""
+        return [self._tokenizer.id_to_token(each) for each in ids]
 
     def limit_cache(self, size: int) -> None:
         """Keep no more than about so many bytes for the chats that were read lately."""
@@ -202,12 +212,20 @@ def load_tokenizer(name: str, style: ChatStyle = PLAIN_STYLE) -> ChatTokenizer:
             raise FileNotFoundError("it has no tokenizer.json")
         tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
         tokenizer.truncation = tokenizer.padding = None
-        return ChatTokenizer(
+        loaded = ChatTokenizer(
             tokenizer.compile(), read_templates(find), read_special_tokens(find), style
         )
+        loaded.sampling_defaults = _read_sampling_defaults(find)
+        return loaded
     except Exception as error:  # The hub, the file system, JSON and Jinja share no base class.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise TokenizerUnavailable(f"cannot load the tokenizer {name!r}: {cause}") from error
+
+
+def _read_sampling_defaults(find: Finder) -> dict[str, float]:
+    file = find("generation_config.json")
+    config = json.loads(file.read_bytes()) if file else {}
+    return {name: config[name] for name in _SAMPLING_FIELDS if config.get(name) is not None}
 
 
 def _on_hub(name: str, file: str) -> Path | None:
@@ -252,6 +270,16 @@ async def read_for_routing(
         except NoRoom:
             return bodies.length_only(fields)
     return prompt
+
+
+def of_engine_ids(ids: list[int], fields: Fields, account: Account) -> Prompt | None:
+    """A body's prompt, from the tokens that an engine made of it. None if memory is short."""
+    try:
+        account.hold(len(ids) * KEPT_BYTES_PER_TOKEN)
+        return bodies.of_ids(pack_tokens(ids), bodies.root_of(fields))
+    except (NoRoom, Untokenizable) as error:
+        detach(error)
+        return None
 
 
 async def _read_in_thread(

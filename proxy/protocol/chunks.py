@@ -20,6 +20,10 @@ def wants_usage(fields: Fields) -> bool:
     return given(read(fields, "stream_options", Fields) or {}, "include_usage")
 
 
+def wants_running_usage(fields: Fields) -> bool:
+    return given(read(fields, "stream_options", Fields) or {}, "continuous_usage_stats")
+
+
 def envelope_of(chunk: Json) -> Json:
     """What all chunks of one stream have in common."""
     return {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}

@@ -135,6 +135,10 @@ def raw(value: object) -> Raw:
     return Raw(encode(value))
 
 
+def only(fields: Fields, *names: str) -> Fields:
+    return {name: fields[name] for name in names if name in fields}
+
+
 def without(fields: Fields, *names: str) -> Fields:
     rest = fields.copy()
     for name in names:

@@ -12,11 +12,12 @@ from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 class Prompt:
     """A prompt's length, and the keys of its blocks at whatever size a worker uses."""
 
-    __slots__ = ("_keys", "_packed", "_root", "last_depth", "tokens")
+    __slots__ = ("_keys", "_packed", "_root", "exact", "last_depth", "tokens")
 
-    def __init__(self, tokens: int, packed: bytes = b"", root: int = 0) -> None:
+    def __init__(self, tokens: int, packed: bytes = b"", root: int = 0, exact: bool = True) -> None:
         """Without `packed` tokens, a prompt has a length but matches no cache."""
         self.tokens = tokens
+        self.exact = exact  # False if it was not tokenized, so that its length is a guess.
         self.last_depth = 0  # The blocks matched in the last cache. Most others match as many.
         self._packed = packed
         self._root = root
@@ -54,6 +55,7 @@ class RoutingRequest:
     avoid: set[str] = field(default_factory=set)  # Ids of workers to use only as a last resort.
 
     prompt: Prompt = UNREAD
+    own_tokens: int = 0  # The prompt's length by our tokenizer, if that has read it.
     first_asked: float | None = None  # When it first reached routing. A retry is queued by this.
 
     @property

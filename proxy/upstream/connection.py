@@ -105,7 +105,7 @@ class Connection(HttpConnection):
         self._send_queue = None
         self._pool.forget(self)
         if self.exchange is not None and self.status and self.ends_at_close and exc is None:
-            self._pool.progress.made |= self.status == 200
+            self.exchange.progress.made |= self.status == 200
             self.exchange.end()
         else:
             self._report_loss(exc)
@@ -142,7 +142,7 @@ class Connection(HttpConnection):
             self.close()
         if exchange is not None:
             if self.status == 200:
-                self._pool.progress.made = True
+                exchange.progress.made = True
             exchange.end()
 
     def _report_loss(self, error: Exception | None) -> None:

@@ -37,6 +37,7 @@ class ConnectionPool:
         self.progress = Progress()
         self.evicted = False  # Someone has declared the worker dead.
         self.refused_fields: set[str] = set()  # Those that this worker's release is too old for.
+        self.tokenizes_from = 0.0  # After a failure, it is not asked to tokenize before then.
         self._host = worker.host
         self._tls = url.scheme == "https"
         self._port = url.port or (443 if self._tls else 80)

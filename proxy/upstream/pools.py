@@ -65,6 +65,10 @@ class WorkerPools:
     def is_present(self, pool: ConnectionPool) -> bool:
         return self._pools.get(pool.worker.id) is pool
 
+    def of(self, worker: Worker) -> ConnectionPool | None:
+        """None if the worker has left."""
+        return self._pools.get(worker.id)
+
     def to(self, worker: Worker) -> ConnectionPool:
         try:
             return self._pools[worker.id]

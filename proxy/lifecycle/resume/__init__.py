@@ -5,11 +5,11 @@ the stream breaks:
 
 1. `safety` decides whether it can be continued at all. A grammar's or a parser's state dies with
    the worker, and an error is better than a wrong answer.
-2. `output` works out the token ids of what the client has. They come from the engine, or else from
-   tokenizing the text.
-3. `continuation` makes a completion whose prompt is the original prompt plus that output, with the
-   token limit reduced to match. Every engine takes that, so there is one mechanism for all. It is
-   placed like any other try, and keeps the request's place in the queue.
+2. `authority` gets the prompt's token ids from the engine, or checks ours against it. `output`
+   adds those of what the client has: the engine's, or else the text's in the engine's vocabulary.
+3. `continuation` makes a request whose prompt is the original prompt plus that output, with the
+   token limit reduced to match. It is placed like any other try, and keeps the request's place in
+   the queue.
 4. `translation` makes the new worker's chunks look like the old one's: the same id, a chat's shape,
    and the counts of the whole answer. `stops` matches the stop strings, since the new worker cannot
    see one that began before the break.

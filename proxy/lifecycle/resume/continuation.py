@@ -1,66 +1,113 @@
-"""The request that asks another worker for the rest of an answer."""
+"""The request that asks another worker for the rest of an answer.
+
+It is phrased once its worker is known, since engines differ in what they take. Where the engine's
+chat route takes token ids, a chat stays a chat: all of its fields are then accepted as before, and
+it samples by the same defaults. Anything else becomes a completion, which every engine takes.
+"""
 
 from msgspec import Raw
 
 from controlplane.workers import Worker
-from proxy.engines import ANY_DIALECT
+from proxy.engines import ADAPTERS, ANY_DIALECT
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume
-from proxy.protocol.chunks import CHAT
+from proxy.lifecycle.resume.translation import text_of
+from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, wants_running_usage, wants_usage
 from proxy.protocol.fields import NULL, Fields, encode, given, is_text, raw, read, without
 from proxy.request import Sequence
 
-# These have done their work once the answer has begun, and some engines refuse strangers.
-# Any other field goes along, since dropping one that we do not know might change the text.
-_SPENT_FIELDS = (
-    "add_generation_prompt",
-    "chat_template",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "documents",
-    "max_completion_tokens",
-    "messages",
-    "parallel_tool_calls",
-    "reasoning_effort",
-    "response_format",
-    "tool_choice",
-    "tools",
-    "top_logprobs",
-    *ANY_DIALECT.prompt,
+# A completion has no use for these, and some engines refuse strangers. Any other field goes along,
+# since dropping one that we do not know might change the text.
+_CHAT_FIELDS = (
+    *("messages", "documents", "add_generation_prompt", "continue_final_message"),
+    *("chat_template", "chat_template_kwargs", "reasoning_effort", "response_format"),
+    *("tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs"),
+    *("store", "metadata", "service_tier", "modalities", "prediction", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 )
+# Token ids have these applied already. Stop strings are then ours to match, so that the worker's
+# text keeps up with its ids.
+_TEXT_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "stop")
 
 
 def token_limit(sequence: Sequence, worker: Worker) -> int | None:
-    """How many tokens the whole answer may have."""
+    """How many tokens the whole answer may have. `worker` began it."""
     if sequence.path == CHAT or "max_tokens" in sequence.fields:  # An explicit null is no limit.
         return sequence.routing.max_tokens
     return worker.engine.can.default_max_tokens
 
 
-def continuation_fields(sequence: Sequence, output: Output, worker: Worker) -> Fields:
-    """`sequence` is the client's own, and `worker` the one that failed."""
-    context_ids = output.context_ids
-    prompt = NULL if sequence.path == CHAT else sequence.fields.get("prompt", NULL)
-    fields = without(sequence.fields, *_SPENT_FIELDS)
-    if is_text(prompt) and (context_ids is None or not worker.engine.can.take_token_ids):
-        fields["prompt"] = Raw(b"".join((memoryview(prompt)[:-1], encode(output.text)[1:])))
-    elif context_ids is not None:
-        # Stop strings are ours to match, and so the worker's text keeps up with its ids.
-        fields = without(fields, "stop", "add_special_tokens", "truncate_prompt_tokens")
-        fields["prompt"] = raw(context_ids)
-    else:
-        raise CannotResume("its token ids are not known; see the proxy's --tokenizer")
+class Continuation:
+    def __init__(self, sequence: Sequence, output: Output, limit: int | None) -> None:
+        """`sequence` is the client's own, and `limit` that of the whole answer."""
+        self._sequence = sequence
+        ids, prompt = output.context_ids, sequence.fields.get("prompt", NULL)
+        self._ids = raw(ids) if ids else None
+        self._length = len(ids or ())
+        self._text = None
+        if sequence.path != CHAT and is_text(prompt):
+            self._text = Raw(b"".join((memoryview(prompt)[:-1], encode(output.text)[1:])))
+        elif ids is None:
+            raise CannotResume(
+                "its token ids could not be checked against the engine's; see `muster doctor`"
+            )
 
-    if (limit := token_limit(sequence, worker)) is not None:
-        fields["max_tokens"] = raw(limit - output.tokens)
-    elif sequence.path == CHAT:  # It may fill the context, which a completion does only if told to.
-        fields["max_tokens"] = NULL
-        if worker.max_model_len and context_ids:  # Some releases keep the last position free.
-            fields["max_tokens"] = raw(max(1, worker.max_model_len - len(context_ids) - 1))
-    if minimum := read(fields, "min_tokens", int):
-        fields["min_tokens"] = raw(max(0, minimum - output.tokens))
-    if sequence.path == CHAT:
-        fields.pop("logprobs", None)
-        if given(sequence.fields, "logprobs"):
-            fields["logprobs"] = raw(read(sequence.fields, "top_logprobs", int) or 0)
-    return fields
+        self.max_tokens = None if limit is None else limit - output.tokens
+        fields = without(sequence.fields, "max_completion_tokens", *ANY_DIALECT.prompt)
+        if self.max_tokens is not None:
+            fields["max_tokens"] = raw(self.max_tokens)
+        if minimum := read(fields, "min_tokens", int):
+            fields["min_tokens"] = raw(max(0, minimum - output.tokens))
+        self._fields = fields
+        self._asks_for_counts = self._confirmed = False
+
+    @property
+    def routed_fields(self) -> Fields:
+        """The body as routing should read it."""
+        return without(self._fields, *_CHAT_FIELDS) | {"prompt": self._ids or self._text or NULL}
+
+    def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
+        """The route and the body."""
+        self._asks_for_counts = self._confirmed = False
+        if self._text is not None and not (self._ids and worker.engine.can.take_token_ids):
+            return COMPLETIONS, self._fields | {"prompt": self._text}
+        assert self._ids is not None
+        fields = without(self._fields, *_TEXT_FIELDS)
+        if self._sequence.path != CHAT:
+            return COMPLETIONS, fields | {"prompt": self._ids}
+        if by_ids := ADAPTERS[worker.engine].chat_from_ids(worker, self._ids):
+            self._asks_for_counts = wants_running_usage(by_ids)
+            return CHAT, fields | by_ids
+        return COMPLETIONS, self._as_completion(fields, worker) | {"prompt": self._ids}
+
+    def review(self, chunk: Json) -> bool:
+        """Check the counts that we have asked for, and take out those that the client has not.
+
+        Raises if they are another prompt's. False if nothing is left of the chunk.
+        """
+        if not self._asks_for_counts:
+            return True
+        fields, choices = self._sequence.fields, chunk.get("choices")
+        counted = (chunk.get("usage") or {}).get("prompt_tokens")
+        if not self._confirmed and any(map(text_of, choices or ())):
+            if counted != self._length:
+                raise CannotResume("the next worker ignored its token ids")
+            self._confirmed = True
+        if choices and not wants_running_usage(fields):
+            chunk.pop("usage", None)
+        return bool(choices) or wants_usage(fields)
+
+    def _as_completion(self, chat: Fields, worker: Worker) -> Fields:
+        fields = without(chat, *_CHAT_FIELDS)
+        if given(chat, "logprobs"):
+            fields["logprobs"] = raw(read(chat, "top_logprobs", int) or 0)
+        if self.max_tokens is None:  # It may fill the context, which a completion does if told to.
+            room = min(filter(None, (worker.max_model_len, worker.cache_tokens)), default=None)
+            # Some releases keep the last position free.
+            fields["max_tokens"] = raw(room and max(1, room - self._length - 1))
+        tokenizer = self._sequence.request.model.tokenizer
+        if tokenizer is not None and worker.engine.can.sample_only_chats_by_model:
+            for name, default in tokenizer.sampling_defaults.items():
+                if fields.get(name, NULL) == NULL:
+                    fields[name] = raw(default)
+        return fields

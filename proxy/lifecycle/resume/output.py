@@ -3,8 +3,6 @@
 from array import array
 from functools import lru_cache
 
-from proxy.engines.transcript import OpenAiTranscript
-from proxy.lifecycle.resume.safety import CannotResume
 from proxy.prompts import ChatTokenizer
 
 # Some tokenizers spell a token differently at the start of a text, so decoding gets a run-up.
@@ -14,9 +12,8 @@ MAX_REMEMBERED_CHARACTERS = 32
 
 
 class Output:
-    def __init__(self, prompt_ids: "array[int] | None", tokenizer: ChatTokenizer | None) -> None:
-        self._tokenizer = tokenizer
-        self._prompt_ids = prompt_ids
+    def __init__(self, prompt_ids: "array[int] | None") -> None:
+        self.prompt_ids = prompt_ids
         self._ids: list[int] | None = []
         self.text = ""
         self.tokens = 0  # A count of events, if there are neither ids nor a tokenizer.
@@ -24,34 +21,18 @@ class Output:
     @property
     def context_ids(self) -> list[int] | None:
         """The prompt and the output together."""
-        if self._prompt_ids is None or self._ids is None:
+        if self.prompt_ids is None or self._ids is None:
             return None
-        return self._prompt_ids.tolist() + self._ids
+        return self.prompt_ids.tolist() + self._ids
 
-    def add(
-        self, transcript: OpenAiTranscript, *, finished: bool, text_may_lag: bool = False
-    ) -> str:
-        """Add an attempt's output. Returns the text that its worker made but never sent."""
-        pieces = transcript.pieces
-        text, unsent = "".join(pieces), ""
-        ids: list[int] | None
-        if not transcript.token_ids:
-            ids = self._tokenize(pieces)
-        elif finished:
-            ids = transcript.token_ids.tolist()
-        elif text_may_lag:
-            ids, unsent = self._catch_up(transcript.token_ids.tolist(), text)
-        else:
-            ids = transcript.token_ids[: transcript.spelled_ids].tolist()
+    def add(self, pieces: list[str], ids: list[int] | None) -> None:
+        """Add an attempt's output, as its events cut it."""
         self._ids = None if ids is None or self._ids is None else self._ids + ids
-        self.text += text + unsent
+        self.text += "".join(pieces)
         self.tokens += len(pieces if ids is None else ids)
-        return unsent
 
-    def _tokenize(self, pieces: list[str]) -> list[int] | None:
+    def tokenize(self, tokenizer: ChatTokenizer, pieces: list[str]) -> list[int]:
         """An event is usually one token, so its edges show how the model itself cut the text."""
-        if (tokenizer := self._tokenizer) is None:
-            return None
         text = "".join(pieces)
         ids = [token for piece in pieces for token in _encode_piece(tokenizer, piece)]
         if self._spell(tokenizer, ids) == text:
@@ -61,10 +42,13 @@ class Output:
         ids = tokenizer.encode("\n" + text)
         return ids[len(run_up) :] if ids[: len(run_up)] == run_up else tokenizer.encode(text)
 
-    def _catch_up(self, ids: list[int], text: str) -> tuple[list[int], str]:
-        """An engine that watches for stop strings sends ids ahead of their text."""
-        if (tokenizer := self._tokenizer) is None:
-            raise CannotResume("it has stop strings, and the model's tokenizer is not loaded")
+    def catch_up(
+        self, tokenizer: ChatTokenizer, ids: list[int], text: str
+    ) -> tuple[list[int], str]:
+        """An engine that watches for stop strings sends ids ahead of their text.
+
+        This gives the ids that make whole characters, and the text of theirs that was never sent.
+        """
         for end in range(len(ids), max(-1, len(ids) - MAX_CHARACTER_TOKENS), -1):
             spelled = self._spell(tokenizer, ids[:end])
             if spelled.startswith(text) and not spelled.endswith("\N{REPLACEMENT CHARACTER}"):

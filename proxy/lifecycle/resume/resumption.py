@@ -3,7 +3,6 @@
 import asyncio
 from array import array
 from time import monotonic
-from typing import Self
 
 import msgspec
 from msgspec import Raw
@@ -12,12 +11,12 @@ from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
-from proxy.lifecycle.resume.continuation import continuation_fields, token_limit
+from proxy.lifecycle.resume.authority import Authority, Witnesses
+from proxy.lifecycle.resume.continuation import Continuation, token_limit
 from proxy.lifecycle.resume.output import Output
-from proxy.lifecycle.resume.safety import CannotResume, why_not_resumable
+from proxy.lifecycle.resume.safety import CannotResume, needs_token_ids, why_not_resumable
 from proxy.lifecycle.resume.stops import StopStrings
 from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
-from proxy.prompts import Untokenizable
 from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
 from proxy.protocol.errors import NoRoom, detach
@@ -31,74 +30,78 @@ LISTED_BYTES_PER_ID = 48
 
 class Resumption:
     def __init__(
-        self, sequence: Sequence, first: Json, prompt_ids: "array[int] | None", sent: str
+        self, sequence: Sequence, transcript: OpenAiTranscript, witnesses: Witnesses
     ) -> None:
+        """`transcript` is that of the first attempt that broke."""
         stop = read(sequence.fields, "stop", str | list[str]) or []
         keeps_stop = any(given(sequence.fields, name) for name in ANY_DIALECT.keep_stop)
+        sent = "".join(transcript.pieces)
         self._sequence = sequence
-        self._envelope = envelope_of(first)
-        self._prompt_ids = prompt_ids
-        self._output = Output(prompt_ids, sequence.request.model.tokenizer)
+        self._authority = Authority(witnesses, sequence, transcript.worker)
+        self._limit = token_limit(sequence, transcript.worker)
+        self._envelope: Json = {}
+        self._prompt_tokens: int | None = None
+        self._output = Output(None)
+        self._continuation: Continuation | None = None  # The latest.
         self._has_stops = bool(stop)
         self._stops = StopStrings(
             [stop] if isinstance(stop, str) else stop, sent, include_stop=keeps_stop
         )
 
-    @classmethod
     async def begin(
-        cls,
-        sequence: Sequence,
+        self,
         transcript: OpenAiTranscript,
         state: StreamState,
         told_ids: Raw | None,
         deadline: float,
-    ) -> Self:
-        """`told_ids` are the prompt's, if the hand-off revealed them.
+    ) -> None:
+        """Find out the prompt. `told_ids` are its ids, if the hand-off revealed them.
 
         Until `deadline`, this waits for the model's tokenizer and for memory.
         """
-        if state < FINISHED and (reason := why_not_resumable(sequence.fields, transcript)):
+        fields, request = self._sequence.fields, self._sequence.request
+        if state is COUNTED:
+            return None
+        if state < FINISHED and (reason := why_not_resumable(fields, transcript)):
             raise CannotResume(reason)
-        has_ids = transcript.token_ids and not given(sequence.fields, "stop")
-        needs_tokenizer = not (has_ids or state is COUNTED)
+        needs_tokenizer = not transcript.token_ids or self._has_stops
         while True:
             may_wait = monotonic() < deadline
-            if not (may_wait and needs_tokenizer and sequence.request.model.tokenizer_is_loading):
+            if not (may_wait and needs_tokenizer and request.model.tokenizer_is_loading):
                 try:
-                    sequence.request.account.afford(transcript.text_bytes * SCRATCH_BYTES)
-                    return await cls._prepare(sequence, transcript, told_ids)
+                    request.account.afford(transcript.text_bytes * SCRATCH_BYTES)
+                    return await self._read_prompt(transcript, state, told_ids)
                 except NoRoom as shortage:
                     if shortage.final or not may_wait:
                         raise CannotResume(f"it is over the limit of {shortage.limit}") from None
                     detach(shortage)
             await asyncio.sleep(RETRY_SECONDS)
 
-    @classmethod
-    async def _prepare(
-        cls, sequence: Sequence, transcript: OpenAiTranscript, told_ids: Raw | None
-    ) -> Self:
-        tokenizer, account = sequence.request.model.tokenizer, sequence.request.account
-        first, ids = transcript.first_chunk()
+    async def _read_prompt(
+        self, transcript: OpenAiTranscript, state: StreamState, told_ids: Raw | None
+    ) -> None:
+        sequence, account = self._sequence, self._sequence.request.account
+        first, told = transcript.first_chunk()
+        self._envelope = envelope_of(first)
         if told_ids:
-            ids = msgspec.json.decode(told_ids)
-        try:
-            if ids is None and tokenizer is not None:
-                ids = await tokenizer.encode_prompt(sequence.fields, account)
-            prompt_ids = None if ids is None else array("I", ids)
-        except (Untokenizable, TypeError, OverflowError) as error:
-            detach(error)
-            prompt_ids = None
-        count = len(prompt_ids or ())
+            told = msgspec.json.decode(told_ids)
+        goes_on_from_ids = state < FINISHED and (
+            needs_token_ids(sequence) or transcript.worker.engine.can.take_token_ids
+        )
+        ids = _packed(await self._authority.prompt_ids(told)) if goes_on_from_ids else None
+        count = len(ids or ())
         account.afford(count * LISTED_BYTES_PER_ID)
+        if wants_usage(sequence.fields):
+            self._prompt_tokens = count or await self._authority.prompt_tokens(told)
         account.hold(count * KEPT_BYTES_PER_ID + len(sequence.fields.get("prompt", b"")))
-        return cls(sequence, first, prompt_ids, "".join(transcript.pieces))
+        self._output = Output(ids)
 
     @property
     def stopped(self) -> bool:
         """A stop string has ended the answer, which the worker does not know."""
         return self._stops.stopped
 
-    def after(
+    async def after(
         self, transcript: OpenAiTranscript, state: StreamState
     ) -> tuple[Sequence | None, list[bytes]]:
         """Take in a failed attempt. Gives what is left to generate, and events to send at once."""
@@ -109,24 +112,49 @@ class Resumption:
         if not self._can_tokenize(transcript):
             raise CannotResume("the proxy has no memory to tokenize its text")
 
-        unsent = self._output.add(transcript, finished=False, text_may_lag=self._has_stops)
-        limit = token_limit(self._sequence, transcript.worker)
-        exhausted = limit is not None and self._output.tokens >= limit
+        pieces = transcript.pieces
+        ids, unsent = await self._output_ids(transcript, pieces)
+        self._output.add([*pieces, unsent] if unsent else pieces, ids)
+        exhausted = self._limit is not None and self._output.tokens >= self._limit
         choice = {"index": 0, "text": unsent, "finish_reason": "length" if exhausted else None}
         events = [self._chunk(choices=[self._choice(choice)])] if unsent or exhausted else []
         if exhausted or self.stopped:
             return None, events + self._usage()
 
-        fields = continuation_fields(self._sequence, self._output, transcript.worker)
         sequence = self._sequence
+        continuation = self._continuation = Continuation(sequence, self._output, self._limit)
         sequence.timeline.resumes += 1
         sequence.resumes_left -= 1
-        return sequence.continued(COMPLETIONS, fields, read(fields, "max_tokens", int)), events
+        rest = sequence.continued(COMPLETIONS, continuation.routed_fields, continuation.max_tokens)
+        rest.request_for = continuation.request_for
+        return rest, events
+
+    async def _output_ids(
+        self, transcript: OpenAiTranscript, pieces: list[str]
+    ) -> tuple[list[int] | None, str]:
+        """The ids of an attempt's output, and any text that its worker made but never sent."""
+        output, told, text = self._output, transcript.token_ids, "".join(pieces)
+        if told and not self._has_stops:
+            return told[: transcript.spelled_ids].tolist(), ""
+        if output.prompt_ids is None and self._authority.vocabulary_agrees is None:
+            # It goes on from its text, so the ids are only counted.
+            tokenizer = self._sequence.request.model.tokenizer
+        else:
+            tokenizer = await self._authority.tokenizer(text, output.prompt_ids)
+        if tokenizer is None:
+            return await self._authority.output_ids(text), ""
+        if told:
+            return output.catch_up(tokenizer, told.tolist(), text)
+        return output.tokenize(tokenizer, pieces), ""
 
     def splice(self, data: bytes) -> bytes:
-        """An event of the continuation, as an event of the client's stream."""
+        """An event of the continuation, as an event of the client's stream. It may be empty."""
         chunk = parse_answer(data)
-        chunk["choices"] = [self._choice(choice) for choice in chunk.get("choices") or []]
+        choices = chunk.get("choices") or []
+        assert self._continuation is not None
+        if any(map(translation.only_opens, choices)) or not self._continuation.review(chunk):
+            return b""
+        chunk["choices"] = [self._choice(choice) for choice in choices]
         if chunk.get("usage"):
             chunk["usage"] = translation.corrected_usage(chunk["usage"], self._output.tokens)
         return encode(chunk | self._envelope)
@@ -135,7 +163,11 @@ class Resumption:
         """The events that the last worker still owed after its last token."""
         if state is COUNTED or not (transcript.resumable and self._can_tokenize(transcript)):
             return []
-        self._output.add(transcript, finished=True)
+        pieces, tokenizer = transcript.pieces, self._sequence.request.model.tokenizer
+        ids = transcript.token_ids.tolist() or None
+        if ids is None and tokenizer is not None:
+            ids = self._output.tokenize(tokenizer, pieces)
+        self._output.add(pieces, ids)
         return self._usage()
 
     def _can_tokenize(self, transcript: OpenAiTranscript) -> bool:
@@ -146,20 +178,27 @@ class Resumption:
         return True
 
     def _choice(self, choice: Json) -> Json:
-        choice["text"] = self._stops.feed(choice.get("text") or "")
+        text = self._stops.feed(translation.text_of(choice))
         if self.stopped:
             choice["finish_reason"] = "stop"
         elif choice.get("finish_reason"):
-            choice["text"] += self._stops.flush()
+            text += self._stops.flush()
         if self._sequence.path == CHAT:
-            return translation.chat_choice(choice)
-        return translation.completion_choice(choice, len(self._output.text))
+            return translation.chat_choice(choice, text)
+        return translation.completion_choice(choice, text, len(self._output.text))
 
     def _usage(self) -> list[bytes]:
-        if self._prompt_ids is None or not wants_usage(self._sequence.fields):
+        if self._prompt_tokens is None:
             return []
-        usage = translation.usage_of(len(self._prompt_ids), self._output.tokens)
+        usage = translation.usage_of(self._prompt_tokens, self._output.tokens)
         return [self._chunk(choices=[], usage=usage)]
 
     def _chunk(self, **parts: object) -> bytes:
         return encode(self._envelope | parts)
+
+
+def _packed(ids: list[int] | None) -> "array[int] | None":
+    try:
+        return None if ids is None else array("I", ids)
+    except (TypeError, OverflowError):
+        return None

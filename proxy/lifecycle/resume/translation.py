@@ -1,23 +1,43 @@
 """Makes a continuation's choices and counts look like those of the original stream."""
 
 from proxy.engines import ANY_DIALECT
+from proxy.lifecycle.resume.safety import CannotResume
 from proxy.protocol.chunks import Json
 
 _CHAT_CHOICE_FIELDS = ("finish_reason", *sorted(ANY_DIALECT.choice))
 
 
-def chat_choice(choice: Json) -> Json:
-    """A completion's choice, as a chat's."""
+def only_opens(choice: Json) -> bool:
+    """Whether it is the role with which a chat begins. The client has had that."""
+    delta = choice.get("delta") or {}
+    return bool(delta.get("role")) and not (delta.get("content") or choice.get("finish_reason"))
+
+
+def text_of(choice: Json) -> str:
+    """Raises if the new worker's parser has taken the text for something else."""
+    if "delta" not in choice:
+        return choice.get("text") or ""
+    delta = choice["delta"]
+    if delta.get("reasoning") or delta.get("reasoning_content") or delta.get("tool_calls"):
+        raise CannotResume("the next worker took its text for reasoning or a tool call")
+    return delta.get("content") or ""
+
+
+def chat_choice(choice: Json, text: str) -> Json:
+    """A chat's choice, from a chat's or a completion's."""
+    if "delta" in choice:
+        return choice | {"delta": {"content": text}}
     logprobs = choice.get("logprobs")
     return {
         "index": 0,
-        "delta": {"content": choice["text"]},
+        "delta": {"content": text},
         "logprobs": _chat_logprobs(logprobs) if logprobs else None,
         **{name: choice[name] for name in _CHAT_CHOICE_FIELDS if name in choice},
     }
 
 
-def completion_choice(choice: Json, characters_before: int) -> Json:
+def completion_choice(choice: Json, text: str, characters_before: int) -> Json:
+    choice["text"] = text
     choice.pop("prompt_token_ids", None)
     if (logprobs := choice.get("logprobs")) and logprobs.get("text_offset"):
         logprobs["text_offset"] = [start + characters_before for start in logprobs["text_offset"]]

@@ -60,7 +60,10 @@ def test_the_client_sees_one_stream(stage, proxy, engine, prompt):
     for fault in BREAKS:
         worker.inject(**fault, times=1)
         assert_seamless(stream(proxy, prompt), unbroken)
-    assert worker.since("received") == 1 + 2 * len(BREAKS)
+    # Where nothing else shows that our tokens are the engine's, it is asked for its counts.
+    probes = {("openai", "chat"): 2, ("openai", "ids"): 1, ("trtllm", "ids"): 1}
+    kind = "chat" if prompt == HELLO else "text" if prompt == "Hello" else "ids"
+    assert worker.since("received") == 1 + (2 + probes.get((engine, kind), 0)) * len(BREAKS)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
