@@ -1,14 +1,24 @@
 """How a worker turns a chat into text: its engine's rules, and what it was started with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
-
-from jinja2 import TemplateError
+from typing import Any, Protocol, Self
 
 from controlplane.capabilities import Engine
-from controlplane.tokens.chat_template import ChatTemplate, Fields, Untokenizable, render_chat
+from controlplane.tokens import sglang, trtllm, vllm
+from controlplane.tokens.chat_template import (
+    COMPILE_ERRORS,
+    ChatTemplate,
+    Fields,
+    Rendering,
+    Untokenizable,
+    option,
+    render_chat,
+)
 from controlplane.workers import Worker
+
+# An engine validates a request first. Our rules do not, so a wrong shape raises one of these.
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +37,30 @@ class ChatStyle:
 PLAIN_STYLE = ChatStyle(Engine.OPENAI)  # The model's own template, as transformers renders it.
 
 
+class _Rules(Protocol):
+    def render(self, fields: Fields) -> Rendering: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Plain:
+    templates: Mapping[str, ChatTemplate]
+    defaults: Mapping[str, Any]
+
+    def render(self, fields: Fields) -> Rendering:
+        text = render_chat(self.templates, fields, self.defaults)
+        return Rendering(text, option(fields, "add_special_tokens", bool, False))
+
+
+# LightLLM is not here, because its bridge renders with `render_chat`.
+_RULES: dict[Engine, Callable[[Mapping[str, ChatTemplate], Mapping[str, Any]], _Rules]] = {
+    Engine.SGLANG: sglang.Renderer,
+    Engine.TRTLLM: trtllm.Renderer,
+    Engine.VLLM: vllm.Renderer,
+}
+# The engines that alter a template as they read it from a file.
+_AS_LOADED: dict[Engine, Callable[[str], str]] = {Engine.SGLANG: sglang.as_loaded}
+
+
 class ChatRenderer:
     """Renders a model's chats in one style."""
 
@@ -36,17 +70,22 @@ class ChatRenderer:
         special_tokens: Mapping[str, str],
         style: ChatStyle,
     ) -> None:
-        self._templates, self._defaults = templates, style.defaults
-        self.error: str | None = None  # Why no chat can be rendered.
-        if style.template is None and not templates:
-            self.error = "the model has no chat template"
-        elif style.template is not None:
+        problem = "the model has no chat template"
+        if style.template is not None:
+            source = _AS_LOADED.get(style.engine, str)(style.template)
             try:
-                self._templates = {"default": ChatTemplate(style.template, special_tokens)}
-            except (TemplateError, SyntaxError, RecursionError) as error:
-                self.error = f"the engine's chat template does not compile: {error}"
+                templates = {"default": ChatTemplate(source, special_tokens)}
+            except COMPILE_ERRORS as error:
+                templates, problem = {}, f"the engine's chat template does not compile: {error}"
+        rules = _RULES.get(style.engine, _Plain)
+        self._rules = rules(templates, style.defaults) if templates else None
+        self.error = None if templates else problem  # Why no chat can be rendered.
 
-    def render(self, fields: Fields) -> str:
-        if self.error:
+    def render(self, fields: Fields) -> Rendering:
+        """Raises `Untokenizable`."""
+        if self._rules is None:
             raise Untokenizable(self.error)
-        return render_chat(self._templates, fields, self._defaults)
+        try:
+            return self._rules.render(fields)
+        except _MALFORMED:
+            raise Untokenizable("the chat is malformed") from None

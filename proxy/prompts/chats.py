@@ -5,11 +5,16 @@ new messages shows just as well on an abridged chat, which has only the first ro
 So the abridged chat is rendered with and without the new messages, and the difference is applied to
 the prompt that is remembered from the chat's previous request. Each use checks that the abridged
 chat is the remembered one less a middle part. If it is not, the chat is rendered in full.
+
+That check cannot see a template that counts: some of Cohere's number each tool call by the calls
+before it. So some uses are also compared with a full rendering, and one difference ends the
+shortcut for good.
 """
 
+import logging
 import operator
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -21,10 +26,16 @@ from xxhash import xxh3_64_intdigest
 from controlplane.tokens.chat_template import TEMPLATE_FIELDS, Fields, Untokenizable
 from proxy.prompts.turns import SEED, ChatPrompt, TurnCache, digest
 
+log = logging.getLogger(__name__)
+
 MIN_BYTES = 8 << 10  # A shorter chat renders faster than two abridged ones.
 MIN_MESSAGES = 12  # With fewer, the first and last rounds are much of the chat.
 MAX_TOKENS = 8 << 20  # Mostly the very tokens that `TurnCache` holds, and at worst 60 MB more.
 FULL_BYTES = 128 << 20  # What the two caches take at their usual bounds.
+FIRST_CHECKS = 32  # A template that counts is wrong on nearly every chat that has what it counts.
+CHECK_EVERY = (
+    101  # Later checks cost 1% of rendering in full. A prime falls into no client's rhythm.
+)
 
 _split_messages = msgspec.json.Decoder(list[Raw]).decode
 
@@ -50,20 +61,40 @@ class ChatCache:
         self._latest: OrderedDict[int, ChatPrompt] = OrderedDict()  # By the hash of their messages.
         self._tokens = 0
         self._lock = threading.Lock()
+        self._uses: Counter[bool] = Counter()  # By whether the new messages have tool calls.
+        self._trusted = True
 
     def limit(self, size: int) -> None:
         self._turns.scale = min(1.0, size / FULL_BYTES)
 
     def prompt(self, fields: Fields, root: int) -> ChatPrompt:
-        messages = _messages_if_long(fields)
+        messages = _messages_if_long(fields) if self._trusted else []
         if not messages:
             return self._turns.prompt(self._render(fields), root)
         hashes = _chat_hashes(messages, fields, root)
         earlier = self._take(hashes)
         prompt = earlier and self._extend(earlier, messages, fields, root)
-        prompt = prompt or self._turns.prompt(self._render(fields), root)
+        if not (earlier and prompt) or self._is_check_due(messages[earlier.messages :]):
+            whole = self._turns.prompt(self._render(fields), root)
+            if prompt and prompt.turns[-1].chat_hash != whole.turns[-1].chat_hash:
+                self._give_up()
+            prompt = whole
         self._keep(hashes[-1], prompt)
         return prompt
+
+    def _is_check_due(self, new: list[Raw]) -> bool:
+        """Turns with tool calls are counted apart, lest plain ones use up their checks."""
+        has_calls = any(b'"tool_call' in bytes(message) for message in new)
+        uses = self._uses[has_calls] = self._uses[has_calls] + 1
+        return uses <= FIRST_CHECKS or uses % CHECK_EVERY == 0
+
+    def _give_up(self) -> None:
+        log.info(
+            "This chat template depends on the middle of a chat, so chats are rendered in full"
+        )
+        with self._lock:
+            self._trusted, self._tokens = False, 0
+            self._latest.clear()
 
     def _extend(
         self, earlier: _Earlier, messages: list[Raw], fields: Fields, root: int
@@ -105,7 +136,7 @@ class ChatCache:
 
     def _keep(self, chat_hash: int, prompt: ChatPrompt) -> None:
         with self._lock:
-            if self._latest.setdefault(chat_hash, prompt) is prompt:
+            if self._trusted and self._latest.setdefault(chat_hash, prompt) is prompt:
                 self._tokens += prompt.known_tokens
             while self._tokens > self._turns.scale * MAX_TOKENS:
                 self._tokens -= self._latest.popitem(last=False)[1].known_tokens

@@ -8,6 +8,7 @@ thread, and the memory for that is charged to the request.
 """
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from tokenizers import CompiledTokenizer
 
 from controlplane.tokens.blocks import pack_tokens
 from controlplane.tokens.chat_template import (
+    COMPILE_ERRORS,
     TEMPLATE_FIELDS,
     ChatTemplate,
     Fields,
@@ -36,6 +38,8 @@ from proxy.prompts.chats import ChatCache
 from proxy.prompts.turns import TurnCache
 from proxy.protocol.errors import NoRoom, detach
 from proxy.routing.requests import Prompt
+
+log = logging.getLogger(__name__)
 
 # A body up to this size is read on the event loop. That takes a few milliseconds at worst, and far
 # less for a known chat.
@@ -57,7 +61,7 @@ _DECODED_FIELDS = (
 )
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _PROBE = [
-    {"role": role, "content": " One, two.\n"} for role in ("user", "assistant", "user", "assistant")
+    {"role": role, "content": " One, two.\n"} for role in ["user", "assistant"] * 2 + ["user"]
 ]
 
 
@@ -82,9 +86,8 @@ class ChatTokenizer:
         self.sampling_defaults: Mapping[str, float] = {}  # The model's own.
         self.max_optional_text = MAX_TOKENIZED_BYTES
         separator = self._find_separator()
-        render = self._renderer.render
         self._chats = (
-            ChatCache(TurnCache(self._pack_if_short, separator), render) if separator else None
+            ChatCache(TurnCache(self._pack_if_short, separator), self._text) if separator else None
         )
 
     def with_style(self, style: ChatStyle) -> "ChatTokenizer":
@@ -147,18 +150,28 @@ class ChatTokenizer:
     def read(self, fields: Fields) -> Prompt:
         """A body's tokens, in the form that routing matches. Raises `Untokenizable`."""
         root = bodies.root_of(fields)
-        if self._chats is None or "messages" not in fields or "add_special_tokens" in fields:
+        if self._chats is None or not _is_plain_chat(fields):
             return bodies.of_ids(self._pack_prompt(fields, self._pack_if_short), root)
         return self._chats.prompt(fields, root)
 
     def _pack_prompt(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:
         name, raw = bodies.prompt_field(fields)
-        # A template writes its own special tokens.
-        special = option(fields, "add_special_tokens", bool, name != "messages")
-        prompt = (
-            self._renderer.render(fields) if name == "messages" else bodies.text_or_ids(name, raw)
-        )
+        if name == "messages":
+            return self._pack_chat(fields, pack)
+        special = option(fields, "add_special_tokens", bool, True)
+        prompt = bodies.text_or_ids(name, raw)
         return pack(prompt, special) if isinstance(prompt, str) else prompt
+
+    def _pack_chat(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:
+        text, special, answer_start = self._renderer.render(fields)
+        packed = pack(text, special)
+        if answer_start:
+            first_token = self._pack(self._special_tokens.get("bos_token", ""))
+            packed += pack(answer_start, True).removeprefix(first_token)
+        return packed
+
+    def _text(self, fields: Fields) -> str:
+        return self._renderer.render(fields).text
 
     def _pack_if_short(self, text: str, add_special_tokens: bool = False) -> bytes:
         if len(text) > self.max_optional_text:
@@ -177,7 +190,7 @@ class ChatTokenizer:
     def _find_separator(self) -> str | None:
         """The special token that best marks turns, if cutting before it changes no token."""
         try:
-            text = self._renderer.render({"messages": msgspec.Raw(msgspec.json.encode(_PROBE))})
+            text = self._text({"messages": msgspec.Raw(msgspec.json.encode(_PROBE))})
             whole = self._pack(text)
         except Untokenizable:
             return None
@@ -213,7 +226,7 @@ def load_tokenizer(name: str, style: ChatStyle = PLAIN_STYLE) -> ChatTokenizer:
         tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
         tokenizer.truncation = tokenizer.padding = None
         loaded = ChatTokenizer(
-            tokenizer.compile(), read_templates(find), read_special_tokens(find), style
+            tokenizer.compile(), _usable_templates(name, find), read_special_tokens(find), style
         )
         loaded.sampling_defaults = _read_sampling_defaults(find)
         return loaded
@@ -226,6 +239,23 @@ def _read_sampling_defaults(find: Finder) -> dict[str, float]:
     file = find("generation_config.json")
     config = json.loads(file.read_bytes()) if file else {}
     return {name: config[name] for name in _SAMPLING_FIELDS if config.get(name) is not None}
+
+
+def _usable_templates(name: str, find: Finder) -> dict[str, ChatTemplate]:
+    """A broken template must not cost the vocabulary: the engine may have been given another."""
+    try:
+        return read_templates(find)
+    except COMPILE_ERRORS as error:
+        log.warning("The chat template of %r does not compile: %s", name, error)
+        return {}
+
+
+def _is_plain_chat(fields: Fields) -> bool:
+    """Whether it is a chat whose tokens are those of its text, with nothing before or after."""
+    return "messages" in fields and not (
+        option(fields, "add_special_tokens", bool, False)
+        or option(fields, "continue_final_message", bool, False)
+    )
 
 
 def _on_hub(name: str, file: str) -> Path | None:

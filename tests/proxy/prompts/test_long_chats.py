@@ -35,6 +35,7 @@ def _every_chat_is_long():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chats, "MIN_BYTES", 0)
         patch.setattr(chats, "MIN_MESSAGES", 1)
+        patch.setattr(chats, "FIRST_CHECKS", 0)  # They would hide the shortcut's mistakes.
         yield
 
 
@@ -74,3 +75,35 @@ def test_the_middle_of_a_chat_is_rendered_once_unless_the_chat_is_forgotten(monk
     assert [renderings_of_the_middle(length) for length in (21, 23, 25, 25)] == [1, 1, 1, 1]
     monkeypatch.setattr(chats, "MAX_TOKENS", 10)
     assert [renderings_of_the_middle(length) for length in (27, 29)] == [1, 2]
+
+
+COUNTS_CALLS = "{% set ns = namespace(calls=0) %}" + EACH % (
+    "{{ m.content }}{% if m.tool_calls %}{% set ns.calls = ns.calls + 1 %}{{ ns.calls }}{% endif %}"
+)
+PLAIN_ROUND = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+CALLING_ROUND = [PLAIN_ROUND[0], PLAIN_ROUND[1] | {"tool_calls": [{}]}]
+
+
+def wrong_turns(rounds):
+    """The turns of a chat at which the cache is wrong about a template that numbers its calls."""
+    render = renderer(COUNTS_CALLS)
+    cache, chat, wrong = chats.ChatCache(TurnCache(encode, "|"), render), [], []
+    for turn, news in enumerate(rounds):
+        chat += news
+        fields = {"messages": raw(chat)}
+        if cache.prompt(fields, 0).keys(1) != block_keys(encode(render(fields)), 1)[:-1]:
+            wrong.append(turn)
+    return wrong
+
+
+def test_a_template_that_counts_calls_is_found_out_even_after_many_plain_turns(monkeypatch):
+    rounds = [PLAIN_ROUND] * 10 + [CALLING_ROUND, PLAIN_ROUND] * 5
+    assert wrong_turns(rounds)
+    monkeypatch.setattr(chats, "FIRST_CHECKS", 3)
+    assert not wrong_turns(rounds)
+
+
+def test_a_later_check_ends_the_mistakes_for_good(monkeypatch):
+    monkeypatch.setattr(chats, "CHECK_EVERY", 5)
+    wrong = wrong_turns([CALLING_ROUND, PLAIN_ROUND] * 20)
+    assert wrong and max(wrong) < 15

@@ -12,6 +12,7 @@ from devengine import SIMULATED_TOKENIZER
 from devengine.simulated import prompt_ids
 from proxy.prompts import ChatStyle, TokenizerUnavailable, Untokenizable, load_tokenizer, turns
 from proxy.prompts.tokenizer import read_prompt
+from tests.controlplane.tokens.chats import RandomChats
 
 TOKENIZER = load_tokenizer(str(SIMULATED_TOKENIZER))
 TOOLS = [{"type": "function", "function": {"name": "météo", "description": "<b> & co"}}]
@@ -179,6 +180,32 @@ async def test_a_template_that_does_not_compile_costs_only_chats():
     assert "does not compile" in tokenizer.template_error
     with pytest.raises(Untokenizable, match="does not compile"):
         await rendered(tokenizer, messages=[user("Hi")])
+
+
+async def test_a_models_broken_template_can_be_replaced(tmp_path):
+    tokenizer = with_template(tmp_path, "{% break %}")
+    with pytest.raises(Untokenizable):
+        await rendered(tokenizer, messages=[user("Hi")])
+    styled = tokenizer.with_style(ChatStyle(Engine.VLLM, "{{ eos_token }}"))
+    assert await rendered(styled, messages=[user("Hi")]) == "<|im_end|>"
+
+
+async def test_sglang_tokenizes_the_start_of_an_answer_apart_from_the_chat():
+    tokenizer = TOKENIZER.with_style(ChatStyle(Engine.SGLANG, "{{ messages[0].content }}"))
+    messages = [user(" riv"), {"role": "assistant", "content": "er"}]
+    fields = body(messages=messages, continue_final_message=True)
+    apart = TOKENIZER.encode(" riv") + TOKENIZER.encode("er")
+    assert await tokenizer.encode_prompt(fields) == apart != TOKENIZER.encode(" river")
+
+
+@pytest.mark.parametrize("engine", Engine)
+async def test_routing_and_resuming_read_the_same_tokens_in_any_style(engine):
+    tokenizer, random = TOKENIZER.with_style(ChatStyle(engine)), RandomChats(3)
+    for _ in range(60):
+        fields = body(**random.body())
+        if tokenizer.can_encode(fields):
+            ids = await tokenizer.encode_prompt(fields)
+            assert tokenizer.read(fields).keys(1) == block_keys(pack_tokens(ids[:-1]), 1)
 
 
 def test_a_folder_without_a_tokenizer_says_so(tmp_path):
