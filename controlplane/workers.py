@@ -47,12 +47,15 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     model: str = ""  # Empty when nothing names it.
     aliases: tuple[str, ...] = ()  # Its other names for that model.
     adapters: tuple[str, ...] = ()  # The LoRA adapters that it has loaded, by the engine's names.
+    omitted_names: int = 0  # How many more names it has, for which the record had no room.
     engine: Engine = Engine.TRTLLM
     state: State = State.SERVING
     source: Source = Source.AGENT
     version: str = ""  # The engine's.
     pairing: str = ""  # Workers of one engine exchange KV blocks only if this is equal.
-    bootstrap_port: int | None = None  # Where a dual-dispatch prefill worker awaits its partner.
+    kv_traits: dict[str, str] = {}  # What is known of its weights and of its cache's format.
+    bootstrap_port: int | None = None  # Where a prefill worker awaits its partner, if it does.
+    engine_ids: tuple[str, ...] = ()  # By rank, if a partner must ask for a rank there by its id.
     dp_ranks: int = 1
     tokenizer: str | None = None  # A folder or a hub name; the model's name is the fallback.
     chat_template: str | None = None  # Its text, if the engine was started with one of its own.
@@ -62,6 +65,12 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     feed_url: str | None = None  # The cache feed, if anyone reads this engine's KV events.
     agent_url: str | None = None
     labels: dict[str, str] = {}
+
+    def pairs_with(self, other: "Worker") -> bool:
+        """Whether the two can exchange KV blocks. A trait that only one has is no obstacle."""
+        return (self.engine, self.pairing) == (other.engine, other.pairing) and all(
+            other.kv_traits.get(name, value) == value for name, value in self.kv_traits.items()
+        )
 
     @property
     def host(self) -> str:

@@ -6,7 +6,8 @@
 - Register it under a new id, as one incarnation of the worker. If an operator drained this address
   before, it starts parked.
 - Keep the record in the store until a monitor evicts the worker or the engine fails. On a failure
-  the agent withdraws the record itself, so that proxies move its requests at once.
+  the agent withdraws the record itself, so that proxies move its requests at once. When the engine
+  loads an adapter or other weights, the record is rewritten under the same id.
 
 The drain state and the mirror of the KV cache outlive an incarnation, since an engine that was
 evicted may well be the same process when it returns. On SIGTERM the agent drains the worker,
@@ -24,7 +25,7 @@ import httpx
 import msgspec
 
 from controlplane.backoff import Backoff
-from controlplane.detection import EngineInfo
+from controlplane.detection import REFRESH_PERIOD, DetectionError, EngineInfo, override
 from controlplane.detection.info import sources_by_rank
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.kv_events import CacheRelay
@@ -79,8 +80,7 @@ class Agent:
         backoff = Backoff(*RETURN_PAUSES)
         async with alongside(self._events.run()):
             while True:
-                ready = await self._link.up()
-                await self._serve(ReadyEngine(ready.url, self._with_overrides(ready.info)))
+                await self._serve(await self._link.up())
                 await asyncio.sleep(backoff.next_delay())
 
     async def prepare_to_leave(self) -> None:
@@ -120,7 +120,9 @@ class Agent:
             await until_unused(view, worker_id)
 
     async def _serve(self, ready: ReadyEngine) -> None:
-        worker = self._incarnation(ready)
+        worker_id = f"{self._settings.role or ready.info.role}-{secrets.token_hex(6)}"
+        url = self._settings.advertise_url or self._reachable(ready.url)
+        worker = self._record(ready.info, worker_id, url)
         log.info(
             "Registering %s: %s %s for %r at %s",
             *(worker.id, worker.engine, worker.role, worker.model, worker.url),
@@ -149,25 +151,55 @@ class Agent:
 
     async def _until_down(self, ready: ReadyEngine, registration: Registration) -> None:
         worker = registration.worker
-        with self._events.serving(ready, worker.id) if worker.feed_url else nullcontext():
-            reason = await self._link.down(ready, worker.id)
+        # Whatever of these has changed since the last incarnation, the cache is the same one.
+        info = msgspec.structs.replace(
+            self._with_overrides(ready.info), aliases=(), adapters=(), kv_traits={}
+        )
+        reading = self._events.serving(ReadyEngine(ready.url, info), worker.id)
+        with reading if worker.feed_url else nullcontext():
+            reason = await race(
+                self._link.down(ready, worker.id), self._keep_current(ready, registration)
+            )
         log.warning("Withdrawing %s: %s", worker.id, reason)
         await registration.withdraw(str(reason))
 
+    async def _keep_current(self, ready: ReadyEngine, registration: Registration) -> str:
+        """Follow the engine's changes, until one makes it another worker. Says which."""
+        info, worker, failing = ready.info, registration.worker, False
+        while ready.refresh is not None:
+            await asyncio.sleep(REFRESH_PERIOD)
+            try:
+                latest, failing = await ready.refresh(info), False
+            except DetectionError as failure:
+                if not failing:
+                    log.warning("Keeping the record of %s as it is: %s", worker.id, failure)
+                failing = True
+                continue
+            if latest.engine is not info.engine:
+                return f"its engine turns out to be {latest.engine}"
+            if latest.role is not info.role:
+                return f"its role is now {latest.role}"
+            if latest != info:
+                info = latest
+                log.info("Updating the record of %s: its names or weights changed", worker.id)
+                registration.update(self._record(info, worker.id, worker.url))
+        return await asyncio.Future[str]()
+
     def _with_overrides(self, info: EngineInfo) -> EngineInfo:
         settings = self._settings
-        info = msgspec.structs.replace(info, **settings.overrides)
+        info = override(info, settings.overrides)
         if endpoint := settings.kv_events_endpoint:
-            sources = sources_by_rank(endpoint, settings.kv_replay_endpoint, info.dp_ranks)
+            replay = settings.kv_replay_endpoint
+            sources = sources_by_rank(endpoint, replay, info.dp_ranks, info.first_rank)
             info = msgspec.structs.replace(info, event_sources=sources)
         return info
 
-    def _incarnation(self, ready: ReadyEngine) -> Worker:
-        settings, info = self._settings, ready.info
+    def _record(self, detected: EngineInfo, worker_id: str, url: str) -> Worker:
+        settings, info = self._settings, self._with_overrides(detected)
         with_events = settings.kv_events and has_events(info)
         return info.worker(
-            id=f"{settings.role or info.role}-{secrets.token_hex(6)}",
-            url=settings.advertise_url or self._reachable(ready.url),
+            id=worker_id,
+            url=url,
             role=settings.role,
             state=self.drain_controller.status.state,
             agent_url=self._url,

@@ -12,9 +12,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import httpx
@@ -22,13 +23,12 @@ from starlette.routing import BaseRoute
 
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
-from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
+from controlplane.detection import EngineInfo, Hints, NoAnswer, detect, refresh
 from controlplane.health import rules as health
 from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, ProbeResult
 from controlplane.health.witness import Witnesses
 from controlplane.registry.cluster_view import ClusterView
-from controlplane.tasks import race
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,6 @@ OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
 TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
 START_PAUSES = (0.05, 0.5)  # An engine that has loaded for minutes should not then stand idle.
 REMINDER_PERIOD = 30.0  # Between log lines about an engine that is still starting.
-ROLE_CHECK_PERIOD = 15.0  # SGLang can switch roles while it runs, and tells no one.
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,10 @@ class ReadyEngine:
 
     url: str  # As the agent reaches it.
     info: EngineInfo
+    # Brings `info` up to date, if it can change.
+    refresh: Callable[[EngineInfo], Awaitable[EngineInfo]] | None = field(
+        default=None, compare=False
+    )
 
 
 class EngineLink(Protocol):
@@ -74,6 +77,7 @@ class HttpEngine:
         api_key: str | None,
         open_cluster_view: OpenClusterView,
         witnesses: Witnesses | None = None,
+        hints: Hints | None = None,
     ) -> None:
         self._client = client
         self._url = url
@@ -81,6 +85,7 @@ class HttpEngine:
         self._api_key = api_key
         self._open_cluster_view = open_cluster_view
         self._witnesses = witnesses or Witnesses(None, candidates=list)
+        self._hints = hints or Hints()
 
     async def up(self) -> ReadyEngine:
         backoff, reminded = Backoff(*START_PAUSES), -math.inf
@@ -94,17 +99,6 @@ class HttpEngine:
             await asyncio.sleep(backoff.next_delay())
 
     async def down(self, ready: ReadyEngine, worker_id: str) -> str:
-        if ready.info.engine.can.report_role:
-            return await race(self._failure(worker_id), self._role_switch(ready))
-        return await self._failure(worker_id)
-
-    async def _find(self) -> ReadyEngine:
-        with Prober(self._url, self._api_key) as prober:
-            if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
-                raise NoAnswer(f"{self._url}: {prober.finding}")
-        return ReadyEngine(self._url, await detect(self._client, self._url, self._engine))
-
-    async def _failure(self, worker_id: str) -> str:
         """Wait until the engine has failed, and say how. Proxies that reach it overrule us."""
         with Prober(self._url, self._api_key) as prober:
             while True:
@@ -117,6 +111,14 @@ class HttpEngine:
                 if failing and (verdict := await self._judge(prober, worker_id)):
                     return str(verdict)
                 await prober.rest(TIMING.interval)
+
+    async def _find(self) -> ReadyEngine:
+        with Prober(self._url, self._api_key) as prober:
+            if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
+                raise NoAnswer(f"{self._url}: {prober.finding}")
+        info = await detect(self._client, self._url, self._engine, self._hints)
+        again = partial(refresh, self._client, self._url, engine=self._engine)
+        return ReadyEngine(self._url, info, again)
 
     async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
         """Probe an engine that has failed a check, until it is well (None) or counts as dead."""
@@ -141,11 +143,3 @@ class HttpEngine:
                 if not state.alive:
                     return seen.finding
                 await prober.rest(TIMING.interval)
-
-    async def _role_switch(self, ready: ReadyEngine) -> str:
-        role = ready.info.role
-        while role is ready.info.role:
-            await asyncio.sleep(ROLE_CHECK_PERIOD)
-            with suppress(DetectionError):
-                role = (await detect(self._client, self._url, ready.info.engine)).role
-        return f"its role is now {role}"

@@ -42,6 +42,7 @@ async def run_agent(settings: AgentSettings, store_settings: StoreSettings) -> N
             settings.worker_api_key,
             tracker.open,
             tracker.witnesses,
+            settings.hints,
         )
         background: list[Coro] = [tracker.run()]
         if settings.bridge:

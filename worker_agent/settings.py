@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from controlplane.capabilities import Engine
+from controlplane.detection import Hints
+from controlplane.detection.launch import CommandLine
 from controlplane.registry.drain import DRAIN_TIMEOUT
 from controlplane.workers import Role
 
@@ -35,6 +37,7 @@ class AgentSettings:
     bridge: BridgeSettings | None = None  # For a LightLLM prefill or decode worker.
 
     role: Role | None = None
+    kv_connector: str | None = None
     overrides: Mapping[str, object] = field(default_factory=dict)  # Of `EngineInfo`, by field.
     labels: Mapping[str, str] = field(default_factory=dict)
 
@@ -43,3 +46,10 @@ class AgentSettings:
     kv_replay_endpoint: str | None = None
 
     drain_timeout: float = DRAIN_TIMEOUT
+
+    @property
+    def hints(self) -> Hints:
+        command = CommandLine(self.command)
+        return Hints(
+            role=self.role, connector=self.kv_connector, command=command, overrides=self.overrides
+        )

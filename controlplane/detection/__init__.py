@@ -1,44 +1,120 @@
 """What an engine says about itself: which one it is, and what it serves.
 
-An engine's module has `recognize`, which tells whether a server runs that engine, and `describe`,
-which fills in an `EngineInfo` from its routes. An engine without a module is described by its
-`/v1/models` alone, and the agent's flags give the rest.
+An engine's module has `OWNER`, its `owned_by` in `/v1/models`; `recognize`, which tells by other
+routes whether a server runs that engine; and `describe`, which fills in an `EngineInfo`. An engine
+without a module is described by its `/v1/models` alone, and the agent's flags give the rest.
+
+`detect` reads everything once. `refresh` reads again the little that a running engine can change,
+and is cheap enough to repeat. Both raise `NoAnswer` if any look-up fails, and never guess.
 """
 
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 import httpx
+from msgspec.structs import replace
 
 from controlplane.capabilities import Engine
 from controlplane.detection import lightllm, sglang, trtllm, vllm
-from controlplane.detection.client import InfoClient
-from controlplane.detection.info import DetectionError, EngineInfo, EventSource, NoAnswer
+from controlplane.detection.client import MODELS, InfoClient, ModelCard
+from controlplane.detection.info import DetectionError, EngineInfo, EventSource, Hints, NoAnswer
 from controlplane.workers import Role
 
 Facts = EngineInfo  # Its name in release 0.1.0.
 
-__all__ = ["DetectionError", "EngineInfo", "EventSource", "Facts", "NoAnswer", "detect"]
+__all__ = [
+    "REFRESH_PERIOD",
+    "DetectionError",
+    "EngineInfo",
+    "EventSource",
+    "Facts",
+    "Hints",
+    "NoAnswer",
+    "detect",
+    "override",
+    "refresh",
+]
+
+REFRESH_PERIOD = 1.0  # Engines load adapters, change weights and switch roles, and tell no one.
 
 # Tried in this order. An engine needs no module here: it is then named with `--engine`.
 _DETECTORS: dict[Engine, ModuleType] = {
-    module.ENGINE: module for module in (vllm, sglang, trtllm, lightllm)
+    module.ENGINE: module for module in (sglang, trtllm, lightllm, vllm)
 }
+_OWNERS: dict[str | None, Engine] = {module.OWNER: name for name, module in _DETECTORS.items()}
 _DEFAULT_ENGINE = Engine.OPENAI  # For a server that none of them recognizes.
+_NO_HINTS = Hints()
 
 
-async def detect(client: httpx.AsyncClient, url: str, engine: Engine | None = None) -> EngineInfo:
+async def detect(
+    client: httpx.AsyncClient, url: str, engine: Engine | None = None, hints: Hints = _NO_HINTS
+) -> EngineInfo:
     """Ask the server at `url` about itself. Raises `NoAnswer` if asking again may help."""
     server = InfoClient(client, url)
-    card = await server.model_card()
-    engine = engine or await _identify(server)
+    try:
+        card = await server.model_card()
+    except NoAnswer:
+        # A plain server that the user has named needs no list, and some never manage to give one.
+        if "model" not in hints.overrides:
+            raise
+        if (engine := engine or await _recognize(server)) in _DETECTORS:
+            raise
+        return EngineInfo(engine, Role.AGGREGATED)
+    engine = engine or _OWNERS.get(card.owned_by) or await _recognize(server)
     info = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
     if engine in _DETECTORS:
-        info = await _DETECTORS[engine].describe(server, info)
-    return info
+        if not card.id and await server.body(MODELS) is not None:
+            raise NoAnswer(f"{url}{MODELS} lists no model")
+        info = await _DETECTORS[engine].describe(server, info, hints)
+    return _with_names(info, await server.model_cards())
 
 
-async def _identify(server: InfoClient) -> Engine:
+async def refresh(
+    client: httpx.AsyncClient, url: str, info: EngineInfo, engine: Engine | None = None
+) -> EngineInfo:
+    """What was detected, brought up to date. If its engine or role differs, `detect` again."""
+    server = InfoClient(client, url)
+    if info.engine is sglang.ENGINE:
+        info = await sglang.with_current_state(server, info)
+    card, cards = await server.model_card(), await server.model_cards()
+    if not card.id:  # No server stops having a model, so this is no news.
+        return info
+    # SGLang lists new weights by their path, but goes on answering to the name that it had.
+    if info.engine is not sglang.ENGINE and info.model not in (each.id for each in cards):
+        info = replace(info, model=card.id, max_model_len=card.max_model_len or info.max_model_len)
+    return _with_names(
+        replace(info, engine=engine or _OWNERS.get(card.owned_by, info.engine)), cards
+    )
+
+
+def override(info: EngineInfo, overrides: Mapping[str, Any]) -> EngineInfo:
+    """Replace fields with the user's values, and drop what those make untrue."""
+    changes = dict(overrides)
+    if model := changes.get("model"):
+        # A name of the user's own hides the engine's. So does any name on a plain server, whose
+        # list may be no more than the models that it has on disk.
+        listed = (info.model, *info.aliases)
+        keep = model in listed and info.engine in _DETECTORS
+        changes["aliases"] = tuple(name for name in listed if keep and name != model)
+    if "pairing" in changes:
+        changes["kv_traits"] = {}
+    if "chat_template" in changes and info.engine is sglang.ENGINE:
+        changes["chat_template"] = sglang.as_loaded(changes["chat_template"])
+    return replace(info, **changes)
+
+
+async def _recognize(server: InfoClient) -> Engine:
     for engine, module in _DETECTORS.items():
         if await module.recognize(server):
             return engine
     return _DEFAULT_ENGINE
+
+
+def _with_names(info: EngineInfo, cards: list[ModelCard]) -> EngineInfo:
+    others = {card.id: card for card in cards if card.id and card.id != info.model}
+    return replace(
+        info,
+        aliases=tuple(name for name, card in others.items() if not card.is_adapter),
+        adapters=tuple(name for name, card in others.items() if card.is_adapter),
+    )

@@ -1,4 +1,8 @@
-"""A client for an engine's informational routes, any of which may be missing."""
+"""A client for an engine's informational routes, any of which may be missing.
+
+A route that is missing says something about the engine. A route that fails says nothing, so it
+raises `NoAnswer`: no connection, a server error, or a 200 with a body that cannot be read.
+"""
 
 from typing import TypeVar
 
@@ -10,14 +14,23 @@ from controlplane.detection.info import DetectionError, NoAnswer
 T = TypeVar("T")
 
 INFO_TIMEOUT = 15.0  # SGLang asks its scheduler for server info, which waits behind a prefill.
-NOT_YET = frozenset({429, 502, 503, 504})  # Other errors only mean that a route is not offered.
+MODELS = "/v1/models"
+
+# What servers, and gateways in front of them, say of a route that they do not offer.
+_MISSING = frozenset({400, 403, 404, 405, 410, 501})
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class ModelCard(msgspec.Struct):
     id: str = ""
     owned_by: str | None = None
     root: str | None = None
+    parent: str | None = None
     max_model_len: int | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.parent) and self.parent != self.id
 
 
 class _ModelList(msgspec.Struct):
@@ -34,37 +47,62 @@ class InfoClient:
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
         self.url = url
         self._client = client
-        self._bodies: dict[str, bytes] = {}
+        self._bodies: dict[str, bytes | None] = {}
+
+    def at(self, url: str) -> "InfoClient":
+        """A client for another listener of the same engine."""
+        return InfoClient(self._client, url)
+
+    async def model_cards(self) -> list[ModelCard]:
+        models = await self.json(MODELS, _ModelList)
+        return models.data if models else []
 
     async def model_card(self) -> ModelCard:
-        """The first model listed. Adapters come after their base model."""
-        models = await self.json("/v1/models", _ModelList)
-        return models.data[0] if models and models.data else ModelCard()
+        """That of the first base model listed."""
+        return next((card for card in await self.model_cards() if not card.is_adapter), ModelCard())
 
     async def version(self) -> str:
         reply = await self.json("/version", _Version)
         return reply.version if reply else ""
 
     async def json(self, path: str, shape: type[T]) -> T | None:
-        """None if the route is missing or answers in another shape."""
+        """None if the route is missing."""
+        body = await self.body(path)
         try:
-            return msgspec.json.decode(await self.body(path), type=shape)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return None
+            return None if body is None else msgspec.json.decode(body, type=shape)
+        except _UNREADABLE as error:
+            raise NoAnswer(f"{self.url}{path} gives an unreadable answer: {error}") from None
 
-    async def body(self, path: str) -> bytes:
-        """Empty if the route is missing."""
+    async def offers(self, path: str, shape: type[msgspec.Struct]) -> bool:
+        """Whether the route answers in this shape. Another engine may have one of the same name."""
+        body = await self.body(path)
+        if body is None or not body.lstrip().startswith(b"{"):
+            return False
+        await self.json(path, msgspec.Raw)  # An object that is cut short might have fitted.
+        try:
+            msgspec.json.decode(body, type=shape)
+        except _UNREADABLE:
+            return False
+        return True
+
+    async def body(self, path: str) -> bytes | None:
+        """None if the route is missing."""
         if path not in self._bodies:
             self._bodies[path] = await self._fetch(path)
         return self._bodies[path]
 
-    async def _fetch(self, path: str) -> bytes:
+    async def _fetch(self, path: str) -> bytes | None:
         try:
             reply = await self._client.get(self.url + path, timeout=INFO_TIMEOUT)
         except httpx.HTTPError as error:
             raise NoAnswer(f"{self.url}{path}: {error!r}") from error
-        if reply.status_code in NOT_YET:
-            raise NoAnswer(f"{self.url}{path} answers {reply.status_code}")
+        if reply.is_success:
+            return reply.content
+        answer = f"{self.url}{path} answers {reply.status_code}"
         if reply.status_code == 401:
-            raise DetectionError(f"{self.url}{path} answers 401: check --worker-api-key")
-        return reply.content if reply.is_success else b""
+            raise DetectionError(f"{answer}: check --worker-api-key")
+        if path == MODELS and reply.status_code not in (404, 405, 501):
+            raise NoAnswer(answer)  # Without a name, a worker would join every model's pool.
+        if reply.status_code in _MISSING or reply.is_redirect:
+            return None
+        raise NoAnswer(answer)

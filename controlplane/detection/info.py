@@ -1,10 +1,12 @@
 """What detection finds out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection.launch import CommandLine
 from controlplane.workers import Role, Worker
 
 
@@ -19,9 +21,18 @@ class NoAnswer(DetectionError):
 class EventSource(msgspec.Struct, frozen=True):
     """One rank's ZMQ sockets, spelled as in the engine's own configuration."""
 
-    rank: int
+    rank: int  # Among this worker's ranks, from 0.
     endpoint: str
     replay_endpoint: str | None = None
+
+
+class Hints(msgspec.Struct, frozen=True, kw_only=True):
+    """What the user has said of an engine, where that changes what must be asked of it."""
+
+    role: Role | None = None
+    connector: str | None = None  # The name of vLLM's KV connector.
+    command: CommandLine = CommandLine()
+    overrides: Mapping[str, Any] = {}  # Of `EngineInfo`, by field.
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
@@ -42,6 +53,9 @@ class EngineInfo(msgspec.Struct, frozen=True):
     adapters: tuple[str, ...] = ()
     chat_template: str | None = None
     template_defaults: dict[str, Any] = {}
+    kv_traits: dict[str, str] = {}
+    engine_ids: tuple[str, ...] = ()
+    first_rank: int = 0  # Among the ranks of all nodes, if each node has a server of its own.
 
     def worker(self, *, role: Role | None = None, **fields: Any) -> Worker:
         """A worker's record made from this. `fields` add to it and override it."""
@@ -51,16 +65,29 @@ class EngineInfo(msgspec.Struct, frozen=True):
                 f"this {self.engine} server is set up to transfer KV caches but does not say in "
                 "which role: pass --role context, generation or aggregated"
             )
-        known: dict[str, Any] = msgspec.structs.asdict(self) | {"role": role}
-        del known["event_sources"]
-        return Worker(**known | fields)
+        found: dict[str, Any] = msgspec.structs.asdict(self) | {"role": role}
+        del found["event_sources"], found["first_rank"]
+        return Worker(**found | fields)
 
 
-def sources_by_rank(endpoint: str, replay: str | None, ranks: int) -> tuple[EventSource, ...]:
-    """SGLang and vLLM both give rank r the configured ports plus r."""
+def known(**traits: str | None) -> dict[str, str]:
+    """The traits that have a value. One that is left out agrees with any."""
+    return {name: value for name, value in traits.items() if value}
+
+
+def explicit_dtype(name: str | None) -> str | None:
+    """A `--dtype` in one spelling. Only the engine knows what `auto` comes to."""
+    name = (name or "auto").removeprefix("torch.")
+    return {"auto": None, "half": "float16", "float": "float32"}.get(name, name)
+
+
+def sources_by_rank(
+    endpoint: str, replay: str | None, ranks: int, first: int = 0
+) -> tuple[EventSource, ...]:
+    """SGLang and vLLM both give rank r, counted over all nodes, the configured ports plus r."""
     return tuple(
-        EventSource(rank, _for_rank(endpoint, rank), replay and _for_rank(replay, rank))
-        for rank in range(ranks)
+        EventSource(rank - first, _for_rank(endpoint, rank), replay and _for_rank(replay, rank))
+        for rank in range(first, first + ranks)
     )
 
 

@@ -4,9 +4,10 @@ import msgspec
 
 from controlplane.capabilities import Engine
 from controlplane.detection.client import InfoClient
-from controlplane.detection.info import DetectionError, EngineInfo
+from controlplane.detection.info import DetectionError, EngineInfo, Hints
 
 ENGINE = Engine.LIGHTLLM
+OWNER = "lightllm"
 
 
 class _ModelName(msgspec.Struct):
@@ -21,10 +22,10 @@ class _StartArguments(msgspec.Struct):
 
 
 async def recognize(server: InfoClient) -> bool:
-    return await server.json("/get_model_name", _ModelName) is not None
+    return await server.offers("/get_model_name", _ModelName)
 
 
-async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> EngineInfo:
     await server.body("/readiness")  # A master is healthy long before it has workers.
     named = await server.json("/get_model_name", _ModelName)
     arguments = await server.json("/get_server_info", _StartArguments) or _StartArguments()

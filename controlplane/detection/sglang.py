@@ -1,14 +1,27 @@
 """What SGLang says about itself."""
 
+from typing import Any
+
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection import launch
 from controlplane.detection.client import InfoClient
-from controlplane.detection.info import DetectionError, EngineInfo, EventSource, sources_by_rank
+from controlplane.detection.info import (
+    DetectionError,
+    EngineInfo,
+    EventSource,
+    Hints,
+    NoAnswer,
+    explicit_dtype,
+    known,
+    sources_by_rank,
+)
 from controlplane.net.urls import authority
 from controlplane.workers import Role
 
 ENGINE = Engine.SGLANG
+OWNER = "sglang"
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "null": Role.AGGREGATED}
 
@@ -40,43 +53,87 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int | None = None
     kv_events: _Publisher | None = None
     kv_events_config: str | None = None  # JSON inside JSON.
+    revision: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    chat_template: str | None = None  # A file, or the name of a built-in one.
+    default_chat_template_kwargs: dict[str, Any] | None = None
 
 
 class _ModelInfo(msgspec.Struct):
-    disaggregation_mode: str
+    disaggregation_mode: str | None = None
+    model_path: str | None = None
+    weight_version: str | None = None
 
 
 async def recognize(server: InfoClient) -> bool:
-    card = await server.model_card()
-    return card.owned_by == "sglang" or await _server_info(server) is not None
+    if await server.offers("/server_info", _ServerInfo):
+        return True
+    return await server.offers("/get_server_info", _ServerInfo)
 
 
-async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> EngineInfo:
     reported = await _server_info(server)
     if reported is None:
         raise DetectionError(f"{server.url} gives no SGLang server info: check --url and --engine")
-    # After /pd_role_switch, the model info has the current role.
-    mode = (await server.json("/model_info", _ModelInfo) or reported).disaggregation_mode
-    role = _ROLES.get(mode or "null")
     ranks = (reported.dp_size or 1) * (reported.attn_dp_size or 1)
-    return msgspec.structs.replace(
+    info = msgspec.structs.replace(
         info,
-        role=role,
+        role=_ROLES.get(reported.disaggregation_mode or "null"),
         model=reported.served_model_name or info.model or reported.model_path or "",
         version=reported.version or "",
         pairing=_pairing(reported),
-        bootstrap_port=reported.disaggregation_bootstrap_port if role is Role.PREFILL else None,
+        # Its handshake compares only the cache's dtype. Other weights would give wrong answers.
+        kv_traits=known(
+            weights=_weights(reported.model_path),
+            revision=reported.revision,
+            dtype=explicit_dtype(reported.dtype),
+            cache_dtype=reported.kv_cache_dtype,
+        ),
         dp_ranks=ranks,
         tokenizer=reported.tokenizer_path or reported.model_path,
         max_model_len=info.max_model_len or reported.context_length,
         cache_tokens=reported.max_total_num_tokens,
         event_sources=_event_sources(reported, ranks),
+        chat_template=_chat_template(reported.chat_template or ""),
+        template_defaults=reported.default_chat_template_kwargs or {},
     )
+    info = await with_current_state(server, info)
+    port = reported.disaggregation_bootstrap_port if info.role is Role.PREFILL else None
+    return msgspec.structs.replace(info, bootstrap_port=port)
+
+
+async def with_current_state(server: InfoClient, info: EngineInfo) -> EngineInfo:
+    """Server info stays as it was at the start. Model info follows role switches and weights."""
+    now = await server.json("/model_info", _ModelInfo)
+    now = now or await server.json("/get_model_info", _ModelInfo)
+    if now is None:
+        return info
+    if now == _ModelInfo():
+        raise NoAnswer(f"{server.url} gives empty model info")
+    traits = known(weights=_weights(now.model_path), weight_version=now.weight_version)
+    role = _ROLES.get(now.disaggregation_mode) if now.disaggregation_mode else info.role
+    return msgspec.structs.replace(info, role=role, kv_traits=info.kv_traits | traits)
+
+
+def as_loaded(template: str) -> str:
+    """What SGLang makes of the text of a template's file."""
+    return template.strip("\n").replace("\\n", "\n")
 
 
 async def _server_info(server: InfoClient) -> _ServerInfo | None:
     reported = await server.json("/server_info", _ServerInfo)
     return reported or await server.json("/get_server_info", _ServerInfo)
+
+
+def _chat_template(name: str) -> str | None:
+    """Its built-in templates, and those in JSON files, are not Jinja."""
+    text = launch.read_file(name) if name.endswith(".jinja") else None
+    return text and as_loaded(text)
+
+
+def _weights(path: str | None) -> str | None:
+    return path and path.rstrip("/")
 
 
 def _pairing(reported: _ServerInfo) -> str:

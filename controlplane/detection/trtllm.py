@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.detection import launch
 from controlplane.detection.client import InfoClient
-from controlplane.detection.info import EngineInfo
+from controlplane.detection.info import EngineInfo, Hints
 
 ENGINE = Engine.TRTLLM
+OWNER = "tensorrt_llm"
 
 
 class ServerInfo(msgspec.Struct):
@@ -23,12 +25,13 @@ async def server_info(server: InfoClient) -> ServerInfo | None:
 
 
 async def recognize(server: InfoClient) -> bool:
-    card = await server.model_card()
-    return card.owned_by == "tensorrt_llm" or await server_info(server) is not None
+    return await server.offers("/server_info", ServerInfo)
 
 
-async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
+async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> EngineInfo:
     # Pairing stays empty, so that workers with agents pair with those that register themselves.
     reported = await server_info(server)
     role = None if reported and reported.disaggregated_params else info.role
-    return msgspec.structs.replace(info, role=role, version=await server.version())
+    template = launch.chat_template(hints.command.option("chat-template", str))
+    version = await server.version()
+    return msgspec.structs.replace(info, role=role, version=version, chat_template=template)

@@ -1,18 +1,37 @@
-"""What vLLM says about itself, partly through its metrics."""
+"""What vLLM says about itself, partly through its metrics.
 
+Only in development mode does it show its configuration, and only with
+`--enable-tokenizer-info-endpoint` its chat template. The agent's command line fills those gaps.
+"""
+
+import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.detection.client import InfoClient
-from controlplane.detection.info import EngineInfo, EventSource
+from controlplane.detection import launch
+from controlplane.detection import vllm_connectors as connectors
+from controlplane.detection.client import MODELS, InfoClient
+from controlplane.detection.info import (
+    EngineInfo,
+    EventSource,
+    Hints,
+    NoAnswer,
+    explicit_dtype,
+    known,
+)
+from controlplane.detection.vllm_connectors import TransferConfig
+from controlplane.workers import Role
 
 ENGINE = Engine.VLLM
+OWNER = "vllm"
 
+_EXPOSITION = re.compile(r"^(# (HELP|TYPE) |[\w:]+(\{.*\})? [-+\d])", re.MULTILINE)
 _CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)  # One for each rank.
-_NUMERIC_LABEL = re.compile(r'(\w+)="(\d+)"')
-_CONNECTOR_METRIC = "vllm:nixl_"
+_LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 
 class _Publisher(msgspec.Struct):
@@ -21,32 +40,106 @@ class _Publisher(msgspec.Struct):
     enable_kv_cache_events: bool = True
 
 
+class _ModelConfig(msgspec.Struct):
+    dtype: str | None = None
+    revision: str | None = None
+
+
+class _Config(msgspec.Struct):
+    kv_transfer_config: TransferConfig | None = None
+    model_config: _ModelConfig = msgspec.field(default_factory=_ModelConfig)
+
+
+class _ServerInfo(msgspec.Struct):
+    vllm_config: _Config | str  # Older releases have only a text, which names no connector.
+    vllm_env: dict[str, Any] = {}
+
+
+class _TokenizerInfo(msgspec.Struct):
+    tokenizer_class: str
+    chat_template: Any = None  # Not a text if the model has several.
+
+
 async def recognize(server: InfoClient) -> bool:
-    return (await server.model_card()).owned_by == "vllm"
+    return b"\nvllm:" in b"\n" + (await server.body("/metrics") or b"")
 
 
-async def describe(server: InfoClient, info: EngineInfo) -> EngineInfo:
-    version = await server.version()
-    metrics = (await server.body("/metrics")).decode(errors="replace")
-    caches = _CACHE_CONFIG.findall(metrics)
+async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> EngineInfo:
+    if not info.model and "model" not in hints.overrides:
+        raise NoAnswer(f"{server.url}{MODELS} is missing, although every vLLM has it")
+    version, metrics = await server.version(), await _metrics(server)
+    caches = [dict(_LABEL.findall(labels)) for labels in _CACHE_CONFIG.findall(metrics)]
+    cache = caches[0] if caches else {}
     publishers = await server.json("/kv_event_sources", dict[int, _Publisher]) or {}
-    return msgspec.structs.replace(
+    # Both count ranks over all nodes. The header that picks one counts from this server's first.
+    ranks = {_number(each, "engine") for each in caches} | publishers.keys() or {0}
+    first_rank, weights = min(ranks), (await server.model_card()).root
+    info = msgspec.structs.replace(
         info,
-        role=None if _CONNECTOR_METRIC in metrics else info.role,
         version=version,
-        pairing=version,  # The connector's handshake compares versions.
-        dp_ranks=max(1, len(caches), len(publishers)),
-        tokenizer=(await server.model_card()).root,
-        cache_tokens=_cache_tokens(caches[0]) if caches else None,
+        # NIXL's handshake compares the version, the model's name or path, and the cache's format.
+        pairing=version,
+        kv_traits=known(weights=weights, cache_dtype=cache.get("cache_dtype")),
+        dp_ranks=max(len(caches), len(ranks)),
+        first_rank=first_rank,
+        tokenizer=weights,
+        cache_tokens=_cache_tokens(cache),
         event_sources=tuple(
-            EventSource(rank, publisher.endpoint, publisher.replay_endpoint)
+            EventSource(rank - first_rank, publisher.endpoint, publisher.replay_endpoint)
             for rank, publisher in publishers.items()
             if publisher.enable_kv_cache_events
         ),
+        chat_template=await _chat_template(server, hints),
+        template_defaults=hints.command.option("default-chat-template-kwargs", dict[str, Any])
+        or {},
     )
+    if hints.role is Role.AGGREGATED:  # It hands nothing off, whatever its connector.
+        return info
+    return await _with_configuration(server, info, hints, metrics)
 
 
-def _cache_tokens(labels: str) -> int | None:
-    config = {name: int(value) for name, value in _NUMERIC_LABEL.findall(labels)}
-    by_blocks = config.get("num_gpu_blocks", 0) * config.get("block_size", 0)
-    return config.get("kv_cache_size_tokens") or by_blocks or None
+async def _with_configuration(
+    server: InfoClient, info: EngineInfo, hints: Hints, metrics: str
+) -> EngineInfo:
+    """The user's word outranks the server's, and that outranks the command line."""
+    transfer = hints.command.option("kv-transfer-config", TransferConfig)
+    environment: Mapping[str, Any] = os.environ  # A command that the agent runs inherits it.
+    model = _ModelConfig(hints.command.option("dtype", str), hints.command.option("revision", str))
+    if hints.connector:
+        transfer = TransferConfig(hints.connector)
+    else:
+        reported = await server.json("/server_info?config_format=json", _ServerInfo)
+        if reported and isinstance(config := reported.vllm_config, _Config):
+            transfer, model = config.kv_transfer_config or TransferConfig(), config.model_config
+            environment = reported.vllm_env
+    traits = known(dtype=explicit_dtype(model.dtype), revision=model.revision)
+    info = msgspec.structs.replace(info, kv_traits=info.kv_traits | traits)
+    if transfer is None:
+        return connectors.judge_by_metrics(info, hints, metrics)
+    return await connectors.describe(server, info, hints, transfer, environment)
+
+
+async def _metrics(server: InfoClient) -> str:
+    body = await server.body("/metrics")
+    metrics = (body or b"").decode(errors="replace")
+    if body is not None and not _EXPOSITION.search(metrics):
+        raise NoAnswer(f"{server.url}/metrics gives no metrics")
+    return metrics
+
+
+async def _chat_template(server: InfoClient, hints: Hints) -> str | None:
+    if "chat_template" in hints.overrides:
+        return None
+    reported = await server.json("/tokenizer_info", _TokenizerInfo)
+    if reported and isinstance(reported.chat_template, str):
+        return reported.chat_template
+    return launch.chat_template(hints.command.option("chat-template", str))
+
+
+def _cache_tokens(cache: dict[str, str]) -> int | None:
+    by_blocks = _number(cache, "num_gpu_blocks") * _number(cache, "block_size")
+    return _number(cache, "kv_cache_size_tokens") or by_blocks or None
+
+
+def _number(labels: dict[str, str], name: str) -> int:
+    return int(value) if (value := labels.get(name, "")).isdecimal() else 0

@@ -1,10 +1,13 @@
 """The values in the store: ours, and those that stock TensorRT-LLM workers write."""
 
+import logging
 import re
 import socket
+from bisect import bisect_left
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from controlplane.net.urls import authority, base_url, host_and_port
 from controlplane.store import keys
@@ -12,12 +15,15 @@ from controlplane.workers import Replica, Role, Source, State, Worker
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
 # Rises only for a change that older readers would misread. New fields need none.
 SCHEMA = 1
 
 LEAVE_NOTICE = msgspec.json.encode({"schema": SCHEMA})  # Only its key carries meaning.
 
 MAX_RECORD_BYTES = 64 * 1024  # A record is about 500 bytes, and every replica holds them all.
+NOTICE_BYTES = 2048  # An eviction notice quotes a whole record, and adds its key and a reason.
 MAX_DP_RANKS = 1024  # The proxy keeps state for each rank.
 
 _ID = re.compile(r"[!-~]{1,256}")  # Ids go into logs and terminals. Host names fit.
@@ -86,6 +92,32 @@ def encode_worker(worker: Worker) -> bytes:
     fields = msgspec.to_builtins(worker)
     del fields["id"], fields["role"]
     return msgspec.json.encode({"schema": SCHEMA, "server_role": worker.role.upper()} | fields)
+
+
+def fitted(worker: Worker) -> Worker:
+    """The worker, less what its record has no room for. Readers would skip a longer record."""
+    if _fits(worker):
+        return worker
+    lacking = f"The record of {worker.id} may have {MAX_RECORD_BYTES} bytes, so it lacks"
+    if worker.chat_template or worker.template_defaults:  # The engine can tokenize for proxies.
+        log.warning("%s the chat template and its default arguments", lacking)
+        return fitted(replace(worker, chat_template=None, template_defaults={}))
+    names = len(worker.aliases) + len(worker.adapters)
+    omitted = bisect_left(range(names), True, key=lambda count: _fits(_omit(worker, count)))
+    log.error("%s the last %d of %d names, which get no requests", lacking, omitted, names)
+    return _omit(worker, omitted)
+
+
+def _omit(worker: Worker, count: int) -> Worker:
+    kept = len(worker.aliases) + len(worker.adapters) - count
+    aliases = worker.aliases[:kept]
+    adapters = worker.adapters[: kept - len(aliases)]
+    return replace(worker, aliases=aliases, adapters=adapters, omitted_names=count)
+
+
+def _fits(worker: Worker) -> bool:
+    quoted = msgspec.json.encode(encode_worker(worker).decode())
+    return len(quoted) + NOTICE_BYTES <= MAX_RECORD_BYTES
 
 
 def decode_worker(key: str, value: bytes) -> Worker:

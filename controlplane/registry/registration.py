@@ -67,6 +67,11 @@ class _LeasedKey:
                     self._wanted = False
                     return notice
 
+    def change(self, value: bytes) -> None:
+        """Have `keep` write another value."""
+        self.value = value
+        self._changed.set()
+
     async def write(self) -> int | None:
         """Returns the revision, or None if the key is barred or no longer wanted."""
         return await self._put({}, expect={self._barred_by: None})
@@ -125,7 +130,7 @@ class Registration:
     """One worker's record."""
 
     def __init__(self, store: Store, worker: Worker, ttl: int = LEASE_TTL) -> None:
-        self.worker = worker
+        self.worker = worker = records.fitted(worker)
         self._eviction_key = keys.EVICTED + worker.id
         self._record = _LeasedKey(
             store, keys.WORKERS + worker.id, records.encode_worker(worker), ttl, self._eviction_key
@@ -158,6 +163,11 @@ class Registration:
             return records.decode(notice.value, Eviction)
         except Malformed:
             return self._eviction("no reason was given")
+
+    def update(self, worker: Worker) -> None:
+        """Rewrite the record of the same worker, as soon as the store allows. Its state stays."""
+        self.worker = records.fitted(replace(worker, state=self.worker.state))
+        self._record.change(records.encode_worker(self.worker))
 
     async def set_state(self, state: State) -> int:
         """Wait until the store has the new state, and return the revision from which it does.
@@ -194,7 +204,8 @@ async def announce(store: Store, replica: Replica, ttl: int = LEASE_TTL) -> NoRe
 
 async def register_agentless(store: Store, worker: Worker) -> None:
     """Add a worker that a flag or a file names. A monitor evicts and restores it from then on."""
-    await store.commit({keys.WORKERS + worker.id: Put(records.encode_worker(worker))})
+    record = records.encode_worker(records.fitted(worker))
+    await store.commit({keys.WORKERS + worker.id: Put(record)})
 
 
 async def set_agentless_state(store: Store, worker_id: str, state: State) -> int:

@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 import click
+import msgspec
 import uvloop
 
 from controlplane.capabilities import Engine
-from controlplane.detection import DetectionError
+from controlplane.detection import DetectionError, launch
 from controlplane.net.serving import ListenError
 from controlplane.net.urls import base_url
 from controlplane.registry.drain import DRAIN_TIMEOUT
@@ -53,6 +54,19 @@ def endpoint(text: str) -> str:
     return text
 
 
+def template(given: str) -> str:
+    if text := launch.chat_template(given):
+        return text
+    raise ValueError(f"{given!r:.80} is neither a Jinja template nor a readable file with one")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{text!r:.60} is not a JSON object: {error}") from None
+
+
 _OVERRIDES = {
     "model": flag("--model", help="The name that clients ask for."),
     "tokenizer": flag("--tokenizer", metavar="NAME_OR_PATH", help="As proxies can load it."),
@@ -60,9 +74,26 @@ _OVERRIDES = {
     "cache_tokens": flag("--cache-tokens", type=_POSITIVE, help="Each rank's KV capacity."),
     "dp_ranks": flag("--dp-ranks", type=click.IntRange(1, MAX_DP_RANKS), help="How many ranks."),
     "bootstrap_port": flag(
-        "--bootstrap-port", type=click.IntRange(1, 65535), help="An SGLang prefill worker's."
+        "--bootstrap-port",
+        type=click.IntRange(1, 65535),
+        help="A prefill worker's, with SGLang or with vLLM's Mooncake connector.",
     ),
-    "pairing": flag("--pairing", help="Workers hand off to each other only where this is equal."),
+    "pairing": flag(
+        "--pairing", help="Workers pair where this is equal, whatever their version and weights."
+    ),
+    "chat_template": flag(
+        "--chat-template",
+        type=template,
+        metavar="FILE_OR_TEXT",
+        help="The Jinja template that the engine was started with.",
+    ),
+    "template_defaults": flag(
+        "--default-chat-template-kwargs",
+        "template_defaults",
+        type=json_object,
+        metavar="JSON",
+        help="The template's default arguments that the engine was started with.",
+    ),
 }
 
 
@@ -85,6 +116,12 @@ _OVERRIDES = {
     type=role,
     show_default="detected",
     help="prefill (context), decode (generation) or aggregated.",
+)
+@flag(
+    "--kv-connector",
+    metavar="NAME",
+    show_default="detected",
+    help="vLLM's connector for hand-offs, such as MooncakeConnector.",
 )
 @flags(*_OVERRIDES.values())
 @flag("--label", "labels", type=label, metavar="NAME=VALUE", multiple=True, help="Repeatable.")

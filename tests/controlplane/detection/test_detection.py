@@ -1,65 +1,30 @@
-import json
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
-from starlette.responses import JSONResponse, Response
 
 from controlplane.capabilities import Engine
-from controlplane.detection import DetectionError, EngineInfo, EventSource, NoAnswer, detect
-from controlplane.net.serving import bind, control_client, http_url, serve
+from controlplane.detection import (
+    DetectionError,
+    EngineInfo,
+    EventSource,
+    NoAnswer,
+    detect,
+    override,
+    refresh,
+)
+from controlplane.detection.info import sources_by_rank
+from controlplane.net.serving import control_client
 from controlplane.registry.records import encode_worker
-from controlplane.tasks import alongside
 from controlplane.workers import Role
+from tests.controlplane.detection.servers import (
+    OLD_SGLANG,
+    PLAIN_VLLM,
+    VLLM,
+    Server,
+    info_from,
+    listing,
+    sglang,
+)
 from tests.harness import free_port
-from worker_agent import engine as engine_module
-
-DATA = Path(__file__).parent / "data"  # Recorded from vLLM 0.32.0.
-VLLM = {
-    "/v1/models": json.loads((DATA / "models.json").read_text())["response"]["body"],
-    "/kv_event_sources": json.loads((DATA / "kv-event-sources.json").read_text())["response"][
-        "body"
-    ],
-    "/metrics": (DATA / "metrics.txt").read_text(),
-    "/version": {"version": "0.32.0"},
-}
-OLD_SGLANG = {
-    "disaggregation_mode": "prefill",
-    "disaggregation_bootstrap_port": 8998,
-    "disaggregation_transfer_backend": "nixl",
-    "version": "0.5.4",
-    "served_model_name": "m",
-    "model_path": "/models/m",
-    "dp_size": 2,
-    "page_size": 1,
-    "max_total_num_tokens": 9000,
-    "api_key": "sk-private",
-    "kv_events_config": '{"publisher": "zmq", "replay_endpoint": "tcp://*:5600"}',
-}
-
-
-@asynccontextmanager
-async def server_with(routes):
-    """A route's value is its JSON, its text, or an error status."""
-
-    async def app(scope, receive, send):
-        match routes.get(scope["path"], 404):
-            case int(status):
-                response = JSONResponse({"detail": "no"}, status)
-            case str(text):
-                response = Response(text)
-            case body:
-                response = JSONResponse(body)
-        await response(scope, receive, send)
-
-    sock = bind("127.0.0.1", 0)
-    async with control_client(None) as client, alongside(serve(app, sock, secret=None)):
-        yield client, http_url(*sock.getsockname())
-
-
-async def info_from(routes, engine=None):
-    async with server_with(routes) as (client, url):
-        return await detect(client, url, engine)
 
 
 async def test_a_real_vllm_with_a_connector_is_described_but_for_its_role():
@@ -74,6 +39,7 @@ async def test_a_real_vllm_with_a_connector_is_described_but_for_its_role():
         max_model_len=2048,
         cache_tokens=5760,
         event_sources=(EventSource(0, "tcp://127.0.0.1:18121", "tcp://127.0.0.1:18131"),),
+        kv_traits={"weights": "model", "cache_dtype": "auto"},
     )
     assert info.worker(id="w", url="http://h:1", role=Role.PREFILL).role is Role.PREFILL
     with pytest.raises(DetectionError, match="--role"):
@@ -81,8 +47,7 @@ async def test_a_real_vllm_with_a_connector_is_described_but_for_its_role():
 
 
 async def test_a_vllm_without_a_connector_is_aggregated():
-    plain = "\n".join(line for line in VLLM["/metrics"].splitlines() if "nixl" not in line)
-    assert (await info_from(VLLM | {"/metrics": plain})).role is Role.AGGREGATED
+    assert (await info_from(PLAIN_VLLM)).role is Role.AGGREGATED
 
 
 async def test_an_old_sglang_is_described_without_its_api_key():
@@ -97,6 +62,7 @@ async def test_an_old_sglang_is_described_without_its_api_key():
         dp_ranks=2,
         tokenizer="/models/m",
         cache_tokens=9000,
+        kv_traits={"weights": "/models/m"},
         event_sources=(
             EventSource(0, "tcp://*:5557", "tcp://*:5600"),
             EventSource(1, "tcp://*:5558", "tcp://*:5601"),
@@ -117,12 +83,12 @@ async def test_a_new_sglang_has_its_switched_role_and_its_attention_ranks():
 @pytest.mark.parametrize(
     ("routes", "engine", "role"),
     [
-        ({"/v1/models": {"data": [{"owned_by": "tensorrt_llm"}]}}, "trtllm", "aggregated"),
+        ({"/v1/models": listing("tensorrt_llm", "m")}, "trtllm", "aggregated"),
         ({"/server_info": {"disaggregated_params": {"ctx_dp_rank": 0}}}, "trtllm", None),
         ({"/get_server_info": {"disaggregation_mode": "null"}}, "sglang", "aggregated"),
         ({"/get_model_name": {"model_name": "m"}}, "lightllm", "aggregated"),
         ({"/v1/models": {"data": []}}, "openai", "aggregated"),
-        ({"/v1/models": 500, "/server_info": "<html>"}, "openai", "aggregated"),
+        ({"/server_info": "<html>", "/get_server_info": {"a": 1}}, "openai", "aggregated"),
         ({}, "openai", "aggregated"),
     ],
 )
@@ -163,11 +129,177 @@ async def test_a_busy_or_absent_server_is_not_mistaken_for_a_plain_one():
             await detect(client, f"http://127.0.0.1:{free_port()}")
 
 
-async def test_a_live_role_switch_ends_an_incarnation(monkeypatch):
-    monkeypatch.setattr(engine_module, "ROLE_CHECK_PERIOD", 0.01)
-    routes = {"/server_info": OLD_SGLANG}
-    async with server_with(routes) as (client, url):
-        link = engine_module.HttpEngine(client, url, None, None, open_cluster_view=None)
-        found = await link.up()
-        routes["/model_info"] = {"disaggregation_mode": "decode"}
-        assert await link.down(found, "w") == "its role is now generation"
+WHOLE_ENGINES = {
+    "vllm": VLLM
+    | {
+        "/server_info": {"vllm_config": "model='model'"},
+        "/tokenizer_info": {"tokenizer_class": "GPT2Tokenizer"},
+    },
+    "sglang": sglang(),
+    "trtllm": {
+        "/v1/models": listing("tensorrt_llm", "m"),
+        "/server_info": {"disaggregated_params": None},
+        "/version": {"version": "1.2.0"},
+    },
+    "lightllm": {"/v1/models": listing("lightllm", "m"), "/get_model_name": {"model_name": "m"}},
+}
+
+
+@pytest.mark.parametrize("engine", WHOLE_ENGINES)
+async def test_no_failure_of_any_route_is_taken_for_an_answer(engine):
+    async with control_client(None) as client:
+        with Server(WHOLE_ENGINES[engine]) as server:
+            assert (await detect(client, server.url)).engine == engine
+            for path, good in WHOLE_ENGINES[engine].items():
+                for failure in (500, 408, 429, "", "<html>", '{"data": [{"id"', "null", "[]"):
+                    server.routes[path] = failure
+                    with pytest.raises(NoAnswer, match=path):
+                        await detect(client, server.url)
+                server.routes[path] = good
+
+
+@pytest.mark.parametrize(
+    "routes",
+    [
+        VLLM | {"/v1/models": {"data": []}},
+        VLLM | {"/v1/models": 404},
+        sglang() | {"/v1/models": {"data": []}},
+        sglang() | {"/model_info": {}},
+        {"/v1/models": 403},
+        {"/server_info": '{"disaggregation_mode": "pre'},
+    ],
+)
+async def test_an_engine_that_has_not_named_itself_is_asked_again(routes):
+    with pytest.raises(NoAnswer):
+        await info_from(routes)
+
+
+async def test_only_a_plain_server_that_the_user_has_named_needs_no_list():
+    named = {"overrides": {"model": "m"}}
+    assert (await info_from({"/v1/models": 500}, **named)).engine is Engine.OPENAI
+    with pytest.raises(NoAnswer):
+        await info_from(VLLM | {"/v1/models": 500}, **named)
+
+
+@pytest.mark.parametrize(
+    ("owner", "model", "names"),
+    [
+        ("vllm", None, ("a", ("b", "c"))),
+        ("vllm", "b", ("b", ("a", "c"))),
+        ("vllm", "mine", ("mine", ())),
+        ("someone", None, ("a", ("b", "c"))),
+        ("someone", "b", ("b", ())),
+    ],
+)
+async def test_every_listed_name_is_recorded_unless_the_user_names_the_model(owner, model, names):
+    routes = {"/v1/models": listing(owner, "a", "b", "c", "b", adapters=["sql", "x:y"])}
+    info = override(await info_from(routes), {"model": model} if model else {})
+    assert (info.model, info.aliases, info.adapters) == (*names, ("sql", "x:y"))
+
+
+async def test_a_refresh_follows_sglangs_adapters_and_weights_and_keeps_its_name():
+    async with control_client(None) as client:
+        with Server(sglang()) as server:
+            before = await detect(client, server.url)
+            server.routes["/v1/models"] = listing("sglang", "/models/new", adapters=["sql"])
+            server.routes["/model_info"] |= {"model_path": "/models/new", "weight_version": "2"}
+            after = await refresh(client, server.url, before)
+            assert (after.model, after.aliases, after.adapters) == ("m", ("/models/new",), ("sql",))
+            assert after.kv_traits == {"weights": "/models/new", "weight_version": "2"}
+            assert server.asked["/server_info"] == 1
+            for no_news in (404, {"data": []}):
+                server.routes |= {"/v1/models": no_news, "/model_info": 404}
+                assert await refresh(client, server.url, after) == after
+
+
+async def test_a_plain_server_keeps_its_model_when_its_list_is_reordered():
+    async with control_client(None) as client:
+        with Server({"/v1/models": listing("someone", "a", "b")}) as server:
+            info = await detect(client, server.url)
+            server.routes["/v1/models"] = listing("someone", "b", "a")
+            assert await refresh(client, server.url, info) == info
+
+
+@pytest.fixture
+def template(tmp_path):
+    (path := tmp_path / "own.jinja").write_text("{{ x }}\\n!\n")
+    return path
+
+
+async def test_sglangs_template_is_read_as_sglang_reads_it(template):
+    defaults = {"enable_thinking": False}
+    routes = sglang(chat_template=str(template), default_chat_template_kwargs=defaults)
+    info = await info_from(routes)
+    assert (info.chat_template, info.template_defaults) == ("{{ x }}\n!", defaults)
+    assert override(info, {"chat_template": template.read_text()}) == info
+    for unknowable in ("chatml", "/elsewhere/own.jinja", __file__):
+        assert (await info_from(sglang(chat_template=unknowable))).chat_template is None
+
+
+async def test_vllms_template_comes_from_its_route_or_from_its_command(template, tmp_path):
+    text, defaults = template.read_text(), {"a": 1}
+    config = tmp_path / "vllm.yaml"
+    config.write_text(f"chat_template: {template}\ndefault-chat-template-kwargs:\n  a: 1")
+    for command in (
+        ["--chat-template", str(template), "--default-chat-template-kwargs", '{"a": 1}'],
+        [f"--chat_template={text}", "--default-chat-template-kwargs.a", "1"],
+        [
+            "sh",
+            "-c",
+            f"vllm --chat-template {template} --default-chat-template-kwargs '{{\"a\":1}}'",
+        ],
+        ["--config", str(config)],
+    ):
+        info = await info_from(PLAIN_VLLM, command=command)
+        assert (info.chat_template, info.template_defaults) == (text, defaults), command
+    unknowable = ["--chat-template", "chatml.jinja", "--default-chat-template-kwargs", "$X"]
+    info = await info_from(PLAIN_VLLM, command=unknowable)
+    assert (info.chat_template, info.template_defaults) == (None, {})
+    told = {"/tokenizer_info": {"tokenizer_class": "T", "chat_template": "{{ told }}"}}
+    assert (await info_from(PLAIN_VLLM | told, command=unknowable)).chat_template == "{{ told }}"
+
+
+def vllm_with(**labels):
+    metrics = VLLM["/metrics"]
+    for name, (old, new) in labels.items():
+        metrics = metrics.replace(f',{name}="{old}"', f',{name}="{new}"')
+    return VLLM | {"/metrics": metrics}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "pairs"),
+    [
+        (VLLM, VLLM | {"/v1/models": listing("vllm", "smol", root="other")}, False),
+        (VLLM, vllm_with(cache_dtype=("auto", "fp8")), False),
+        (VLLM, vllm_with(num_gpu_blocks=(45, 90)), True),
+        (VLLM, VLLM | {"/metrics": 404}, True),
+        (sglang(), sglang(model_path="/models/other"), False),
+        (sglang(), sglang() | {"/model_info": {"weight_version": "2"}}, False),
+        (sglang(kv_cache_dtype="auto"), sglang(kv_cache_dtype="fp8_e4m3"), False),
+        (sglang(dtype="half"), sglang(dtype="bfloat16"), False),
+        (sglang(dtype="half"), sglang(dtype="float16"), True),
+        (sglang(dtype="auto"), sglang(dtype="bfloat16"), True),
+        (sglang(tp_size=1), sglang(tp_size=4, model_path="/models/m/"), True),
+    ],
+)
+async def test_workers_pair_unless_their_weights_or_cache_formats_differ(one, other, pairs):
+    def worker(info, **fields):
+        return info.worker(id="w", url="http://h:1", role=Role.PREFILL, **fields)
+
+    infos = [await info_from(routes) for routes in (one, other)]
+    first, second = map(worker, infos)
+    assert first.pairs_with(second) == second.pairs_with(first) == pairs
+    assert worker(infos[0], kv_traits={}).pairs_with(second)  # As release 0.1.0 writes it.
+    first, second = (worker(override(info, {"pairing": "mine"})) for info in infos)
+    assert first.pairs_with(second)
+
+
+@pytest.mark.parametrize("ranks", [(2, 3), (3,)])
+async def test_a_second_vllm_nodes_ranks_are_counted_from_zero(ranks):
+    publishers = {rank: {"endpoint": f"tcp://*:{5557 + rank}"} for rank in ranks}
+    metrics = "".join(f'vllm:cache_config_info{{engine="{rank}"}} 1.0\n' for rank in ranks)
+    expected = tuple(EventSource(n, f"tcp://*:{5557 + rank}") for n, rank in enumerate(ranks))
+    info = await info_from(VLLM | {"/kv_event_sources": publishers, "/metrics": metrics})
+    assert (info.dp_ranks, info.event_sources) == (len(ranks), expected)
+    older = await info_from(VLLM | {"/kv_event_sources": 404, "/metrics": metrics})
+    assert sources_by_rank("tcp://*:5557", None, older.dp_ranks, older.first_rank) == expected

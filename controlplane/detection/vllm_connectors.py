@@ -1,0 +1,147 @@
+"""Which KV connector a vLLM server has, and what that lets it do.
+
+A connector either hands requests off between workers, or is only a further cache. Muster can drive
+the hand-offs of NIXL and Mooncake. A server with any other is refused by name, unless the user
+makes it an aggregated worker. Only NIXL shows in the metrics, so the others are known from the
+server's configuration, from its command line, or from `--kv-connector`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from controlplane.detection.client import InfoClient
+from controlplane.detection.info import DetectionError, EngineInfo, Hints, NoAnswer
+from controlplane.net.urls import authority, host_and_port
+from controlplane.workers import Role
+
+BOOTSTRAP_PORT = 8998  # The default of `VLLM_MOONCAKE_BOOTSTRAP_PORT`.
+
+_MOONCAKE = "MooncakeConnector"
+# By how they move blocks. Only the same two can exchange any.
+_HANDOFFS = {
+    "NixlConnector": "nixl",
+    "NixlPullConnector": "nixl",
+    "NixlPushConnector": "nixl-push",
+    _MOONCAKE: "mooncake",
+}
+_CACHES = frozenset({
+    "FlexKVConnectorV1", "HF3FSKVConnector", "HiSparseConnector", "LMCacheConnectorV1",
+    "LMCacheConnectorV1Dynamic", "LMCacheMPConnector", "MooncakeStoreConnector",
+    "OffloadingConnector", "SimpleCPUOffloadConnector",
+})  # fmt: skip
+_SIDES: dict[str | None, Role] = {"kv_producer": Role.PREFILL, "kv_consumer": Role.DECODE}
+
+_NIXL_METRIC = "vllm:nixl_"
+_LATER_METRIC = "vllm:external_prefix_cache_queries"  # Every server has it since NIXL has metrics.
+_ADVICE = "pass --role aggregated to use it without hand-offs"
+
+
+class _Extras(msgspec.Struct):
+    connectors: list["TransferConfig"] = []
+
+
+class TransferConfig(msgspec.Struct):
+    """vLLM's `--kv-transfer-config`."""
+
+    kv_connector: str | None = None
+    kv_role: str | None = None
+    engine_id: str | None = None
+    kv_connector_extra_config: _Extras | None = None
+
+    def parts(self) -> list["TransferConfig"]:
+        """The connectors that do the work: a MultiConnector only holds others."""
+        if self.kv_connector == "MultiConnector" and (extras := self.kv_connector_extra_config):
+            return [part for each in extras.connectors for part in each.parts()]
+        return [self] if self.kv_connector else []
+
+
+class _Registered(msgspec.Struct):
+    engine_id: str
+
+
+def judge_by_metrics(info: EngineInfo, hints: Hints, metrics: str) -> EngineInfo:
+    """For a server that has not named its connector. One too old to show NIXL is believed."""
+    if _NIXL_METRIC in metrics:
+        return replace(info, role=None)
+    if hints.role and _LATER_METRIC in metrics:
+        raise DetectionError(
+            f"this vLLM server is to be a {hints.role} worker, but has no NixlConnector and does "
+            "not say which connector it has: start it with --kv-transfer-config, and unless "
+            "that names NixlConnector, give the agent the name with --kv-connector"
+        )
+    return info
+
+
+async def describe(
+    server: InfoClient,
+    info: EngineInfo,
+    hints: Hints,
+    transfer: TransferConfig,
+    environment: Mapping[str, Any],
+) -> EngineInfo:
+    handoff = _handoff(transfer, hints.role)
+    if handoff is None:
+        return info
+    traits = info.kv_traits | {"connector": _HANDOFFS[str(handoff.kv_connector)]}
+    info = replace(info, role=None, kv_traits=traits)
+    if handoff.kv_connector != _MOONCAKE:
+        return info
+    if hints.role and _SIDES.get(handoff.kv_role, hints.role) is not hints.role:
+        # The first leg for the other side would end the engine's process.
+        raise DetectionError(
+            f"this vLLM server's {_MOONCAKE} is a {handoff.kv_role}, so it cannot be a "
+            f"{hints.role} worker: check --role"
+        )
+    info = replace(info, pairing=f"{info.pairing}/mooncake")  # Records without traits mean NIXL.
+    if hints.role is not Role.PREFILL:
+        return info
+    port = environment.get("VLLM_MOONCAKE_BOOTSTRAP_PORT", BOOTSTRAP_PORT)
+    port = int(hints.overrides.get("bootstrap_port", port))
+    ids = await _engine_ids(server, port, info.dp_ranks, handoff.engine_id or transfer.engine_id)
+    if hints.overrides.get("dp_ranks", len(ids)) != len(ids):
+        raise DetectionError(
+            f"--dp-ranks must be {len(ids)}, since decode names the rank to pull from"
+        )
+    return replace(info, bootstrap_port=port, engine_ids=ids, dp_ranks=len(ids))
+
+
+def _handoff(transfer: TransferConfig, role: Role | None) -> TransferConfig | None:
+    """The connector that hands off, if there is one. Raises if the server cannot have this role."""
+    parts = transfer.parts()
+    handoffs = [part for part in parts if part.kv_connector in _HANDOFFS]
+    for part in parts:
+        # A cache that only stores or only loads is one side of a hand-off of its own kind.
+        only_cache = part.kv_connector in _CACHES and (handoffs or part.kv_role not in _SIDES)
+        if part not in handoffs and not only_cache:
+            raise DetectionError(
+                f"Muster cannot hand requests off through vLLM's {part.kv_connector}: start the "
+                f"server with NixlConnector or {_MOONCAKE}, or {_ADVICE}"
+            )
+    names = " and ".join(str(part.kv_connector) for part in handoffs or parts) or "no connector"
+    if len(handoffs) > 1 or (role and not handoffs):
+        raise DetectionError(
+            f"this vLLM server has {names}, but a hand-off needs either NixlConnector or "
+            f"{_MOONCAKE}: change its --kv-transfer-config, or {_ADVICE}"
+        )
+    return handoffs[0] if handoffs else None
+
+
+async def _engine_ids(
+    server: InfoClient, port: int, ranks: int, own_id: str | None
+) -> tuple[str, ...]:
+    """Each rank's id, from the bootstrap server with which a prefill worker's ranks register."""
+    bootstrap = server.at("http://" + authority(host_and_port(server.url)[0], port))
+    advice = "is --bootstrap-port the engine's VLLM_MOONCAKE_BOOTSTRAP_PORT?"
+    try:
+        registered = await bootstrap.json("/query", dict[int, _Registered]) or {}
+    except NoAnswer as failure:
+        raise NoAnswer(f"{failure}: {advice}") from None
+    ids = tuple(registered[rank].engine_id for rank in sorted(registered))
+    if len(ids) < ranks:
+        raise NoAnswer(f"{bootstrap.url}/query knows {len(ids)} of {ranks} ranks: {advice}")
+    if not all(each.startswith(own_id or "") for each in ids):
+        raise DetectionError(f"{bootstrap.url} belongs to another engine: {advice}")
+    return ids

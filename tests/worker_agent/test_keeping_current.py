@@ -1,0 +1,89 @@
+"""An agent beside an engine that changes, or that fails to say what it is."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from muster.cli import main
+from tests.controlplane.detection.servers import PLAIN_VLLM, Server, listing, sglang
+from tests.harness import muster, wait_until
+from tests.worker_agent.observing import eviction_reason, records_at, registered
+
+
+@pytest.fixture
+def etcd(module_cluster):
+    return module_cluster.etcd
+
+
+@pytest.fixture
+def beside(etcd, spawn):
+    return lambda server, *flags: spawn(
+        muster("agent", "--etcd", etcd.url, "--url", server.url, *flags)
+    )
+
+
+def asked_again(server, path="/v1/models"):
+    """Wait until an answer that is given from now on has been dealt with."""
+    goal = server.asked[path] + 2
+    wait_until(lambda: server.asked[path] >= goal)
+
+
+def test_names_are_awaited_and_then_followed_under_one_id(etcd, beside):
+    with Server(PLAIN_VLLM | {"/kv_event_sources": {}, "/v1/models": 500}) as server:
+        defaults = {"enable_thinking": False}
+        flags = "--chat-template", "{{ x }}", "--default-chat-template-kwargs", json.dumps(defaults)
+        agent = beside(server, *flags)
+        asked_again(server)
+        assert not records_at(etcd, server.url)
+
+        server.routes["/v1/models"] = listing("vllm", "a", "b", adapters=["sql"])
+        first = registered(etcd, server.url)
+        assert (first["model"], first["aliases"], first["adapters"]) == ("a", ["b"], ["sql"])
+        assert (first["chat_template"], first["template_defaults"]) == ("{{ x }}", defaults)
+
+        server.routes["/v1/models"] = 500
+        asked_again(server)
+        assert registered(etcd, server.url) == first
+        assert agent.log.count("as it is") == 1
+
+        drained = CliRunner().invoke(main, ["drain", first["id"], "--etcd", etcd.url])
+        assert drained.exit_code == 0, drained.output
+        server.routes["/v1/models"] = listing("vllm", "a", "b", adapters=["maths"])
+        expected = first | {"adapters": ["maths"], "state": "parked"}
+        wait_until(lambda: registered(etcd, server.url) == expected)
+
+
+def test_a_live_role_switch_ends_an_incarnation(etcd, beside):
+    with Server(sglang()) as server:
+        beside(server)
+        first = registered(etcd, server.url)
+        server.routes["/model_info"] |= {"weight_version": "2"}
+        traits = first["kv_traits"] | {"weight_version": "2"}
+        wait_until(lambda: registered(etcd, server.url) == first | {"kv_traits": traits})
+
+        server.routes["/model_info"] |= {"disaggregation_mode": "decode"}
+        assert eviction_reason(etcd, first["id"]) == "its role is now generation"
+        assert registered(etcd, server.url, other_than=first["id"])["server_role"] == "GENERATION"
+
+
+def test_a_server_that_first_seemed_plain_and_nameless_does_not_stay_so(etcd, beside):
+    with Server({}) as server:
+        beside(server)
+        first = registered(etcd, server.url)
+        assert (first["engine"], first["model"]) == ("openai", "")
+        server.routes["/v1/models"] = listing("vllm", "a")
+        second = registered(etcd, server.url, other_than=first["id"])
+        assert (second["engine"], second["model"]) == ("vllm", "a")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "complaint"),
+    [
+        ("--chat-template", "/no/such.jinja", "neither a Jinja template nor a readable file"),
+        ("--default-chat-template-kwargs", "[1]", "not a JSON object"),
+    ],
+)
+def test_a_template_flag_that_cannot_be_used_is_refused(flag, value, complaint):
+    result = CliRunner().invoke(main, ["agent", "--url", "http://127.0.0.1:1", flag, value])
+    assert (result.exit_code, complaint in result.output) == (2, True)
