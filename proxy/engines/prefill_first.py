@@ -18,7 +18,10 @@ from msgspec import Raw, Struct
 
 from proxy.engines.adapter import Destination, EngineAdapter, LegSender, WorkerResponse, unstreamed
 from proxy.engines.transcript import OpenAiTranscript
-from proxy.protocol.fields import Fields, raw, serialize, without
+from proxy.protocol import outline
+from proxy.protocol.chunks import as_event_stream
+from proxy.protocol.fields import SMALL_BYTES, Fields, raw, serialize, without
+from proxy.request import Sequence
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import BACKGROUND_SECONDS
@@ -32,6 +35,7 @@ class DecodeRequest(Struct):
     fields: Fields  # The decode leg's whole body, with the transfer parameters.
     headers: bytes = b""
     prompt_ids: Raw | None = None  # If the prefill worker has told them.
+    cached_tokens: int | None = None  # The prefill worker's count, if decode will not report it.
 
 
 class PrefillFirst(EngineAdapter, ABC):
@@ -86,5 +90,15 @@ class PrefillFirst(EngineAdapter, ABC):
             fields = unstreamed(without(request.fields, "max_completion_tokens", "min_tokens"))
             connection = await legs.pools.to(legs.decode.worker).connect()
             body = serialize(fields | {"max_tokens": raw(1)})
-            decode = connection.send(legs.sequence.path, body, request.headers)
-            decode.close(within=BACKGROUND_SECONDS)
+            headers = legs.sequence.headers + request.headers + self.rank_header(legs.decode)
+            connection.send(legs.sequence.path, body, headers).close(within=BACKGROUND_SECONDS)
+
+
+def as_whole_answer(sequence: Sequence, prefill: Exchange, body: bytes) -> WorkerResponse:
+    """The prefill leg's reply as the client's answer, in the form that the client asked for."""
+    request = sequence.request
+    if request.stream:
+        if len(body) > SMALL_BYTES:
+            request.account.afford(2 * len(body) + outline.decoded_size(body))
+        body = as_event_stream(sequence.path, sequence.fields, body)
+    return WorkerResponse(Exchange.answered(prefill.worker, body, is_event_stream=request.stream))

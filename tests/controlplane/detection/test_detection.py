@@ -1,4 +1,3 @@
-
 import pytest
 
 from controlplane.capabilities import Engine
