@@ -4,6 +4,8 @@ It is an allow-list, because engines obey headers that say where to connect, and
 credentials are for us alone. It has what the servers that Muster replaces pass on or act upon.
 """
 
+from functools import lru_cache
+
 from proxy.http.parser import HttpRequest
 
 _TRACING = (b"x-request-id", b"x-correlation-id", b"traceparent", b"tracestate")
@@ -16,17 +18,18 @@ _SESSIONS = (
     b"x-sgl-routing-key",
     b"x-smg-routing-key",
 )
-FORWARDED_HEADERS = frozenset(_TRACING + _SESSIONS)
-FORWARDED_PREFIX = b"x-request-id-"  # SGLang's routers pass on every such header.
+_NAMES = frozenset(_TRACING + _SESSIONS)
+_PREFIX = b"x-request-id-"  # SGLang's routers pass on every such header.
 
 
 def for_workers(http: HttpRequest) -> bytes:
     """The lines to add to each leg's head."""
     lines, headers = b"", http.headers
-    for name in FORWARDED_HEADERS.intersection(headers):
+    for name in _forwarded(tuple(headers)):
         lines += b"%b: %b\r\n" % (name, headers[name])
-    if FORWARDED_PREFIX in b" ".join(headers):  # Far cheaper than a test of each name.
-        for name in headers:
-            if name.startswith(FORWARDED_PREFIX):
-                lines += b"%b: %b\r\n" % (name, headers[name])
     return lines
+
+
+@lru_cache(maxsize=32)  # A kind of client always sends the same names. A head is at most 64 KiB.
+def _forwarded(names: tuple[bytes, ...]) -> list[bytes]:
+    return [name for name in names if name in _NAMES or name.startswith(_PREFIX)]
