@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +25,7 @@ from worker_agent.lightllm.failures import BridgeError
 from worker_agent.lightllm.handshake import PROTOCOLS
 from worker_agent.lightllm.legs import LegRunner
 from worker_agent.lightllm.master import Master, WorkerSession
-from worker_agent.lightllm.messages import GROUP_SIZE
+from worker_agent.lightllm.messages import new_group
 from worker_agent.lightllm.pending import PendingRequests
 from worker_agent.lightllm.rooms import PrefillBridges, RoomRoutes
 from worker_agent.lightllm.routes import BridgeRoutes
@@ -72,10 +71,11 @@ class Bridge:
 
         self._requests = PendingRequests()
         self._master = Master(self._requests, PROTOCOLS.get(settings.protocol or ""))
-        self._bridge_routes = BridgeRoutes(self._requests)
+        self._bridge_routes = BridgeRoutes()
         self._bridge_client = serving.control_client(agent.cluster_secret)
         self._prefill_bridges = PrefillBridges(store, self._bridge_client)
-        self.routes: Sequence[BaseRoute] = RoomRoutes(self._requests, settings.timeout).routes
+        rooms = RoomRoutes(self._requests, settings.timeout)
+        self.routes: Sequence[BaseRoute] = [*rooms.routes, self._bridge_routes.round_route]
 
     async def run(self) -> NoReturn:
         log.info("Awaiting a LightLLM worker on %s:%d", *self._master_socket.getsockname())
@@ -99,9 +99,9 @@ class Bridge:
                 continue
             if session.handshake.role is Role.DECODE:
                 self._prefill_bridges.needed.set()
-            url = self._agent.url
+            url, requests = self._agent.url, self._requests
             self._bridge_routes.runner = LegRunner(
-                session, model, self._prefill_bridges, self._client, url, self._timeout
+                session, model, requests, self._prefill_bridges, self._client, url, self._timeout
             )
             return ReadyEngine(self._url, self._engine_info(session, model))
 
@@ -131,7 +131,7 @@ class Bridge:
         `/kv_move_status` socket only when it has something to send there.
         """
         self._master.status_lost.clear()
-        with self._requests.hold((1 + secrets.randbits(59)) * GROUP_SIZE) as request:
+        with self._requests.hold(new_group()) as request:
             prefills = session.handshake.role is Role.PREFILL
             reaction = request.prompt_ids if prefills else request.decode_node
             try:

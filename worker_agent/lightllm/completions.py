@@ -29,16 +29,19 @@ log = logging.getLogger(__name__)
 # Ignoring one of these would change the answer, and LightLLM's workers have nothing like them.
 _UNSUPPORTED = (
     "echo",
-    "ebnf",
-    "json_schema",
     "logit_bias",
     "min_p",
     "multimodal_params",
     "prompt_embeds",
-    "regex",
-    "structured_outputs",
     "suffix",
     "top_logprobs",
+)
+# A prefill or decode worker accepts a constraint, whatever its --output_constraint_mode, and then
+# applies none. These ask for one in LightLLM's words, in vLLM's and in SGLang's.
+_CONSTRAINTS = (
+    *("allowed_token_ids", "guided_grammar", "guided_json", "regular_constraint"),
+    *("guided_choice", "guided_regex", "structural_tag", "structured_outputs"),
+    *("ebnf", "grammar", "json_schema", "regex"),
 )
 
 
@@ -85,6 +88,10 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class _ResponseFormat(msgspec.Struct):
+    type: str
+
+
 class Body(SamplingFields, kw_only=True):
     rid: str | None = None
     bootstrap_host: str
@@ -94,6 +101,8 @@ class Body(SamplingFields, kw_only=True):
     prompt: str | list[TokenId] | None = None
     add_special_tokens: bool | None = None
     tool_choice: Any = None
+    function_call: Any = None
+    response_format: _ResponseFormat | None = None
     n: Annotated[int, Meta(ge=1, le=1)] | None = None  # The proxy splits batches and samples.
 
     stream: bool | None = None
@@ -115,7 +124,8 @@ class Completion:
         if not prompt:
             raise bad_field("prompt", "must not be empty")
         if isinstance(prompt, list):
-            _check_vocabulary("prompt", prompt, model)
+            if (size := model.vocabulary_size) and max(prompt) >= size:
+                raise bad_field("prompt", f"has a token id beyond the model's {size}")
             self.output_limit(len(prompt), model)
         return prompt
 
@@ -135,28 +145,30 @@ class Completion:
             raise bad_field("messages", f"cannot be sent to a LightLLM pair: {error}") from None
 
 
-def read_completion(data: bytes, model: ModelInfo, *, chat: bool, constrains: bool) -> Completion:
-    """`constrains` is whether the worker can narrow its output. Raises `BridgeError`."""
+def read_completion(data: bytes, *, chat: bool) -> Completion:
+    """Raises `BridgeError`."""
     try:
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         body = msgspec.json.decode(data, type=Body, strict=False)
-        unsupported = [n for n in _UNSUPPORTED if n in fields and msgspec.json.decode(fields[n])]
+        unsupported, constraints = _given(fields, _UNSUPPORTED), _given(fields, _CONSTRAINTS)
     except (ValueError, RecursionError) as error:
         raise BridgeError(400, f"The request is not valid: {error}") from None
+    if body.response_format and body.response_format.type != "text":
+        constraints.append("response_format")
+    if constraints:
+        problem = "needs an aggregated worker: LightLLM's prefill and decode workers apply"
+        raise bad_field(constraints[0], f"{problem} no schema or grammar")
     if unsupported:
         raise bad_field(unsupported[0], "is not supported by LightLLM's prefill and decode workers")
-    if body.tool_choice not in (None, "none", "auto"):
-        raise bad_field("tool_choice", "cannot force a call: the bridge parses none")
-    _check_vocabulary("allowed_token_ids", body.allowed_token_ids or [], model)
+    for name in ("tool_choice", "function_call"):
+        if getattr(body, name) not in (None, "none", "auto"):
+            raise bad_field(name, "cannot force a call: the bridge parses none")
 
     sampling = body.sampling()
-    if sampling.constraint and not constrains:
-        raise bad_field(sampling.constraint[0], "needs workers with an --output_constraint_mode")
     # A chat template writes its own special tokens.
     special = not chat if body.add_special_tokens is None else body.add_special_tokens
     return Completion(body, fields, chat, sampling.with_scalars(add_special_tokens=special))
 
 
-def _check_vocabulary(name: str, ids: list[int], model: ModelInfo) -> None:
-    if model.vocabulary_size and max(ids, default=0) >= model.vocabulary_size:
-        raise bad_field(name, f"has a token id beyond the model's {model.vocabulary_size}")
+def _given(fields: Fields, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name in fields and msgspec.json.decode(fields[name])]

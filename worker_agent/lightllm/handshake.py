@@ -27,7 +27,6 @@ class StartArguments(msgspec.Struct, frozen=True):
     max_req_total_len: int
     max_total_token_num: int | None = None
     pd_trans_mode: str | None = None
-    output_constraint_mode: str | None = None
     chat_template: str | None = None  # A file that replaces the model's own.
 
 
@@ -38,6 +37,11 @@ class Handshake(msgspec.Struct, frozen=True):
     @property
     def role(self) -> Role:
         return Role.parse(self.mode.removeprefix("nixl_"))
+
+    @property
+    def hides_failed_transfers(self) -> bool:
+        """Whether the build is older than the status for a failure, and feigns a stop instead."""
+        return self.start_args.pd_trans_mode is None
 
     def protocol(self, assumed: ProtocolVersion | None) -> ProtocolVersion:
         """The protocol names no version, so this goes by what changed along with it."""

@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 HANDSHAKE_TIMEOUT = 10.0  # A worker sends it as soon as it has connected.
 CLOSE_TIMEOUT = 1.0  # On loopback, only a frozen worker takes longer to agree.
 MAX_REASON_BYTES = 123  # What a close frame holds.
+# After a failed transfer, older builds make up token 0 with logprob 0.0 and a normal stop. It is
+# the first token, or the second if prefill's has arrived. Later, that is the model's own token.
+TOKENS_OF_A_TRANSFER = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class WorkerSession:
         if len(frame) > MAX_BYTES:
             raise BridgeError(413, f"The prompt is larger than LightLLM's {MAX_BYTES} bytes.")
         request.running = True
+        if self.handshake.hides_failed_transfers:
+            request.doubtful_tokens = TOKENS_OF_A_TRANSFER
         await self._send(frame)
 
     async def direct(self, request: PendingRequest, node: DecodeNode) -> None:

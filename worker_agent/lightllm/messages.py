@@ -1,5 +1,6 @@
 """The pickles that a LightLLM worker and its master exchange in the paged flow."""
 
+import secrets
 from enum import IntEnum
 from typing import Annotated, Any, TypeVar
 
@@ -69,6 +70,10 @@ class DecodeNode(msgspec.Struct, frozen=True):
     request_id: int
     ready_kv_len: int
 
+    def has_all_of(self, prompt_ids: list[int]) -> bool:
+        """Whether it needs no transfer. A prompt's last token is always computed."""
+        return self.ready_kv_len == len(prompt_ids) - 1
+
 
 class _Status(msgspec.Struct):
     group_request_id: int
@@ -78,6 +83,11 @@ class _Status(msgspec.Struct):
 
 def group_of(number: int) -> int:
     return number - number % GROUP_SIZE
+
+
+def new_group() -> int:
+    """For a request of the bridge's own. A worker must never see an id twice."""
+    return (1 + secrets.randbits(59)) * GROUP_SIZE
 
 
 # From the worker.
@@ -170,8 +180,4 @@ def _sampling_params(group: int, sampling: Sampling) -> Code:
         *(stops.get("groups")[i].get("initialize")(*entry) for i, entry in enumerate(entries)),
         stops.set("size", len(entries)),
     ]
-    if sampling.constraint is not None:
-        name, value = sampling.constraint
-        arguments = (value, no_tokenizer) if name.startswith("guided_") else (value,)
-        steps.append(SUBJECT.get(name).get("initialize")(*arguments))
     return prepared(named("lightllm.server.core.objs.sampling_params", "SamplingParams")(), steps)

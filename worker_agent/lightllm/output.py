@@ -1,7 +1,7 @@
 """A worker's tokens as OpenAI's replies and chunks, with stop strings cut out."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from worker_agent.lightllm.completions import Completion, StreamOptions
 from worker_agent.lightllm.messages import Finish, Token
 
 Json = dict[str, Any]
+Stream = Callable[[list[Json]], Awaitable[None]]
 
 _REASONS: dict[int, str] = {Finish.STOP: "stop", Finish.LENGTH: "length"}
 
@@ -135,3 +136,27 @@ class StopTrimmer:
             tokens.append(replace(token, text=token.text[:length]))
             length = max(0, length - len(token.text))
         return [*tokens[:-1], replace(tokens[-1], finish=Finish.STOP)]
+
+
+class Answer:
+    """Takes an answer's tokens as they come, and streams them or keeps them for one reply."""
+
+    def __init__(self, completion: Completion, formatter: OutputFormatter, stream: Stream) -> None:
+        self.finished = False
+        self._formatter = formatter
+        self._stream = stream if completion.body.stream else None
+        self._trimmer = StopTrimmer(completion.sampling.stop, completion.sampling.stop_ids)
+        self._kept: list[Token] = []
+
+    async def add(self, tokens: Iterable[Token]) -> None:
+        if not (free := self._trimmer.feed(tokens)):
+            return
+        self.finished = bool(free[-1].finish)
+        if self._stream is None:
+            self._kept += free
+        else:
+            await self._stream([chunk for token in free for chunk in self._formatter.chunks(token)])
+
+    def whole(self) -> Json | None:
+        """None if it has been streamed."""
+        return None if self._stream else self._formatter.whole(self._kept)

@@ -17,7 +17,8 @@ MAX_REQUESTS = 8192  # Several times what a worker runs at once: LightLLM's defa
 MAX_UNREAD_TOKENS = 16_384
 FAILURES_KEPT = 1024  # For the other leg of a pair, which comes soon or not at all.
 
-_FAILED_FINISHES = {3: "aborted the request", 4: "could not transfer the KV cache"}
+_TRANSFER_FAILED = 4
+_FAILED_FINISHES = {3: "aborted the request", _TRANSFER_FAILED: "could not transfer the KV cache"}
 
 
 class Slot(Generic[T]):
@@ -46,6 +47,7 @@ class PendingRequest:
         self.holders = 0
         self.claimed = False  # By a proxy's request.
         self.running = False  # The worker has it, and would have to be told to stop.
+        self.doubtful_tokens = 0  # How many more may be a failed transfer in disguise.
         self.prompt_ids = Slot[list[int]]()
         self.decode_node = Slot[DecodeNode]()
         self.cached_tokens = Slot[int]()  # Known when prefill is over.
@@ -56,10 +58,13 @@ class PendingRequest:
     def add(self, token: Token) -> None:
         if token.finish != Finish.RUNNING:
             self.running = False
-        if not Finish.RUNNING <= token.finish <= Finish.LENGTH:
-            what = _FAILED_FINISHES.get(
-                token.finish, f"ended with the unknown status {token.finish}"
-            )
+        finish = token.finish
+        if self.doubtful_tokens:
+            self.doubtful_tokens -= 1
+            if (finish, token.metadata.id, token.metadata.logprob) == (Finish.STOP, 0, 0.0):
+                finish = _TRANSFER_FAILED
+        if not Finish.RUNNING <= finish <= Finish.LENGTH:
+            what = _FAILED_FINISHES.get(finish, f"ended with the unknown status {finish}")
             self.failure.put(BridgeError(502, f"The LightLLM worker {what}."))
         elif len(self._tokens) >= MAX_UNREAD_TOKENS:
             self.failure.put(BridgeError(503, "The answer is not being read."))

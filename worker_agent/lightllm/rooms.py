@@ -22,6 +22,7 @@ from worker_agent.lightllm.endpoint import Caller, Endpoint
 from worker_agent.lightllm.failures import BridgeError, within
 from worker_agent.lightllm.messages import DecodeNode, group_of
 from worker_agent.lightllm.pending import PendingRequest, PendingRequests, unless_interrupted
+from worker_agent.lightllm.sampling import SamplingFields, TokenId
 
 T = TypeVar("T")
 
@@ -36,6 +37,14 @@ class Prompt(msgspec.Struct):
 
 class Prefill(msgspec.Struct):
     cached_tokens: int
+
+
+class Round(msgspec.Struct):
+    """A later round of a long answer, for which no proxy sends the prefill bridge a leg."""
+
+    prompt_ids: list[TokenId]
+    fields: SamplingFields
+    node: DecodeNode
 
 
 class _Error(msgspec.Struct):
@@ -105,6 +114,9 @@ class RoomClient:
         """Have the prompt's KV sent to `node`. Returns how many of its tokens were cached."""
         body = msgspec.json.encode(node)
         return (await self._ask("POST", self._url + "/decode", body, Prefill)).cached_tokens
+
+    async def prefill_round(self, round_: Round) -> None:
+        await self._ask("POST", self._url + "/round", msgspec.json.encode(round_), Prefill)
 
     async def give_up(self) -> None:
         with suppress(httpx.HTTPError):

@@ -9,12 +9,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from controlplane.workers import Role
-from worker_agent.lightllm.completions import Completion, read_completion
+from worker_agent.lightllm.completions import read_completion
 from worker_agent.lightllm.endpoint import CALLER_LEFT, Caller, Endpoint
-from worker_agent.lightllm.failures import BridgeError, bad_field
+from worker_agent.lightllm.failures import BridgeError
 from worker_agent.lightllm.legs import LegRunner
-from worker_agent.lightllm.messages import group_of
-from worker_agent.lightllm.pending import PendingRequest, PendingRequests, unless_interrupted
+from worker_agent.lightllm.pending import PendingRequest, unless_interrupted
+from worker_agent.lightllm.rooms import ROOMS, Round
 
 
 class _Abort(msgspec.Struct):
@@ -22,9 +22,8 @@ class _Abort(msgspec.Struct):
 
 
 class BridgeRoutes:
-    def __init__(self, requests: PendingRequests) -> None:
+    def __init__(self) -> None:
         self.runner: LegRunner | None = None  # While a worker is attached.
-        self._requests = requests
         self._by_request_id: dict[str | None, PendingRequest] = {}
         completions, chat = (Endpoint(partial(self._complete, chat=c)) for c in (False, True))
         self.routes = [
@@ -35,34 +34,34 @@ class BridgeRoutes:
             Route("/token_load", self._relay),
             Route("/health", self._relay),
         ]
+        # This one is for other bridges, so it goes on the agent's port, with the rooms' routes.
+        prefill_round = Endpoint(self._prefill_round)
+        self.round_route = Route(ROOMS + "/{room:int}/round", prefill_round, methods=["POST"])
 
     async def _complete(self, caller: Caller, *, chat: bool) -> object:
         body, runner = await caller.body(), self._attached()
-        constrains = runner.session.handshake.start_args.output_constraint_mode != "none"
-        completion = read_completion(body, runner.model, chat=chat, constrains=constrains)
-        with self._requests.hold(group_of(completion.body.bootstrap_room)) as request:
-            if request.claimed:
-                raise bad_field("bootstrap_room", "is in use")
-            request.claimed = True
-            return await self._run(runner, completion, request, caller)
+        completion = read_completion(body, chat=chat)
+        with runner.claim(completion.body.bootstrap_room) as request:
+            leg = (
+                runner.prefill(completion, request)
+                if runner.session.handshake.role is Role.PREFILL
+                else runner.decode(completion, request, caller.stream)
+            )
+            self._by_request_id[completion.body.rid] = request
+            try:
+                return await unless_interrupted(leg, request, caller.disconnect())
+            finally:
+                self._by_request_id.pop(completion.body.rid, None)
 
-    async def _run(
-        self, runner: LegRunner, completion: Completion, request: PendingRequest, caller: Caller
-    ) -> object:
-        leg = (
-            runner.prefill(completion, request)
-            if runner.session.handshake.role is Role.PREFILL
-            else runner.decode(completion, request, caller.stream)
-        )
-        self._by_request_id[completion.body.rid] = request
+    async def _prefill_round(self, caller: Caller) -> object:
         try:
+            round_ = msgspec.json.decode(await caller.body(), type=Round)
+        except ValueError as error:
+            raise BridgeError(400, f"The round is not valid: {error}") from None
+        runner = self._attached()
+        with runner.claim(caller.request.path_params["room"]) as request:
+            leg = runner.prefill_round(round_, request)
             return await unless_interrupted(leg, request, caller.disconnect())
-        except BridgeError as failure:
-            request.failure.put(failure)  # For the other bridge to find.
-            raise
-        finally:
-            self._by_request_id.pop(completion.body.rid, None)
-            runner.session.stop(request)
 
     async def _abort(self, caller: Caller) -> object:
         try:

@@ -6,9 +6,8 @@ that overflows its field drops the websocket, with every request on it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
-import interegular
 import msgspec
 from msgspec import Meta
 
@@ -17,12 +16,8 @@ from worker_agent.lightllm.failures import bad_field
 # The sizes of the struct's arrays, unless LIGHTLLM_* variables change them for the worker.
 MAX_STOPS = 10
 MAX_STOP_BYTES = 255
-MAX_CONSTRAINT_BYTES = 2047
-MAX_ALLOWED_IDS = 256
 
-# Decode admits a request by its prompt plus its limit, so a few open-ended ones would fill it.
-# LightLLM's own master asks for this many tokens at a time.
-DEFAULT_MAX_TOKENS = 2048
+DEFAULT_MAX_TOKENS = 65_536  # That of LightLLM's own OpenAI routes.
 GREEDY_BELOW = 1e-5  # LightLLM's threshold for a temperature.
 
 _INT32 = 2**31 - 1
@@ -30,28 +25,15 @@ _FLOAT32 = 1e38
 TokenId = Annotated[int, Meta(ge=0, le=_INT32)]
 _Penalty = Annotated[float, Meta(ge=0, le=_FLOAT32)]
 
-Constraint = tuple[str, str | list[int]]
-"""A field of the struct that narrows the output, and its value."""
-
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
     scalars: Mapping[str, float] = field(default_factory=dict)  # By their names in the struct.
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()
-    constraint: Constraint | None = None
 
     def with_scalars(self, **scalars: float) -> Self:
         return replace(self, scalars={**self.scalars, **scalars})
-
-
-class JsonSchema(msgspec.Struct):
-    schema: dict[str, Any]
-
-
-class ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
@@ -75,11 +57,6 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
 
-    response_format: ResponseFormat | None = None
-    regular_constraint: str | None = None
-    guided_grammar: str | None = None
-    allowed_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_ALLOWED_IDS)] | None = None
-
     @property
     def token_limit(self) -> int:
         default = max(DEFAULT_MAX_TOKENS, self.min_tokens or 0)
@@ -99,7 +76,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             "skip_special_tokens": self.skip_special_tokens is not False,
         }
         given = {name: value for name, value in scalars.items() if value is not None}
-        return Sampling(given | self._randomness(), *self._stops(), self._constraint())
+        return Sampling(given | self._randomness(), *self._stops())
 
     def _randomness(self) -> dict[str, float]:
         """All four fields or none, since the worker's default for one depends on the others."""
@@ -119,44 +96,6 @@ class SamplingFields(msgspec.Struct, kw_only=True):
         ids = self.stop_token_ids or []
         if len(texts) + len(ids) > MAX_STOPS:
             raise bad_field("stop", f"may have {MAX_STOPS} entries, with `stop_token_ids`")
-        for text in texts:
-            _check_text("stop", text, MAX_STOP_BYTES)
+        if any(len(text.encode()) > MAX_STOP_BYTES or "\0" in text for text in texts):
+            raise bad_field("stop", f"must be at most {MAX_STOP_BYTES} bytes long, with no NUL")
         return texts, ids
-
-    def _constraint(self) -> Constraint | None:
-        found: dict[str, Constraint] = {}
-        if self.response_format and self.response_format.type != "text":
-            found["response_format"] = _json_constraint(self.response_format)
-        for name in ("regular_constraint", "guided_grammar", "allowed_token_ids"):
-            if value := getattr(self, name):
-                found[name] = name, value
-        if len(found) > 1:
-            first, second, *_ = found
-            raise bad_field(first, f"cannot be combined with `{second}`")
-        for name, (_, value) in found.items():
-            if isinstance(value, str):
-                _check_text(name, value, MAX_CONSTRAINT_BYTES)
-        if self.regular_constraint:
-            _check_pattern(self.regular_constraint)
-        return next(iter(found.values()), None)
-
-
-def _json_constraint(wanted: ResponseFormat) -> Constraint:
-    if wanted.type == "json_object":
-        return "guided_grammar", "json"
-    if wanted.json_schema is None:
-        raise bad_field("response_format", "needs a `json_schema`")
-    return "guided_json", msgspec.json.encode(wanted.json_schema.schema).decode()
-
-
-def _check_text(name: str, text: str, max_bytes: int) -> None:
-    if len(text.encode()) > max_bytes or "\0" in text:
-        raise bad_field(name, f"must be at most {max_bytes} bytes long, with no NUL")
-
-
-def _check_pattern(pattern: str) -> None:
-    """With the parser that the worker runs while it unpickles the request."""
-    try:
-        interegular.parse_pattern(pattern)
-    except Exception:  # It raises a variety, and any of them would drop the websocket.
-        raise bad_field("regular_constraint", "is not a pattern that LightLLM can parse") from None

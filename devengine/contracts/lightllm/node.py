@@ -21,7 +21,8 @@ from devengine.contracts.lightllm.classes import FinishStatus, ObjType, classes_
 from devengine.contracts.lightllm.generation import Parameters, Speller, token_load
 from devengine.contracts.lightllm.paged import PagedFlow
 from devengine.contracts.lightllm.parameters import NEW
-from devengine.core.errors import Cut, EngineFailed, Refused
+from devengine.core.errors import Cut, EngineFailed, Refused, TransferFailed
+from devengine.core.model import Token
 from devengine.core.sequence import SequenceState, Step
 from devengine.core.worker import Worker
 
@@ -145,8 +146,10 @@ class Node:
 
         try:
             await self._flow.run(group, job, emit)
-        except EngineFailed:
-            if self._release == NEW:  # The older release has no status for a failure.
+        except EngineFailed as failure:
+            if self._release == NEW:
                 await emit(Step(None, finish_reason="error"))
+            elif isinstance(failure, TransferFailed):  # The older release has no status for it.
+                await emit(Step(Token(0, 0.0), finish_reason="stop"))
         except Cut:
             await self._socket.close()

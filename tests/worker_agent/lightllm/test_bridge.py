@@ -13,6 +13,7 @@ import pytest
 from controlplane.net import serving
 from devengine.simulated import WORDS, expected_ids, expected_text, prompt_ids
 from tests.harness import Cluster, Route, Service, http, wait_until
+from tests.proxy.streams import stream
 
 CONTEXT_LENGTH = 4096
 PATIENCE = 5
@@ -71,6 +72,10 @@ def both_legs(stage, body):
         return list(threads.map(lambda each: each.post("/v1/completions", body), bridges))
 
 
+def grown(worker, before, counter):
+    return worker.stats()[counter] - before[counter]
+
+
 def stall_both_workers(stage):
     """Before their first tokens. Returns the condition that the next request has got that far."""
     for worker in stage.cluster.workers:
@@ -102,7 +107,7 @@ def test_a_completion_is_prefilled_on_one_and_decoded_on_the_other(stage, prompt
 
 
 def test_a_chat_is_rendered_by_the_bridge_and_streamed(stage):
-    stream = stage.proxy.openai().chat.completions.create(
+    events = stage.proxy.openai().chat.completions.create(
         model="simulated",
         messages=CHAT,
         stream=True,
@@ -110,7 +115,7 @@ def test_a_chat_is_rendered_by_the_bridge_and_streamed(stage):
         stream_options={"include_usage": True},
         extra_body={"chat_template_kwargs": {"enable_thinking": True}},
     )
-    *chunks, last = stream
+    *chunks, last = events
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(c.delta.content for c in choices) == expected_text(CHAT, enable_thinking=True)
     assert (choices[0].delta.role, choices[-1].finish_reason) == ("assistant", "stop")
@@ -179,9 +184,35 @@ def test_a_failure_that_the_worker_keeps_to_itself_is_a_clear_error(stage):
 def test_a_failed_transfer_is_an_error_whether_or_not_the_release_reports_it(stage):
     stage.generation.inject(transfer_fails_from=stage.context.port)
     _, response = both_legs(stage, leg(stage))
-    expected = {"nixl": "sent no token", "1.2": "could not transfer the KV cache"}[stage.release]
-    assert response.status_code >= 500
-    assert expected in response.json()["error"]["message"]
+    assert response.status_code == 502
+    assert "could not transfer the KV cache" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("length", "prefills"), [(40, 2), (33, 1)], ids=["evicted", "cached"])
+def test_an_answer_without_a_limit_fills_the_context_in_rounds(stage, length, prefills):
+    """The devengine caches whole blocks, so only after 33 tokens does it hold a round's prompt."""
+    prompt, count = list(range(300, 300 + length))[::-1], CONTEXT_LENGTH - length
+    before = stage.context.stats()["received"]
+    answer = stream(stage.proxy, prompt, max_tokens=None, ignore_eos=True)
+    assert answer.text() == expected_text(prompt, count)
+    assert answer.usage() == (length, count, CONTEXT_LENGTH)
+    sent = [seen["body"]["parameters"] for seen in stage.generation.stats()["requests"][-2:]]
+    assert [parameters["max_new_tokens"] for parameters in sent] == [2048, count - 2048]
+    assert stage.context.stats()["received"] - before == prefills
+
+
+def test_an_abort_reaches_a_later_round(stage):
+    before = stage.generation.stats()
+    stage.generation.inject(stall_after=2047)
+    body = leg(stage, max_tokens=2100, ignore_eos=True)
+    with ThreadPoolExecutor() as threads:
+        legs = threads.submit(both_legs, stage, body)
+        wait_until(lambda: grown(stage.generation, before, "tokens_generated") == 2047)
+        stage.generation.inject(stall_after=1)  # This also frees the first round.
+        wait_until(lambda: grown(stage.generation, before, "tokens_generated") == 2049)
+        bridge(stage, stage.generation).post("/abort_request", {"rid": body["rid"]})
+        assert [response.status_code for response in legs.result()] == [200, 499]
+    wait_until(lambda: grown(stage.generation, before, "aborted") == 1)
 
 
 def test_a_client_that_leaves_aborts_both_workers(stage):
@@ -227,7 +258,8 @@ def test_an_abort_at_one_bridge_reaches_the_other_worker(stage, side):
 
 def test_calls_between_bridges_need_the_cluster_secret(stage):
     room = f"{stage.context.agent.url}/pd/rooms/{next(ROOMS)}"
-    for method, url in (("GET", room), ("POST", room + "/decode"), ("DELETE", room)):
+    posts = [("POST", room + "/decode"), ("POST", room + "/round")]
+    for method, url in (("GET", room), *posts, ("DELETE", room)):
         response = http().request(method, url, headers={"authorization": "Bearer key"})
         assert response.status_code == 401
     assert http().delete(room, headers=stage.context.agent.headers).status_code == 200
@@ -246,12 +278,22 @@ def test_a_generation_bridge_dials_only_registered_bridges(stage):
         assert select.select([stranger], [], [], 0)[0] == []
 
 
-def test_lightllm_s_own_constraints_are_carried_to_the_workers(stage):
-    parameters = {"regular_constraint": "[a-z ]+", "max_new_tokens": 2, "group_request_id": 16}
-    assert stage.proxy.post("/generate", {"inputs": "Hi", "parameters": parameters}).is_success
-    sent = stage.generation.stats()["requests"][-1]["body"]["parameters"]
-    assert sent["regular_constraint"] == "[a-z ]+"
-    assert sent["group_request_id"] != 16
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/generate", {"regular_constraint": "[a-z ]+"}),
+        ("/generate", {"guided_json": '{"type": "object"}'}),
+        ("/generate_stream", {"guided_grammar": "json"}),
+        ("/", {"allowed_token_ids": [5]}),
+        ("/v1/completions", {"guided_json": {"type": "object"}}),
+        ("/v1/chat/completions", {"response_format": {"type": "json_object"}}),
+    ],
+)
+def test_a_schema_or_grammar_is_refused_since_the_workers_would_ignore_it(stage, path, field):
+    native = {"inputs": "Hi", "parameters": field}
+    openai = field | ({"messages": CHAT} if "chat" in path else {"prompt": "Hi"})
+    response = stage.proxy.post(path, openai if "v1" in path else native)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *field)
 
 
 def test_lightllm_s_details_have_the_worker_s_token_ids(stage):

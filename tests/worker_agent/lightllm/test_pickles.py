@@ -46,7 +46,6 @@ def test_the_devengine_has_each_release_s_layout(name, size, offset):
 def test_one_request_fills_either_layout(release):
     fields = SamplingFields(
         temperature=0.5, top_k=7, seed=2**62, stop=["。", "'\n."], stop_token_ids=[9], min_tokens=3,
-        regular_constraint="[a-z]+",
     )  # fmt: skip
     frame = messages.request(2**62, "Hi 🙂", fields.sampling().with_scalars(max_new_tokens=20))
 
@@ -55,7 +54,7 @@ def test_one_request_fills_either_layout(release):
     assert struct.as_parameters().items() >= {
         "group_request_id": 2**62, "seed": 2**62, "n": 1, "min_new_tokens": 3, "max_new_tokens": 20,
         "do_sample": True, "temperature": 0.5, "top_p": 1.0, "top_k": 7,
-        "stop_sequences": ["。", "'\n.", [9]], "regular_constraint": "[a-z]+",
+        "stop_sequences": ["。", "'\n.", [9]],
     }.items()  # fmt: skip
 
 

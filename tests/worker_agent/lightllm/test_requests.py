@@ -3,22 +3,24 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from worker_agent.lightllm import pending
 from worker_agent.lightllm.completions import ModelInfo, read_completion
 from worker_agent.lightllm.failures import BridgeError
+from worker_agent.lightllm.master import TOKENS_OF_A_TRANSFER
 from worker_agent.lightllm.messages import Finish, Metadata, Token
 from worker_agent.lightllm.output import StopTrimmer
+from worker_agent.lightllm.rounds import ROUND_TOKENS, Rounds
 
 MODEL = ModelInfo("m", max_len=100, vocabulary_size=1000, templates={})
 PAIRING = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 8}
 
 
-def read(*, chat=False, constrains=True, **fields):
+def read(*, chat=False, **fields):
     body = json.dumps({"prompt": "Hi"} | PAIRING | fields).encode()
-    completion = read_completion(body, MODEL, chat=chat, constrains=constrains)
+    completion = read_completion(body, chat=chat)
     completion.prompt(MODEL)
     return completion
 
@@ -43,14 +45,16 @@ def read(*, chat=False, constrains=True, **fields):
         {"stop": ["a"] * 11},
         {"stop": "é" * 128},
         {"stop": "a\0b"},
-        {"regular_constraint": "(unclosed"},
-        {"regular_constraint": "a" * 2048},
-        {"regular_constraint": "a", "guided_grammar": "json"},
-        {"guided_grammar": "json", "constrains": False},
-        {"response_format": {"type": "json_schema"}},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"a": "b" * 2048}}}},
-        {"allowed_token_ids": [1] * 257},
-        {"allowed_token_ids": [1000]},
+        {"regular_constraint": "a+"},
+        {"guided_grammar": "json"},
+        {"guided_json": {"type": "object"}},
+        {"guided_choice": ["a"]},
+        {"regex": "a+"},
+        {"structured_outputs": {"regex": "a+"}},
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}},
+        {"allowed_token_ids": [1]},
+        {"function_call": {"name": "f"}},
         {"prompt": ""},
         {"prompt": [-1]},
         {"prompt": [1000]},
@@ -89,6 +93,11 @@ def test_a_limit_is_cut_to_the_context_and_a_prompt_is_not():
     assert refusal.value.code == "context_length_exceeded"
 
 
+def test_without_a_limit_an_answer_may_have_65_536_tokens():
+    roomy = ModelInfo("m", max_len=10**6, vocabulary_size=None, templates={})
+    assert read(response_format={"type": "text"}, guided_json="").output_limit(9, roomy) == 65_536
+
+
 def token(text, finish=Finish.RUNNING, token_id=0):
     return Token(8, text, Metadata(token_id), finish)
 
@@ -109,6 +118,40 @@ def test_an_answer_ends_before_its_first_stop_string(pieces, stops):
     assert "".join(each.text for each in sent) == seen[: min(starts, default=None)]
     finish = Finish.STOP if starts else Finish.LENGTH
     assert [each.finish for each in sent] == [Finish.RUNNING] * (index - 1) + [finish]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@given(st.integers(1, 3 * ROUND_TOKENS), st.integers(0, 3 * ROUND_TOKENS), st.integers(1, 4))
+@example(2 * ROUND_TOKENS, ROUND_TOKENS + 1, 3)
+def test_rounds_join_into_one_answer_and_split_no_character(limit, least, width):
+    """The model counts upwards, and each `width` tokens spell one character."""
+    least, answer = min(least, limit), []
+    rounds = Rounds(read(max_tokens=limit, min_tokens=least).body, [0], limit)
+    while not (answer and answer[-1].finish):
+        fields, start = rounds.begin(), len(rounds.context)
+        assert rounds.context == list(range(start))
+        assert len(answer) % width == 0
+        assert fields.token_limit <= ROUND_TOKENS
+        assert fields.min_tokens == min(max(0, least - len(answer)), fields.token_limit)
+        *ids, last = range(start, start + fields.token_limit)
+        for id_, finish in [*((id_, Finish.RUNNING) for id_ in ids), (last, Finish.LENGTH)]:
+            assert rounds.in_round
+            answer += rounds.feed([token("" if id_ % width else "x", finish, id_)])
+        assert not rounds.in_round
+    assert [each.metadata.id for each in answer] == list(range(1, limit + 1))
+    assert [each.finish for each in answer] == [Finish.RUNNING] * (limit - 1) + [Finish.LENGTH]
+
+
+@pytest.mark.parametrize(
+    ("before", "logprob", "fails"),
+    [(0, 0.0, True), (1, 0.0, True), (2, 0.0, False), (0, -1, False)],
+)
+def test_token_0_with_a_stop_is_a_failed_transfer_only_where_one_can_be(before, logprob, fails):
+    request = pending.PendingRequest(8)
+    request.doubtful_tokens = TOKENS_OF_A_TRANSFER
+    for each in [token("x", token_id=5)] * before + [Token(8, "!", Metadata(0, logprob), 1)]:
+        request.add(each)
+    assert (request.failure.value is not None) is fails
 
 
 def test_a_stop_token_has_no_text():
