@@ -129,9 +129,9 @@ def _extras(
     known = frozenset.intersection(*(can.extra_fields for can in able))
     ranks_samples = style.variant is not Variant.NATIVE and parameters.samples > 1
     extras: Fields = {}
-    if style.details or ranks_samples or (stream and all(can.stream_logprobs for can in able)):
+    if style.details or ranks_samples or all(can.stream_logprobs for can in able):
         extras["logprobs"] = raw(1)
-    if (style.details or stream) and "return_token_ids" in known:
+    if "return_token_ids" in known:
         extras["return_token_ids"] = TRUE
     if "do_sample" in known and any(can.need_do_sample for can in able):
         extras["do_sample"] = raw(parameters.samples_randomly)

@@ -5,7 +5,16 @@ from typing import Any
 
 from controlplane.capabilities import Engine
 from proxy.protocol.errors import ApiError, bad_field
-from proxy.protocol.fields import Fields, check_copied, given, is_long, parse_body, raw, read
+from proxy.protocol.fields import (
+    Fields,
+    check_copied,
+    given,
+    is_long,
+    parse_body,
+    raw,
+    read,
+    without,
+)
 
 MAX_SAMPLES = 8  # LightLLM's limit on `best_of`.
 ANY_SEED = -1
@@ -26,13 +35,25 @@ _TRANSLATED = frozenset(
     | {"stop_sequences", "stop", "guided_json", "return_details", "details", "return_full_text"}
     | {*_SAME_NAME}
 )
+# TGI's clients send these, and LightLLM does nothing with them.
+_IGNORED = frozenset(
+    {"typical_p", "truncate", "watermark", "decoder_input_details", "top_n_tokens"}
+    | {"token_healing_top_k", "token_healing_unmerge_last_token"}
+)
+# LightLLM's prefill and decode workers apply no constraint.
+_CONSTRAINING = Engine.which(lambda can: not can.need_bridge)
+
+
+def _taking(field: str) -> frozenset[Engine]:
+    return frozenset(engine for engine in Engine if field in engine.can.extra_fields)
+
+
 # Those that only some completions have: by which name, and on which engines.
 _RARE: dict[str, tuple[str, frozenset[Engine]]] = {
     "min_new_tokens": ("min_tokens", _ALL),
     "skip_special_tokens": ("skip_special_tokens", _ALL),
-} | {
-    name: (name, frozenset(engine for engine in Engine if name in engine.can.extra_fields))
-    for name in ("add_special_tokens", "allowed_token_ids", "regular_constraint", "guided_grammar")
+    "add_special_tokens": ("add_special_tokens", _taking("add_special_tokens")),
+    "allowed_token_ids": ("allowed_token_ids", _taking("allowed_token_ids") & _CONSTRAINING),
 }
 # The values that ask for nothing, where that is not simply zero, false or empty.
 _NEUTRAL: dict[str, object] = {
@@ -50,7 +71,7 @@ class Parameters:
     def __init__(self, body: Fields) -> None:
         check_copied("parameters", len(body.get("parameters", b"")))
         parameters: Fields = read(body, "parameters", Fields) or {}
-        self.fields = {name: v for name, v in parameters.items() if name not in RESERVED}
+        self.fields = without(parameters, *RESERVED, *_IGNORED)
         self._body = body
 
     @property
@@ -58,6 +79,8 @@ class Parameters:
         """What not every completion can carry, by name, with the engines on which it can."""
         names = [name for name in self.fields if name not in _TRANSLATED and self._asks(name)]
         demands: dict[str, Set[Engine]] = {n: _RARE[n][1] if n in _RARE else _NONE for n in names}
+        if self.wants("guided_json"):
+            demands["guided_json"] = _CONSTRAINING
         if not all(isinstance(stop, str) for stop in self._stops):
             demands["stop_sequences"] = _NONE  # As token ids.
         media: Fields = read(self._body, "multimodal_params", Fields) or {}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 from itertools import zip_longest
 
 import msgspec
@@ -88,15 +89,17 @@ class _Sample:
         self.logprob = choice.logprob or 0.0
         self.count = usage.completion_tokens or choice.token_count
         self.prompt_tokens = usage.prompt_tokens or style.prompt_tokens
-        self.tokens = self._tokens(choice, style) if style.details else []
+        listed = style.details or (style.variant is Variant.NATIVE and choice.scores)
+        self.tokens = self._tokens(choice, style) if listed else []
 
     def _tokens(self, choice: _Choice, style: Style) -> list[Json]:
         texts = (choice.logprobs and choice.logprobs.tokens) or []
         rows = zip_longest(choice.token_ids or [], texts, choice.scores)
+        guess_id = cache(style.guess_id)  # A long answer repeats most of its tokens.
         tokens, total = [], 0.0
         for count, (token_id, text, logprob) in enumerate(rows, 1):
             total += logprob or 0.0
-            token_id = style.guess_id(text or "") if token_id is None else token_id
+            token_id = guess_id(text or "") if token_id is None else token_id
             token = _token(token_id, text or "", logprob, count, self.prompt_tokens)
             tokens.append(token | {"cumlogprob": total})
         return tokens
@@ -117,6 +120,7 @@ class WholeWriter(ResponseWriter):
         columns: dict[str, list[object]] = {
             "count_output_tokens": [sample.count for sample in samples],
             "finish_reason": [sample.finish_reason for sample in samples],
+            "logprobs": [list(map(_logprobs, sample.tokens)) or None for sample in samples],
         }
         if self._style.details:
             columns["tokens"] = [sample.tokens for sample in samples]
@@ -124,6 +128,7 @@ class WholeWriter(ResponseWriter):
             "generated_text": [sample.text for sample in samples],
             **{name: column if len(samples) > 1 else column[0] for name, column in columns.items()},
             "prompt_tokens": samples[0].prompt_tokens,
+            "input_usage": _input_usage(samples[0].prompt_tokens),
         }
 
     def _tgi(self, samples: list[_Sample]) -> Json:
@@ -185,13 +190,14 @@ class StreamWriter(ResponseWriter):
     def _event(self, choice: _Choice) -> Json:
         text = choice.text or ""
         token_id = choice.token_ids[-1] if choice.token_ids else self._style.guess_id(text)
+        token = _token(token_id, text, choice.logprob, self._count, self._prompt_tokens)
         return {
-            "token": _token(token_id, text, choice.logprob, self._count, self._prompt_tokens),
+            "token": token | {"logprobs": _logprobs(token)},
             "generated_text": None,
             "finished": choice.finish_reason is not None,
             "finish_reason": choice.finish_reason,
             "details": None,
-            "input_usage": None,
+            "input_usage": _input_usage(self._prompt_tokens),
         }
 
 
@@ -226,6 +232,19 @@ def _token(token_id: int | None, text: str, logprob: float | None, count: int, p
         "count_output_tokens": count,
         "prompt_tokens": prompt,
     }
+
+
+def _logprobs(token: Json) -> Json | None:
+    """A token's score, by its id. Completions do not tell its rank."""
+    if token["id"] is None or token["logprob"] is None:
+        return None
+    score = {"logprob": token["logprob"], "rank": None, "decoded_token": token["text"]}
+    return {str(token["id"]): score}
+
+
+def _input_usage(prompt_tokens: int) -> Json:
+    """It is all text, since a request with images or audio is not translated."""
+    return {"input_text_tokens": prompt_tokens, "input_audio_tokens": 0, "input_image_tokens": 0}
 
 
 def _details(count: int, finish_reason: str | None, prompt_tokens: int) -> Json:

@@ -10,6 +10,11 @@ from tests.harness import http, wait_until
 ENGINES = ("trtllm", "sglang", "vllm", "openai", "lightllm")  # Each serves a model of its name.
 CONTEXT_LENGTH = 200
 PROMPT = "Once upon a time"
+INPUT_USAGE = {
+    "input_text_tokens": len(prompt_ids(PROMPT)),
+    "input_audio_tokens": 0,
+    "input_image_tokens": 0,
+}
 IMAGE = {"images": [{"type": "base64", "data": "AAAA"}], "audios": []}
 
 
@@ -58,12 +63,22 @@ def streamed_text(response):
 
 
 def test_generate_has_lightllm_s_shape(proxy, engine):
-    assert generate(proxy, engine, max_new_tokens=5, do_sample=False, temperature=2).json() == {
+    reply = generate(proxy, engine, max_new_tokens=5, do_sample=False, temperature=2).json()
+    logprobs = reply.pop("logprobs")
+    assert reply == {
         "generated_text": [expected_text(PROMPT, 5)],
         "count_output_tokens": 5,
         "finish_reason": "length",
         "prompt_tokens": len(prompt_ids(PROMPT)),
+        "input_usage": INPUT_USAGE,
     }
+    if engine in ("trtllm", "openai"):  # Some of their releases refuse a request for logprobs.
+        assert logprobs is None
+        logprobs = generate(proxy, engine, max_new_tokens=5, return_details=True).json()["logprobs"]
+    assert [int(key) for entry in logprobs for key in entry] == expected_ids(PROMPT, 5)
+    [first] = logprobs[0].values()
+    assert first["decoded_token"] == expected_text(PROMPT, 1)
+    assert first["logprob"] < 0
 
 
 def test_a_stream_has_an_event_for_each_token_and_no_done(proxy, engine):
@@ -72,6 +87,9 @@ def test_a_stream_has_an_event_for_each_token_and_no_done(proxy, engine):
     assert [token["id"] for token in tokens] == expected_ids(PROMPT, 3)
     assert [token["count_output_tokens"] for token in tokens] == [1, 2, 3]
     assert tokens[-1]["prompt_tokens"] == len(prompt_ids(PROMPT))
+    assert stream[-1]["input_usage"] == INPUT_USAGE
+    if engine not in ("trtllm", "openai"):
+        assert all(t["logprobs"][str(t["id"])]["logprob"] == t["logprob"] for t in tokens)
     assert [(event["finished"], event["finish_reason"]) for event in stream] == [
         (False, None),
         (False, None),

@@ -52,9 +52,12 @@ def test_best_of_picks_the_likeliest_sample(generate):
     assert output.generated_text == max(beams, key=lambda beam: beam["logprob"])["generated_text"]
 
 
-def test_what_lightllm_would_ignore_is_refused_by_name(generate):
-    with pytest.raises(BadRequestError, match="typical_p"):
-        generate(PROMPT, typical_p=0.5)
+def test_what_lightllm_ignores_is_ignored_but_a_grammar_is_refused(generate):
+    ignored = {"typical_p": 0.5, "truncate": 1, "watermark": True, "decoder_input_details": True}
+    output = generate(PROMPT, max_new_tokens=5, details=True, **ignored)
+    assert output.generated_text == expected_text(PROMPT, 5)
+    with pytest.raises(BadRequestError, match="grammar"):
+        generate(PROMPT, grammar={"type": "regex", "value": "a+"})
 
 
 def test_a_reply_can_be_wrapped_in_a_list(module_cluster, proxy):
