@@ -35,6 +35,8 @@ class Capabilities:
     ignore_model_name: bool = False  # Workers that give different names may serve the same model.
     keep_perf_metrics: bool = False  # It has `/perf_metrics` and `/steady_clock_offset`.
     tokenize: bool = False  # It has `/tokenize` and `/detokenize`.
+    # If there are any, it applies an adapter only on these, and not for the adapter's bare name.
+    lora_path_routes: frozenset[str] = frozenset()
 
     # Its KV events
     poll_kv_events: bool = False  # They are read from `/kv_cache_events`, and not from ZMQ.
@@ -86,6 +88,9 @@ class Engine(StrEnum):
         native_api="sglang",
         report_role=True,
         tokenize=True,
+        lora_path_routes=frozenset({
+            "/generate", "/v1/chat/completions", "/v1/completions", "/v1/embeddings",
+        }),
         send_unchained_hashes=True,
         take_token_ids=True,
         default_max_tokens=16,

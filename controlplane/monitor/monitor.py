@@ -34,6 +34,7 @@ from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
 from controlplane.monitor.reachability import Reachability, TroubleReporter
 from controlplane.registry.membership import Membership
+from controlplane.registry.names import NameKeeper
 from controlplane.registry.records import Leader
 from controlplane.registry.roster import is_read_by_leader
 from controlplane.registry.view import Update
@@ -75,6 +76,7 @@ class Monitor:
             on_writability=self._changes.notify,
         )
         self._roster = self.membership.roster
+        self._names = NameKeeper(store, self._roster.store_copy.entries)
         self.reachability = Reachability(self._roster.workers, self._note_reachability)
         self._witnesses = Witnesses(settings.secret, self._possible_witnesses)
         self._caches = CacheReaders(self._activity, settings.worker_api_key)
@@ -97,6 +99,7 @@ class Monitor:
             await self.membership.synced.wait()
             async with alongside(
                 self._witnesses.run(),
+                self._names.run(),
                 self._trouble_reporter.run(),
                 self._check_health(),
                 self._repeat_on_change(
@@ -169,6 +172,7 @@ class Monitor:
 
     def _note(self, update: Update) -> None:
         self.history.note(update, self._roster)
+        self._names.apply(update)
         if update.replicas is not None:
             self.load.follow(update.replicas)
         self._changes.notify()

@@ -22,10 +22,10 @@ from msgspec.structs import replace
 
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.net.urls import host_and_port
-from controlplane.registry import records
+from controlplane.registry import names, records
 from controlplane.registry.records import Eviction, Leader, Malformed, MonitorTrouble, StateRecord
 from controlplane.registry.store_copy import Absence, StoreCopy
-from controlplane.registry.view import Departure, Update
+from controlplane.registry.view import Departure, ServedName, Update
 from controlplane.store import Changes, Entry, Store, keys
 from controlplane.workers import Replica, Source, State, Worker
 
@@ -52,6 +52,8 @@ class _PendingUpdate:
     addresses: set[Address] = field(default_factory=set)
     departures: dict[str, Departure] = field(default_factory=dict)
     replicas_changed: bool = False
+    remembered: list[ServedName] = field(default_factory=list)
+    forgotten: list[ServedName] = field(default_factory=list)
 
 
 class Roster:
@@ -78,12 +80,16 @@ class Roster:
 
     def apply(self, changes: Changes) -> Update:
         self.revision = changes.revision
-        for key, change in self.store_copy.apply(changes).items():
+        differences = self.store_copy.apply(changes)
+        for key, change in differences.items():
             try:
                 self._note(key, change)
             except Malformed as problem:
                 log.warning("Skipping %s: %s", key, problem)
                 self._note(key, Absence.UNEXPLAINED)
+        # Only a monitor writes the epoch that reveals a wipe, but a wipe takes proxies' keys too.
+        if self._pending.forgotten and not self.suspects.keys().isdisjoint(differences):
+            self._pending.forgotten.clear()
         return self._finish_update()
 
     def presume(self, replicas: Iterable[Replica]) -> Update:
@@ -130,6 +136,8 @@ class Roster:
             self._drop_suspect(key.removeprefix(keys.LEFT), Departure.LEFT)
         elif key.startswith(keys.MONITORS):
             _assign(self.monitor_troubles, key, _decode(change, MonitorTrouble))
+        elif key.startswith(keys.NAMES):
+            self._note_name(names.name_in(key), change)
         elif key == keys.LEADER:
             self._note_leader(_decode(change, Leader))
 
@@ -166,6 +174,12 @@ class Roster:
     def _note_state(self, worker_id: str, state_record: StateRecord | None) -> None:
         _assign(self.states, worker_id, state_record.state if state_record else None)
         self._mark_changed(worker_id)
+
+    def _note_name(self, name: ServedName, change: Entry | Absence) -> None:
+        if change is Absence.DELETED:
+            self._pending.forgotten.append(name)
+        elif _decode(change, names.NameRecord) and any(name):
+            self._pending.remembered.append(name)
 
     def _note_leader(self, leader: Leader | None) -> None:
         self.leader = leader
@@ -222,6 +236,8 @@ class Roster:
             departures=pending.departures,
             workers=tuple(worker for worker in changed if worker),
             replicas=tuple(self.replicas.values()) if pending.replicas_changed else None,
+            remembered=tuple(pending.remembered),
+            forgotten=tuple(pending.forgotten),
         )
 
     def _choose_record(self, address: Address) -> WorkerRecord | None:

@@ -1,6 +1,7 @@
 """The updates in which the membership view reports each change."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,6 +15,21 @@ class Departure(StrEnum):
     VANISHED = "vanished"  # Its key went, and then it stopped answering or its grace ran out.
 
 
+class ServedName(NamedTuple):
+    """One of a model's names, or an adapter of the model that has that name."""
+
+    model: str
+    adapter: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.adapter}" if self.adapter else self.model
+
+
+def names_of(worker: Worker) -> list[ServedName]:
+    names = [ServedName(name) for name in (worker.model, *worker.aliases) if name]
+    return names + [ServedName(worker.model, adapter) for adapter in worker.adapters]
+
+
 class Update(msgspec.Struct, frozen=True, kw_only=True):
     """One step of the membership view. Apply the departures first."""
 
@@ -21,3 +37,5 @@ class Update(msgspec.Struct, frozen=True, kw_only=True):
     departures: dict[str, Departure] = {}  # By worker id.
     workers: tuple[Worker, ...] = ()  # New ones, and those whose record changed.
     replicas: tuple[Replica, ...] | None = None  # All of them, or None if they are unchanged.
+    remembered: tuple[ServedName, ...] = ()  # Names that the store has begun to keep.
+    forgotten: tuple[ServedName, ...] = ()  # Names that someone has deleted from it on purpose.

@@ -10,6 +10,7 @@ STATES = "muster/states/"
 PARKED = "muster/parked/"  # Followed by a worker's address, which outlasts its ids.
 MONITORS = "muster/monitors/"  # Only those that are in trouble.
 LEFT = "muster/left/"  # Followed by the whole key that its owner deleted.
+NAMES = "muster/names/"  # Followed by a model's name, and perhaps by a slash and an adapter's.
 LEADER = "muster/leader"
 EPOCH = "muster/epoch"  # Written once, so that its loss tells a wipe from a deletion.
 

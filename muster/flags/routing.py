@@ -27,6 +27,11 @@ _flags = flags(
         help="A folder or a hub name, for matching prompts to caches and for resuming streams.",
     ),
     flag(
+        "--strict-model-names",
+        is_flag=True,
+        help="Answer 404 to a name that was never served, even in a cluster with one model.",
+    ),
+    flag(
         "--max-queue",
         type=click.IntRange(min=0),
         default=_DEFAULTS.max_queue,
@@ -116,6 +121,7 @@ def routing_flags(command: Callable[..., Any]) -> Callable[..., Any]:
             max_queue=options.pop("max_queue"),
             max_local_prefill_length=options.pop("max_local_prefill_length"),
             shared_load=options.pop("shared_load"),
+            strict_model_names=options.pop("strict_model_names"),
         )
         return command(*arguments, routing=routing, **options)
 

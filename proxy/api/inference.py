@@ -6,20 +6,23 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 
+from msgspec import structs
+
 from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
 from proxy.api.headers import for_workers
 from proxy.budget import SEQUENCE_BYTES, Account
+from proxy.engines import lora
 from proxy.http.parser import HttpRequest
 from proxy.http.reply import JSON, Reply, StreamFormat
 from proxy.lifecycle.dispatcher import Dispatch, client_error_for
 from proxy.lifecycle.pump import EventSink
 from proxy.lifecycle.relays import Relay, StreamRelay, WholeRelay
-from proxy.placement import Model, Placer
+from proxy.placement import Placer, Selection
 from proxy.prompts.bodies import prompt_field
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
 from proxy.protocol.errors import ApiError, detach
-from proxy.protocol.fields import SMALL_BYTES, Fields, raw
+from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 
@@ -43,12 +46,14 @@ class InferenceHandler:
 
     def admit(self, parsed: ParsedRequest, http: HttpRequest, account: Account) -> list[Sequence]:
         """Make the request and its sequences. Raises if there is no such model, or no room."""
-        model, headers, bodies = self._resolve(parsed.model), for_workers(http), parsed.bodies
+        bodies, headers = parsed.bodies, for_workers(http)
+        lora_path = lora.named_in(bodies[0]) if lora.FIELD in bodies[0] else ""
+        selection = self._select(parsed.model, lora_path)
         if len(bodies) > 1 or len(bodies[0]) > USUAL_FIELDS or parsed.copied_bytes:
             _charge_for_extras(parsed, account)
         request = InferenceRequest(
             http.headers[b"x-request-id"],
-            model,
+            selection.model,
             parsed.stream,
             account,
             http.arrived,
@@ -58,9 +63,18 @@ class InferenceHandler:
         )
         sequences = []
         for fields in bodies:
-            if model.name and model.name != parsed.model:  # Engines insist on their own name.
-                fields = fields | {"model": raw(model.name)}
-            sequences.append(request.sequence(parsed.path, fields, headers, parsed.max_tokens))
+            if lora.FIELD in fields:  # Each prompt of a batch may have an adapter of its own.
+                if (own := lora.named_in(fields)) != lora_path:
+                    lora_path, selection = own, self._select(parsed.model, own)
+                    request = structs.replace(request, model=selection.model)
+                fields = without(fields, lora.FIELD)
+            if selection.name and selection.name != parsed.model:  # Engines insist on their own.
+                fields = fields | {"model": raw(selection.name)}
+            sequence = request.sequence(parsed.path, fields, headers, parsed.max_tokens)
+            sequence.routing.name = selection.name
+            if selection.lora:
+                self._require_adapter(sequence, selection)
+            sequences.append(sequence)
         return sequences
 
     def serve(
@@ -138,16 +152,29 @@ class InferenceHandler:
 
     async def _read_each_prompt_once(self, sequences: list[Sequence]) -> None:
         """A prompt's samples stand next to each other, and refer to the very same value."""
-        request = sequences[0].request
         for earlier, sequence in zip([None, *sequences], sequences, strict=False):
-            if earlier and prompt_field(earlier.fields)[1] is prompt_field(sequence.fields)[1]:
-                sequence.routing.prompt = earlier.routing.prompt
+            request, routing = sequence.request, sequence.routing
+            if (
+                earlier
+                and prompt_field(earlier.fields)[1] is prompt_field(sequence.fields)[1]
+                and earlier.routing.lora == routing.lora
+            ):
+                routing.prompt = earlier.routing.prompt
             else:
-                await self._placer.read_prompt(request.model, sequence.routing, request.account)
+                await self._placer.read_prompt(request.model, routing, request.account)
 
-    def _resolve(self, name: str | None) -> Model:
+    def _require_adapter(self, sequence: Sequence, selection: Selection) -> None:
+        routing, able = sequence.routing, lora.able_engines(sequence.path, selection.is_listed)
+        routing.lora, routing.lora_is_listed = selection.lora, selection.is_listed
+        routing.engines = able & (routing.engines or able)
+        engines = self._placer.engines_of(selection.model)
+        if not routing.engines or (engines and engines.isdisjoint(able)):
+            message = "This model's engine would ignore the adapter on this route."
+            raise ApiError(400, message, code="no_suitable_worker", param="model")
+
+    def _select(self, name: str | None, lora_path: str) -> Selection:
         try:
-            return self._placer.resolve(name)
+            return self._placer.select(name, lora_path)
         except NotReady as refusal:
             raise client_error_for(NotReady(self._awaited() or str(refusal))) from None
         except Refusal as refusal:

@@ -15,6 +15,7 @@ from controlplane.dashboard import Dashboard
 from controlplane.health.witness import Witness
 from controlplane.monitor import Monitor, MonitorSettings
 from controlplane.registry.membership import Membership
+from controlplane.registry.names import NameKeeper
 from controlplane.registry.registration import announce
 from controlplane.registry.view import Update
 from controlplane.store import BuiltinSettings, Store, StoreRefusal, keys, stock_routes
@@ -56,6 +57,7 @@ class Discovery:
         )
         self._witness = Witness(self.membership.roster, settings.upstream.worker_api_key)
         self._namer = ModelNamer(to_workers, self._publish)
+        self._names = NameKeeper(store, self.membership.roster.store_copy.entries)
         listing = settings.static
         self._static = StaticWorkers(listing, store, to_workers) if listing else None
         self._monitor = _embedded_monitor(settings, store, replica.admin_url)
@@ -91,7 +93,8 @@ class Discovery:
         return self._static.unready_reason() if self._static else None
 
     async def run(self) -> NoReturn:
-        parts = (self.membership, self._namer, self._static, self._monitor, self._dashboard)
+        optional = (self._static, self._monitor, self._dashboard)
+        parts = (self.membership, self._namer, self._names, *optional)
         async with alongside(*(part.run() for part in parts if part)):
             await announce(self._store, replace(self._replica, probes=True))
 
@@ -115,6 +118,7 @@ class Discovery:
 
     def _publish(self, update: Update) -> None:
         self._on_update(update)
+        self._names.apply(update)
         if self._static:
             self._static.apply(update)
 

@@ -10,6 +10,9 @@ attempt is released. `_recover` returns a sequence whose prompt includes the 30 
 limit is 70, and the loop goes round with that. Had all 100 come, it would return None, which ends
 the loop.
 
+A worker that refuses a sequence for its length is not at fault. If the model has a longer one, the
+loop goes round for that.
+
 A hedge is a second run of the same loop beside the first. The watchdog starts one for a request
 that is not streamed and seems stuck, and whichever run answers first wins.
 """
@@ -22,19 +25,28 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from proxy.engines import lora
 from proxy.engines.tokenizer import EngineTokenizer
 from proxy.engines.transcript import OpenAiTranscript
-from proxy.lifecycle.attempt import Attempt
+from proxy.lifecycle.attempt import Attempt, StartHedge
 from proxy.lifecycle.relays import ProbeRelay, Relay
 from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.safety import CannotResume
-from proxy.lifecycle.retries import MAX_RESUMES, RetryBudget, RetrySettings, RetryState
+from proxy.lifecycle.retries import (
+    MAX_RESUMES,
+    WAIT_FOR_WORKER,
+    RetryBudget,
+    RetrySettings,
+    RetryState,
+    is_refusal_for_length,
+)
 from proxy.lifecycle.states import PREFILLING
 from proxy.lifecycle.token_audit import TokenAudit
-from proxy.placement import Placer
+from proxy.placement import Placement, Placer
 from proxy.protocol.errors import ApiError, NoRoom, detach
 from proxy.request import Sequence, Timeline
 from proxy.routing.errors import QueueFull, Refusal, UnknownModel, Unservable
+from proxy.routing.lengths import assumed
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
 
@@ -73,8 +85,12 @@ class Dispatcher:
             await self._try_until_done(sequence, relay)
             sequence.timeline.status = 200
             self._audit.note(sequence)
+            sequence.request.model.failures = None
         except Exception as error:
             sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
+            if sequence.timeline.status >= 500 and sequence.timeline.faults:
+                last = sequence.timeline.faults[-1]
+                sequence.request.model.note_failure(last.worker.id, str(last))
             raise
         finally:
             sequence.timeline.ended = monotonic()
@@ -86,7 +102,7 @@ class Dispatcher:
         """Most sequences never fail, so `retry_state` is made at the first failure."""
         start_hedge = partial(self._start_hedge, relay)
         while sequence is not None:
-            request = sequence.request
+            request, attempt = sequence.request, None
             try:
                 placement = await self._placer.place(
                     request.model, sequence.routing, request.account
@@ -95,9 +111,7 @@ class Dispatcher:
                     placement.release()
                     await asyncio.sleep(retry_state.after_all_busy(monotonic()))
                     continue
-                with Attempt(sequence, placement, self._pools, start_hedge) as attempt:
-                    if self._settings.max_retries <= (retry_state.tries if retry_state else 0):
-                        attempt.rescue_after = inf  # No other try could follow this one.
+                with (attempt := self._attempt(sequence, placement, start_hedge, retry_state)):
                     await relay.carry(attempt, await attempt.hand_off())
                 break
             except Refusal as refusal:
@@ -107,7 +121,10 @@ class Dispatcher:
                 retry_state = retry_state or self._retry_state(sequence, relay)
                 pause = retry_state.after_refusal(client_error_for(refusal), monotonic())
                 await asyncio.sleep(pause)
+            except ApiError as error:
+                await self._go_longer(error, attempt, retry_state)
             except WorkerFault as fault:
+                assert attempt is not None
                 detach(fault)
                 _record(fault, sequence.timeline)
                 hedge, attempt.hedge = attempt.hedge, None
@@ -129,6 +146,35 @@ class Dispatcher:
             if error.status not in (400, 404, 422):
                 raise
             detach(error)
+
+    def _attempt(
+        self,
+        sequence: Sequence,
+        placement: Placement,
+        start_hedge: StartHedge,
+        retry_state: RetryState | None,
+    ) -> Attempt:
+        if adapter := sequence.routing.lora:
+            sequence.fields = lora.spelled_for(placement.decode.worker, sequence.fields, adapter)
+        attempt = Attempt(sequence, placement, self._pools, start_hedge)
+        if self._settings.max_retries <= (retry_state.tries if retry_state else 0):
+            attempt.rescue_after = inf  # No other try could follow this one.
+        return attempt
+
+    async def _go_longer(
+        self, error: ApiError, refused: Attempt | None, retry_state: RetryState | None
+    ) -> None:
+        """Raises `error`, unless it is about length and a longer worker may take the sequence."""
+        if refused is None or refused.has_output or not is_refusal_for_length(error):
+            raise error
+        sequence, placement = refused.sequence, refused.placement
+        if not self._placer.move_to_longer(sequence.request.model, sequence.routing, placement):
+            if retry_state is None or not _began_on_longer(refused):
+                raise error
+            await asyncio.sleep(retry_state.after_refusal(error, monotonic()))
+        detach(error)
+        sequence.timeline.retries += 1
+        await _regain_descriptor(refused, monotonic() + WAIT_FOR_WORKER)
 
     def _start_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
         """A hedge counts as a retry. False if the replica has no room for one yet."""
@@ -205,11 +251,23 @@ async def _recover(
         message = f"{error.message} The stream cannot be resumed, because {reason}."
         raise error.saying(message) from None
     if sequence is not None:
+        if sequence is not attempt.sequence and sequence.request_for and sequence.routing.lora:
+            sequence.request_for = lora.spelling(sequence.request_for, sequence.routing.lora)
         timeline.retries += not attempt.has_output
         await asyncio.sleep(pause)
-        if attempt.state is not PREFILLING and attempt.placement.prefill is not None:
-            await sequence.request.account.regain_prefill_descriptor(retry_state.deadline)
+        await _regain_descriptor(attempt, retry_state.deadline)
     return sequence
+
+
+async def _regain_descriptor(failed: Attempt, deadline: float) -> None:
+    if failed.state is not PREFILLING and failed.placement.prefill is not None:
+        await failed.sequence.request.account.regain_prefill_descriptor(deadline)
+
+
+def _began_on_longer(refused: Attempt) -> bool:
+    """Whether a broken stream had a longer worker, whose restart is then worth waiting for."""
+    began_on = refused.sequence.timeline.decode_worker
+    return began_on is not None and assumed(began_on) > assumed(refused.placement.decode.worker)
 
 
 def _record(fault: WorkerFault, timeline: Timeline) -> None:

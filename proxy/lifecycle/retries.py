@@ -15,16 +15,20 @@ What a fault costs before the first token depends on its cause:
 
 A strike, like any later fault of the third row, counts only once the sequence has succeeded on
 another worker. A wait on a worker that is serving others is not held against it. After any fault
-but STALE, the sequence avoids that worker for as long as there is another.
+but STALE, the sequence avoids that worker for as long as there is another. After a hand-off that
+failed it avoids that pair above all, since each of the two may work well with another partner.
 """
 
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from controlplane.capabilities import Handoff
 from proxy.lifecycle.attempt import Attempt
 from proxy.placement import Booking, Placement
 from proxy.protocol.errors import ApiError
+from proxy.routing.requests import FailedHandoff
 from proxy.upstream.faults import Cause, WorkerFault
 
 FIRST_BACKOFF_SECONDS = 0.02  # Short, because the next try goes to another worker.
@@ -37,10 +41,15 @@ WAIT_FOR_RESTART = 300.0  # Loading a large model takes minutes.
 # A stream that gets further each time starts its count of retries again, but only so often:
 # it may be what kills the workers.
 MAX_RESUMES = 8
+MAX_HANDOFFS = 16  # The failed ones that a sequence remembers. Only a long wait meets more.
 
 # Retrying these adds load to workers that are alive, and perhaps overloaded. A broken stream, or
 # a dead worker's request, only moves, and so never waits for the budget.
 _BUDGETED = frozenset({Cause.BUSY, Cause.ERROR, Cause.LATE, Cause.DISPUTED})
+
+# Every engine and release has its own words. A false match costs one more refusal, and only where
+# context lengths differ.
+_ABOUT_LENGTH = re.compile(r"context|length|too (long|large|many)|_len\b|max_\w*tokens", re.I)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -181,10 +190,9 @@ class RetryState:
         prefill, decode = attempt.placement.prefill, attempt.placement.decode
         booking = prefill if prefill and prefill.worker.id == fault.worker.id else decode
         booking.note_fault(fault.detail)
-        avoid = attempt.sequence.routing.avoid
+        routing = attempt.sequence.routing
         # A request that breaks one worker after another is more likely at fault than they are.
-        first = not avoid
-        avoid.add(booking.worker.id)
+        first = not routing.avoid and not routing.failed_handoffs
         if fault.others_progress:
             if fault.cause is Cause.SILENT:
                 booking.paused()
@@ -192,10 +200,24 @@ class RetryState:
             booking.failed(certain=True, stalled=fault.cause is Cause.SILENT)
         elif fault.cause is not Cause.BUSY:
             self._suspects.append(booking)
-            if prefill and not attempt.has_output:  # A hand-off fails at either end.
-                avoid.update((prefill.worker.id, decode.worker.id))
+            if prefill and _was_handing_off(attempt, fault):
+                failed = FailedHandoff(prefill.worker.id, decode.worker.id, booking.worker.id)
+                routing.failed_handoffs = (*routing.failed_handoffs[1 - MAX_HANDOFFS :], failed)
+                return
+        routing.avoid.add(booking.worker.id)
 
     def _pause(self, longest: float) -> float:
         self._pauses += 1
         ceiling = min(longest, FIRST_BACKOFF_SECONDS * 2.0 ** min(self._pauses - 1, 10))
         return random.uniform(ceiling / 2, ceiling)
+
+
+def is_refusal_for_length(error: ApiError) -> bool:
+    return error.status == 400 and bool(_ABOUT_LENGTH.search(f"{error.code} {error.message}"))
+
+
+def _was_handing_off(attempt: Attempt, fault: WorkerFault) -> bool:
+    """Whether the fault may be that of either worker, or of the two together."""
+    decode = attempt.placement.decode.worker
+    has_met = fault.worker.id == decode.id or decode.engine.can.handoff is Handoff.DUAL_DISPATCH
+    return has_met and not attempt.has_output

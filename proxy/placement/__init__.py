@@ -1,6 +1,7 @@
 """Runs routing on the event loop. The request path calls the `Placer`, and feeds inform it."""
 
 from proxy.placement.models import Model
+from proxy.placement.names import ListedName, Selection
 from proxy.placement.placer import Placer
 from proxy.placement.status import RoutingStatus
 from proxy.routing.bookings import Booking, Placement
@@ -13,6 +14,7 @@ Ask = RoutingRequest  # Its name in release 0.1.0.
 __all__ = [
     "Ask",
     "Booking",
+    "ListedName",
     "Model",
     "NotReady",
     "Placement",
@@ -22,6 +24,7 @@ __all__ = [
     "RoutingRequest",
     "RoutingSettings",
     "RoutingStatus",
+    "Selection",
     "UnknownModel",
     "Unservable",
 ]

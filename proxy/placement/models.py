@@ -1,4 +1,4 @@
-"""The models that a cluster serves, by the names that clients use."""
+"""What a replica keeps for each model that the cluster serves."""
 
 import time
 from collections.abc import Collection
@@ -6,11 +6,19 @@ from dataclasses import dataclass, field
 
 from proxy.placement.count_check import CountCheck
 from proxy.prompts import ChatTokenizer
-from proxy.routing.errors import NotReady, UnknownModel
-from proxy.routing.router import ANY_MODEL
+from proxy.routing.catalog import ANY_MODEL
 
-# While a model's workers restart, its clients must get a 503 and not another model's answers.
-ABSENCE_REMEMBERED = 600.0
+ABSENCE_REMEMBERED = 600.0  # A model keeps its tokenizer for as long as its workers may restart.
+
+
+@dataclass(frozen=True, slots=True)
+class FailureRun:
+    """Requests in a row that workers have failed, with the last one's fault."""
+
+    count: int
+    worker_id: str
+    fault: str  # It completes the sentence "The ...".
+    ended: float
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +31,7 @@ class Model:
     tokenizer_error: str | None = None
     tokenizer_is_loading: bool = False  # True during the first try, which is worth waiting for.
     count_check: CountCheck = field(default_factory=CountCheck)
+    failures: FailureRun | None = None  # Unless the last request to end was answered.
 
     def needs_engine_to_tokenize(self, *, is_chat: bool) -> bool:
         """Whether our tokens for such a prompt would be missing, or in doubt."""
@@ -32,10 +41,12 @@ class Model:
             return True
         return self.count_check.doubts(is_chat=is_chat)
 
+    def note_failure(self, worker_id: str, fault: str) -> None:
+        count = self.failures.count + 1 if self.failures else 1
+        self.failures = FailureRun(count, worker_id, fault, time.monotonic())
+
 
 class ServedModels:
-    """Resolves the names that clients give."""
-
     def __init__(self) -> None:
         self.by_name: dict[str, Model] = {}
         self._absent: dict[str, tuple[Model, float]] = {}  # With the time to forget each.
@@ -44,17 +55,11 @@ class ServedModels:
     def names(self) -> list[str]:
         return sorted(self.by_name.keys() - {ANY_MODEL})
 
-    def resolve(self, name: str | None) -> Model:
-        if model := self.by_name.get(name or ANY_MODEL):
-            return model
-        if name in self._absent and time.monotonic() < self._absent[name][1]:
+    def named(self, name: str) -> Model:
+        """Also one that has no workers, so that its refusals are counted under its name."""
+        if name in self._absent:
             return self._absent[name][0]
-        names = self.names
-        if len(names) == 1:
-            return self.by_name[names[0]]
-        if ANY_MODEL in self.by_name:
-            return self.by_name[ANY_MODEL]
-        raise UnknownModel(names) if names else NotReady("no worker has joined")
+        return self.by_name.get(name) or Model(name)
 
     def update(self, names: Collection[str]) -> None:
         now = time.monotonic()

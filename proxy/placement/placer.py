@@ -5,7 +5,7 @@ event loop and supplies what it lacks. It passes on changes in membership, follo
 cache feed and each peer's load feed, publishes this replica's load feed, loads tokenizers, and
 keeps the one timer that wakes the scheduler.
 
-For a request, `resolve` finds the model and `place` books its workers. `place` first reads the
+For a request, `select` finds the model and `place` books its workers. `place` first reads the
 prompt, if a policy needs it, and then asks the router. If the scheduler queues the request, `place`
 waits until it is dispatched or refused.
 """
@@ -17,6 +17,7 @@ from functools import partial
 from math import inf
 from typing import NoReturn
 
+from controlplane.capabilities import Engine
 from controlplane.feeds import Feed
 from controlplane.feeds.activity import Activity
 from controlplane.feeds.load import ClusterLoad, LoadReport
@@ -27,17 +28,18 @@ from proxy.budget import DEFAULT_LIMIT, TOKEN_CACHE_SHARE, Account
 from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
 from proxy.placement.models import Model, ServedModels
+from proxy.placement.names import ListedName, NameResolver
 from proxy.placement.report_timer import ReportTimer
 from proxy.placement.tokenizers import Tokenizers
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import of_engine_ids, read_for_routing
-from proxy.routing import sharing
+from proxy.routing import lengths, sharing
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady
 from proxy.routing.model_router import any_policy
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import UNREAD, RoutingRequest
-from proxy.routing.router import ANY_MODEL, Router
+from proxy.routing.router import Router
 from proxy.routing.settings import RoutingSettings
 
 TIMER_RESOLUTION = 0.001  # The event loop's. A timer that fired early would only be set again.
@@ -65,6 +67,8 @@ class Placer:
         self._replica_id = replica_id
         self._secret = secret
         self._models = ServedModels()
+        self._names = NameResolver(self._router, self._models)
+        self.select = self._names.select
         cache_bytes = int(memory_bytes * TOKEN_CACHE_SHARE)
         self._tokenizers = Tokenizers(cache_bytes, settings.tokenizer, self.workers_of)
         self._activity = Activity()  # The workers' progress, as peers report it.
@@ -119,9 +123,28 @@ class Placer:
     def models(self) -> list[str]:
         return self._models.names
 
+    def listed_names(self) -> list[ListedName]:
+        """Every name that a worker lists: models, aliases and adapters."""
+        return list(filter(None, map(self._names.describe, self._names.names)))
+
+    def listed_name(self, name: str) -> ListedName | None:
+        return self._names.describe(name)
+
     def resolve(self, name: str | None) -> Model:
-        """Raises `UnknownModel` or `NotReady`. A cluster with one model accepts any name."""
-        return self._models.resolve(name)
+        """The model that `select` finds. For an adapter, that is its base model."""
+        return self.select(name).model
+
+    def workers_of(self, model: Model) -> list[Worker]:
+        """Those that are present, in any state."""
+        try:
+            return [each.worker for each in self._router.for_model(model.name).workers.values()]
+        except NotReady:
+            return []
+
+    def engines_of(self, model: Model) -> frozenset[Engine]:
+        """Of its serving workers."""
+        model_router = self._router.models.get(model.name)
+        return model_router.serving.engines if model_router else frozenset()
 
     def some_ready_model(self) -> str | None:
         """The first model that can be served. If none can, the first of all, to be refused."""
@@ -155,18 +178,14 @@ class Placer:
 
     async def _read(self, model: Model, ask: RoutingRequest, account: Account | None) -> None:
         """Ours is read even where the engine is asked, to find out when they agree again."""
-        ask.prompt = prompt = await read_for_routing(ask.fields, model.tokenizer, account)
+        fields = ask.keyed_fields
+        ask.prompt = prompt = await read_for_routing(fields, model.tokenizer, account)
         if prompt.exact:
             ask.own_tokens = prompt.tokens
         if self.engine_tokens and model.needs_engine_to_tokenize(is_chat="messages" in ask.fields):
             account = account or Account.uncounted()
             if ids := await self.engine_tokens(model, ask.fields, account):
-                ask.prompt = of_engine_ids(ids, ask.fields, account) or prompt
-
-    def workers_of(self, model: Model) -> list[Worker]:
-        """Those that are present, in any state."""
-        model_router = self._router.models.get(model.name) or self._router.models.get(ANY_MODEL)
-        return [each.worker for each in model_router.workers.values()] if model_router else []
+                ask.prompt = of_engine_ids(ids, fields, account) or prompt
 
     def suspect(self, worker_id: str, finding: str | None) -> None:
         """Hold a worker's breaker open for the watchdog's `finding`, or with None let it go."""
@@ -178,10 +197,21 @@ class Placer:
         """Whether `ask` could be served without these workers and those with open breakers."""
         blocked, _ = self._router.ledger.breakers.blocked(self.now())
         try:
-            serving = self._router.for_model(model.name).serving
+            serving = self._router.for_model(model.name).serving.fit_for(ask)
             return serving.can_serve_without(ask, worker_ids | blocked)
         except NotReady:
             return False
+
+    def move_to_longer(self, model: Model, ask: RoutingRequest, refused: Placement) -> bool:
+        """Keep `ask` from workers as short as those that refused it. False if none is longer."""
+        legs = [leg.worker for leg in (refused.prefill, refused.decode) if leg]
+        needed = min(map(lengths.assumed, legs)) + 1
+        ask.min_context = max(ask.min_context, needed)
+        try:
+            serving = self._router.for_model(model.name).serving.fit_for(ask)
+        except NotReady:
+            return False
+        return not {leg.id for leg in legs} <= {each.worker.id for each in serving.workers}
 
     def longest_prefill(self, worker_id: str, known: Iterable[Placement]) -> float:
         """The most seconds that a sound worker could need for the prompts that it has.
@@ -264,11 +294,17 @@ class Placer:
             feed.close()
 
     def _update_models(self, changed: Iterable[Worker]) -> None:
-        self._models.update(self._router.models)
+        router, models = self._router, self._models
+        new = router.models.keys() - models.by_name.keys()
+        models.update(router.models)
+        self._names.update()
         by_model: dict[Model, list[Worker]] = {}
-        for worker in changed:
-            by_model.setdefault(self._models.by_name[worker.model], []).append(worker)
-        self._tokenizers.update(self._models.by_name.values(), by_model)
+        # A model also comes to be when its workers part from another, though no record changes.
+        moved = [each.worker for name in new for each in router.models[name].workers.values()]
+        for worker in {worker.id: worker for worker in (*changed, *moved)}.values():
+            model = models.by_name[router.catalog.model_of(worker)]
+            by_model.setdefault(model, []).append(worker)
+        self._tokenizers.update(models.by_name.values(), by_model)
 
 
 async def _outcome_of(queued: QueuedRequest) -> Placement:

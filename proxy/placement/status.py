@@ -12,6 +12,8 @@ from proxy.routing.breakers import BreakerState
 from proxy.routing.ranks import Rank, TrackedWorker
 from proxy.routing.router import Router
 
+FAILURES_SHOWN = 900.0  # Seconds. Long enough for someone to be called and to look.
+
 
 class RankStatus(msgspec.Struct, frozen=True):
     """Loads are totals over all replicas that share theirs."""
@@ -44,6 +46,8 @@ class ModelStatus(msgspec.Struct, frozen=True):
     tokenizer: str | None  # Its name, once it has loaded.
     tokenizer_error: str | None
     token_mismatch: TokenMismatch | None
+    failures_in_a_row: int  # Of its latest requests, if that is recent news.
+    last_failure: str | None  # It completes "The ...".
 
 
 class RoutingStatus(msgspec.Struct, frozen=True):
@@ -62,15 +66,7 @@ def describe(
     _, avoided = router.ledger.breakers.blocked(now)
     return RoutingStatus(
         policies={role: router.settings.of_role(role).name for role in Role},
-        models={
-            name: ModelStatus(
-                router.models[name].serving.unready_reason,
-                model.tokenizer_name if model.tokenizer else None,
-                model.tokenizer_error,
-                model.count_check.mismatch,
-            )
-            for name, model in models.items()
-        },
+        models={name: _model(router, model, now) for name, model in models.items()},
         workers={
             worker_id: _worker(router, tracked, feeds.get(worker_id), now)
             for worker_id, tracked in router.workers.items()
@@ -81,6 +77,21 @@ def describe(
         avoided_pairs=sorted(
             (prefill, decode) for prefill in avoided for decode in avoided[prefill]
         ),
+    )
+
+
+def _model(router: Router, model: Model, now: float) -> ModelStatus:
+    model_router, run = router.models[model.name], model.failures
+    # A worker that has been replaced since may well have been mended.
+    if run and (now - run.ended > FAILURES_SHOWN or run.worker_id not in model_router.workers):
+        run = None
+    return ModelStatus(
+        unready_reason=model_router.serving.unready_reason,
+        tokenizer=model.tokenizer_name if model.tokenizer else None,
+        tokenizer_error=model.tokenizer_error,
+        token_mismatch=model.count_check.mismatch,
+        failures_in_a_row=run.count if run else 0,
+        last_failure=run.fault if run else None,
     )
 
 

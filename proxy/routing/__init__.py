@@ -3,7 +3,9 @@
 Read the modules in this order:
 
 - `router` holds one replica's state, and hands each request to its model's `model_router`.
+- `catalog` knows the models' names and adapters.
 - `ranks` describes what a request is routed to, and `candidates` says which ranks may take it.
+  `lengths` says which of them have room for it.
 - `policies` and `predictive` choose among those. `scheduler` decides when the request is sent.
 - `prefix_index` and `prefill_speed` estimate what is cached where, and how long a prefill takes.
 - `bookings` counts the load, `sharing` exchanges it with other replicas, and `breakers` keeps

@@ -1,13 +1,17 @@
 """Why a request cannot be placed. Each message is fit to show to a client."""
 
+MAX_LISTED = 32  # A cluster may have thousands of adapters, which `/v1/models` lists.
+
 
 class Refusal(Exception):
     """Routing will not place the request."""
 
 
 class UnknownModel(Refusal):
-    def __init__(self, served: list[str]) -> None:
-        super().__init__(f"no such model; this cluster serves {', '.join(served)}")
+    def __init__(self, served: list[str], what: str = "model") -> None:
+        more = f" and {len(served) - MAX_LISTED} more" if len(served) > MAX_LISTED else ""
+        listed = ", ".join(served[:MAX_LISTED]) or "no model by name"
+        super().__init__(f"no such {what}; this cluster serves {listed}{more}")
         self.served = served
 
 

@@ -86,7 +86,8 @@ class ModelRouter:
         """Built when next needed, so that many workers joining at once cost one rebuild."""
         if self._serving is None:
             workers = list(self.workers.values())
-            self._serving = ServingRanks(self.model, workers, self._settings, self._prefixes)
+            minimal = self._settings.minimal_instances
+            self._serving = ServingRanks(self.model, workers, minimal, self._prefixes)
             self._decode_policies = {
                 pairing: self._decode_policies.get(pairing)
                 or make_policy(self._settings.generation, Role.DECODE, self._random)
@@ -100,7 +101,7 @@ class ModelRouter:
     def reads_prompts(self) -> bool:
         """Whether a decision needs more than a guess at the prompt's length."""
         conditional = self.serving.disaggregated and self._settings.max_local_prefill_length > 0
-        return conditional or self._reads_prompts
+        return conditional or self._reads_prompts or self.serving.lengths_differ
 
     def workers_changed(self) -> None:
         self._serving = None
@@ -138,7 +139,12 @@ class ModelRouter:
         return self._prefill_policy if self.serving.disaggregated else self._aggregated_policy
 
     def _candidates_for(self, request: RoutingRequest, now: float) -> RankSet:
-        return self.serving.first_leg_candidates(request, self._ledger.breakers, now)
+        serving = self.serving.fit_for(request)
+        return serving.first_leg_candidates(request, self._ledger.breakers, now)
+
+    def _partners_for(self, prefill: Rank, request: RoutingRequest, now: float) -> RankSet | None:
+        serving = self.serving.fit_for(request)
+        return serving.decode_candidates(prefill, request, self._ledger.breakers, now)
 
     def _refuse_if_full(self, scheduler: Scheduler, candidates: RankSet, now: float) -> None:
         """Requests that queue on workers count too, for none waits here until a speed is known."""
@@ -153,10 +159,12 @@ class ModelRouter:
 
     def _prefill_locally(self, request: RoutingRequest, now: float) -> Placement | None:
         """Skip the prefill leg if the chosen decode rank holds nearly all of the prompt."""
-        if request.aggregated_only or not self.serving.disaggregated:
+        serving = self.serving.fit_for(request)
+        if request.aggregated_only or not serving.disaggregated:
             return None
-        prompt, avoid = request.prompt, request.avoid | self._ledger.breakers.blocked(now)[0]
-        for pairing, ranks in self.serving.decode.items():
+        prompt, (blocked, _) = request.prompt, self._ledger.breakers.blocked(now)
+        avoid = request.avoid | request.suspects | blocked
+        for pairing, ranks in serving.decode.items():
             engine = pairing[0]
             # Only with this kind of hand-off does a decode worker serve a request that has none.
             if engine.can.handoff is not Handoff.PREFILL_FIRST:
@@ -188,15 +196,15 @@ class ModelRouter:
         if alone:
             self._note_attempt(first)
             return Placement(None, first, tokens, 0.0)
-        partners = self.serving.decode_candidates(rank, request, self._ledger.breakers, now)
+        partners = self._partners_for(rank, request, now)
         assert partners is not None, "a prefill rank is a candidate only while it has partners"
         decode = self._book_decode(first, partners, request, now)
         self._note_attempt(first)
         return Placement(first, decode, tokens, 0.0, partial(self._book_other_decode, request))
 
     def _book_other_decode(self, request: RoutingRequest, prefill: Booking) -> Booking | None:
-        now, breakers = self._ledger.runtime.now(), self._ledger.breakers
-        partners = self.serving.decode_candidates(prefill.target, request, breakers, now)
+        now = self._ledger.runtime.now()
+        partners = self._partners_for(prefill.target, request, now)
         # The candidates include a worker to avoid only if no other is left.
         if partners is None or partners.ranks[0].owner.worker.id in request.avoid:
             return None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections.abc import Hashable
 from operator import attrgetter
 from random import Random
 
@@ -9,6 +10,8 @@ from proxy.routing.ranks import BY_NAME, Rank, RankSet
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
 from proxy.routing.tuning import MAX_TURNS_AHEAD, MAX_TURNS_OWED
+
+MAX_SCOPES = 1024  # Starting them all afresh costs only one uneven round.
 
 
 class Policy(ABC):
@@ -41,16 +44,23 @@ class RoundRobin(Policy):
     """Goes on from the name last picked, so the order survives any change to the candidates."""
 
     reads_load = False
-    _last = ""
+
+    def __init__(self, settings: PolicySettings, random: Random) -> None:
+        super().__init__(settings, random)
+        # Requests that only some workers can take have a round of their own, or the others would
+        # always start again behind those workers.
+        self._last: dict[Hashable, str] = {}
 
     def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
-        ranks = candidates.ranks
-        return ranks[bisect_right(ranks, self._last, key=BY_NAME) % len(ranks)]
+        ranks, last = candidates.ranks, self._last.get(candidates.scope, "")
+        return ranks[bisect_right(ranks, last, key=BY_NAME) % len(ranks)]
 
     def booked(
         self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
     ) -> None:
-        self._last = rank.name
+        if len(self._last) > MAX_SCOPES:
+            self._last.clear()
+        self._last[candidates.scope] = rank.name
 
 
 class RandomChoice(Policy):

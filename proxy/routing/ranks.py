@@ -4,7 +4,7 @@ A request is routed to one data-parallel rank of a worker, because each rank has
 load of its own. A worker without data parallelism has a single rank.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
 from controlplane.feeds.load import RankLoad
@@ -22,10 +22,11 @@ BY_NAME = attrgetter("name")
 class TrackedWorker:
     """What routing keeps for one worker id. It outlives changes to the worker's record."""
 
-    __slots__ = ("bookings", "last_fault", "present", "progress", "ranks", "worker")
+    __slots__ = ("bookings", "last_fault", "model", "present", "progress", "ranks", "worker")
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self.model = worker.model  # The catalog's name for it, which may be one of its aliases.
         self.present = True  # False once it has left the cluster, while bookings remain.
         self.bookings = 0  # This replica's that are not released, finished prefills included.
         self.progress = 0  # Rises whenever this replica sees output from the worker.
@@ -121,7 +122,10 @@ class Rank:
 class RankSet:
     """Ranks that could serve the same leg of a request, in the order of their names."""
 
-    def __init__(self, ranks: Iterable[Rank], prefixes: PrefixIndex[Rank]) -> None:
+    def __init__(
+        self, ranks: Iterable[Rank], prefixes: PrefixIndex[Rank], scope: Hashable = None
+    ) -> None:
+        self.scope = scope  # What they have that the model's other ranks lack, if anything.
         self.ranks = sorted(ranks, key=BY_NAME)
         self.as_set = set(self.ranks)
         self._prefixes = prefixes
@@ -140,7 +144,8 @@ class RankSet:
             return self
         if self._last_without is None or self._last_without[0] != worker_ids:
             rest = [rank for rank in self if rank.owner.worker.id not in worker_ids]
-            self._last_without = set(worker_ids), RankSet(rest, self._prefixes) if rest else self
+            remaining = RankSet(rest, self._prefixes, self.scope) if rest else self
+            self._last_without = set(worker_ids), remaining
         return self._last_without[1]
 
     def sample(self, size: int = SAMPLE_SIZE) -> list[Rank]:

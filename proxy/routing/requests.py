@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -44,6 +45,14 @@ UNREAD = Prompt(0)  # Stands for a prompt that has yet to be read from the body.
 _TRUE = msgspec.Raw(b"true")
 
 
+class FailedHandoff(NamedTuple):
+    """By the workers' ids."""
+
+    prefill: str
+    decode: str
+    reporter: str  # The one of the two whose leg failed.
+
+
 @dataclass(slots=True, eq=False)
 class RoutingRequest:
     """One sequence in need of workers. Keep it across retries, so that it is tokenized once."""
@@ -57,6 +66,41 @@ class RoutingRequest:
     prompt: Prompt = UNREAD
     own_tokens: int = 0  # The prompt's length by our tokenizer, if that has read it.
     first_asked: float | None = None  # When it first reached routing. A retry is queued by this.
+
+    name: str = ""  # If set, only workers that know the model by this name may serve it.
+    lora: str = ""  # Its adapter.
+    lora_is_listed: bool = True  # Then only workers that list the adapter may serve it.
+    min_context: int = 0  # Raised when a worker refuses it for its length.
+    failed_handoffs: tuple[FailedHandoff, ...] = ()
+
+    @property
+    def context_needed(self) -> int:
+        return max(self.min_context, self.prompt.tokens + max(self.max_tokens or 1, 1))
+
+    @property
+    def keyed_fields(self) -> Mapping[str, msgspec.Raw]:
+        """The body, with its adapter where block keys look for one, whichever way it was named."""
+        if not self.lora:
+            return self.fields
+        return {**self.fields, "lora_path": msgspec.Raw(msgspec.json.encode(self.lora))}
+
+    @property
+    def failed_partners(self) -> dict[str, set[str]]:
+        """For each prefill worker, the decode workers with which it has failed this request."""
+        partners: dict[str, set[str]] = {}
+        for prefill, decode, _ in self.failed_handoffs:
+            partners.setdefault(prefill, set()).add(decode)
+        return partners
+
+    @property
+    def suspects(self) -> set[str]:
+        """The workers that its failed hand-offs point to.
+
+        Two sound workers may not suit each other, so the first retry changes only one end.
+        """
+        if len(self.failed_handoffs) == 1:
+            return {self.failed_handoffs[0].reporter}
+        return {worker_id for handoff in self.failed_handoffs for worker_id in handoff}
 
     @property
     def streamed(self) -> bool:

@@ -15,6 +15,7 @@ from controlplane.feeds.cache import CacheChanges
 from controlplane.registry.view import Update
 from controlplane.workers import Worker
 from proxy.routing.bookings import BookingLedger, Placement, Runtime
+from proxy.routing.catalog import ANY_MODEL, Catalog
 from proxy.routing.errors import NotReady
 from proxy.routing.model_router import ModelRouter
 from proxy.routing.prefix_index import PrefixIndex
@@ -22,8 +23,6 @@ from proxy.routing.ranks import Rank, TrackedWorker
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import RoutingSettings
-
-ANY_MODEL = ""  # A worker whose record names no model serves every one.
 
 
 class Router:
@@ -35,6 +34,7 @@ class Router:
         self.workers: dict[str, TrackedWorker] = {}  # Also those that left but are still booked.
         self.ranks: dict[str, Rank] = {}  # By name.
         self.models: dict[str, ModelRouter] = {}
+        self.catalog = Catalog()
         self.ledger = BookingLedger(runtime, self.wake)
         self._runtime = runtime
         self._random = random or Random()
@@ -46,7 +46,9 @@ class Router:
         return self.for_model(model).place(request, self._runtime.now())
 
     def for_model(self, model: str) -> ModelRouter:
-        model_router = self.models.get(model) or self.models.get(ANY_MODEL)
+        model_router = self.models.get(model)
+        if model_router is None and (stand_in := self.catalog.stand_in_for(model)) is not None:
+            model_router = self.models.get(stand_in)
         if model_router is None:
             raise NotReady(f"model {model} has no worker" if model else "no worker has joined")
         return model_router
@@ -63,6 +65,7 @@ class Router:
 
     def apply(self, update: Update) -> None:
         self.revision = update.revision
+        regrouped = self.catalog.apply(update)
         for worker_id in update.departures:
             if (tracked := self.workers.get(worker_id)) and tracked.present:
                 self._leave_models(tracked)
@@ -71,11 +74,14 @@ class Router:
                 self.ledger.breakers.forget(worker_id)
         for worker in update.workers:
             self._add_or_update(worker)
+        for tracked in self.workers.values() if regrouped else ():
+            if tracked.present and tracked.model != self.catalog.model_of(tracked.worker):
+                self._add_or_update(tracked.worker)
         self.wake()
         self.models = {
             model: model_router
             for model, model_router in self.models.items()
-            if any(tracked.worker.model == model for tracked in model_router.workers.values())
+            if any(tracked.model == model for tracked in model_router.workers.values())
             or (model_router.scheduler and model_router.scheduler.queue)
         }
         self._forget_departed()
@@ -98,19 +104,19 @@ class Router:
                 tracked.ranks[of_rank.rank].cache.apply(of_rank, snapshot)
 
     def _add_or_update(self, worker: Worker) -> None:
-        tracked = self.workers.get(worker.id)
+        tracked, model = self.workers.get(worker.id), self.catalog.model_of(worker)
         if tracked is None:
             tracked = self.workers[worker.id] = TrackedWorker(worker)
         elif tracked.present:
-            self._leave_models(tracked, staying=worker.model == tracked.worker.model)
-        tracked.worker, tracked.present = worker, True
+            self._leave_models(tracked, staying=model == tracked.model)
+        tracked.worker, tracked.model, tracked.present = worker, model, True
         self._departed.discard(tracked)
-        model_router = self._ensure_model(worker.model)
+        model_router = self._ensure_model(model)
         for index in range(len(tracked.ranks), tracked.rank_count):
             self._add_rank(tracked, index)
         for rank in tracked.ranks:
             rank.cache.capacity_tokens = worker.cache_tokens
-        for joined in self.models.values() if worker.model == ANY_MODEL else [model_router]:
+        for joined in self.models.values() if model == ANY_MODEL else [model_router]:
             joined.workers[worker.id] = tracked
             joined.workers_changed()
 

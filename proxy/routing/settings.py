@@ -55,6 +55,7 @@ class RoutingSettings:
     max_local_prefill_length: int = 0  # 0 turns conditional disaggregation off.
     shared_load: bool = True
     minimal_instances: MinimalInstances = MinimalInstances()
+    strict_model_names: bool = False  # A name that was never served is refused, even by one model.
 
     def of_role(self, role: Role) -> PolicySettings:
         if role is Role.AGGREGATED:

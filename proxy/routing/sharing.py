@@ -119,7 +119,9 @@ def _apply_claims(router: Router, replica: str, claims: list[Claim], now: float)
             continue
         head = []
         for claim in claims:
-            if claim.model == model and claim.home in ranks:
+            # Replicas may know a model by different ones of its names.
+            is_ours = model in router.catalog.models_by_name.get(claim.model, (claim.model,))
+            if is_ours and claim.home in ranks:
                 better = {ranks[name]: n for name, n in claim.uncached.items() if name in ranks}
                 uncached = UncachedTokens(better, claim.uncached_elsewhere, claim.tolled)
                 due, queued_at = now + claim.due_in, now - claim.age

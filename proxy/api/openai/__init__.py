@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from proxy.api.front_end import FrontEnd, ReplicaView
 from proxy.api.openai import completions, responses
+from proxy.placement import ListedName
 from proxy.protocol.errors import ApiError
 
 
@@ -29,20 +30,20 @@ class OpenAiApi(FrontEnd):
         ]
 
     async def _models(self, request: Request) -> Response:
-        cards = [self._card(name) for name in self._placer.models()]
+        cards = list(map(self._card, self._placer.listed_names()))
         return JSONResponse({"object": "list", "data": cards})
 
     async def _model(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in self._placer.models():
+        if (listed := self._placer.listed_name(request.path_params["name"])) is None:
             raise ApiError(404, "No such model is served.", code="model_not_found")
-        return JSONResponse(self._card(name))
+        return JSONResponse(self._card(listed))
 
-    def _card(self, name: str) -> dict[str, object]:
-        lengths = (w.max_model_len for w in self._placer.workers.values() if w.model == name)
+    def _card(self, listed: ListedName) -> dict[str, object]:
         return {
-            "id": name,
+            "id": listed.name,
             "object": "model",
             "created": self._started,
             "owned_by": "muster",
-            "max_model_len": min(filter(None, lengths), default=None),
+            "parent": listed.parent,
+            "max_model_len": listed.max_model_len,
         }

@@ -7,11 +7,12 @@ from msgspec import Raw
 
 from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
 from proxy.api.openai.merging import MergingWriter
+from proxy.engines import lora
 from proxy.engines.transcript import PassThroughTranscript
 from proxy.protocol import outline
 from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import SMALL_BYTES, Fields, given, raw, read, without
+from proxy.protocol.fields import SMALL_BYTES, Fields, given, is_list, raw, read, without
 
 # A list of strings or of lists, told from a list of token ids without reading it all.
 BATCH = re.compile(rb'\[\s*["\[\]]')
@@ -25,8 +26,7 @@ def parse_completion(fields: Fields) -> ParsedRequest:
     if "prompt_embeds" in fields and BATCH.match(fields["prompt_embeds"]):
         return passed_on(COMPLETIONS, fields)
     if "prompt" in fields and BATCH.match(fields["prompt"]):
-        prompts = batch(fields, "prompt")
-        return _split(COMPLETIONS, fields, [fields | {"prompt": p} for p in prompts])
+        return _split(COMPLETIONS, fields, _one_for_each_prompt(fields))
     return _split(COMPLETIONS, fields, [fields])
 
 
@@ -65,6 +65,17 @@ def passed_on(path: bytes, fields: Fields, *, streams: bool = True) -> ParsedReq
         transcript_type=PassThroughTranscript,
         aggregated_only=True,
     )
+
+
+def _one_for_each_prompt(fields: Fields) -> list[Fields]:
+    bodies = [fields | {"prompt": prompt} for prompt in batch(fields, "prompt")]
+    if lora.FIELD in fields and is_list(fields[lora.FIELD]):
+        adapters = items(fields[lora.FIELD])
+        if len(adapters) != len(bodies):
+            raise bad_field(lora.FIELD, f"has {len(adapters)} entries for a batch of {len(bodies)}")
+        for body, adapter in zip(bodies, adapters, strict=True):
+            body[lora.FIELD] = adapter
+    return bodies
 
 
 def _split(path: bytes, fields: Fields, prompts: list[Fields]) -> ParsedRequest:
