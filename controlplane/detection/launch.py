@@ -1,5 +1,7 @@
 """What an engine was started with, where its routes do not tell: its command line and its files."""
 
+import os
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,6 +34,9 @@ class CommandLine:
                     given[name] = value
                 elif isinstance(fields := given.setdefault(name, {}), dict):
                     fields[key] = _json_or_text(value)
+        # It inherits the agent's variables, and may set more as `env NAME=VALUE` does.
+        assigned = re.findall(r"^([A-Z_]+)=(\w+)$", "\n".join(words), re.MULTILINE)
+        self.environment: dict[str, str] = {**os.environ, **dict(assigned)} if words else {}
         self._options = _config_file(given.get("config")) | given
 
     def option(self, name: str, shape: type[T]) -> T | None:

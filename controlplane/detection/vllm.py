@@ -4,9 +4,9 @@ Only in development mode does it show its configuration, and only with
 `--enable-tokenizer-info-endpoint` its chat template. The agent's command line fills those gaps.
 """
 
-import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -61,6 +61,10 @@ class _TokenizerInfo(msgspec.Struct):
 
 
 async def recognize(server: InfoClient) -> bool:
+    """By its metrics, but only while it lists no model: other servers imitate those."""
+    with suppress(NoAnswer):
+        if (card := await server.model_card()).id:
+            return card.owned_by == OWNER
     return b"\nvllm:" in b"\n" + (await server.body("/metrics") or b"")
 
 
@@ -103,7 +107,7 @@ async def _with_configuration(
 ) -> EngineInfo:
     """The user's word outranks the server's, and that outranks the command line."""
     transfer = hints.command.option("kv-transfer-config", TransferConfig)
-    environment: Mapping[str, Any] = os.environ  # A command that the agent runs inherits it.
+    environment: Mapping[str, Any] = hints.command.environment
     model = _ModelConfig(hints.command.option("dtype", str), hints.command.option("revision", str))
     if hints.connector:
         transfer = TransferConfig(hints.connector)

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from muster.cli import main
 from tests.controlplane.detection.servers import PLAIN_VLLM, Server, listing, sglang
 from tests.harness import muster, wait_until
-from tests.worker_agent.observing import eviction_reason, records_at, registered
+from tests.worker_agent.observing import evict, eviction_reason, metric, records_at, registered
+from tests.worker_agent.test_cache_feed import prefill
 
 
 @pytest.fixture
@@ -52,6 +53,21 @@ def test_names_are_awaited_and_then_followed_under_one_id(etcd, beside):
         server.routes["/v1/models"] = listing("vllm", "a", "b", adapters=["maths"])
         expected = first | {"adapters": ["maths"], "state": "parked"}
         wait_until(lambda: registered(etcd, server.url) == expected)
+
+
+def test_the_cache_mirror_outlasts_a_new_adapter_and_a_later_eviction(module_cluster, etcd):
+    flags = "--kv-event-buffer", 2  # Too few for replay to restore the mirror.
+    worker = module_cluster.add_worker("aggregated", engine="vllm", flags=flags, agent=True)
+    keys = set()
+    for start in (1000, 2000, 3000):
+        keys |= prefill(worker, start)
+        wait_until(lambda keys=keys: metric(worker.agent, "cached_blocks") == len(keys))
+
+    worker.post("/v1/load_lora_adapter", {"lora_name": "sql", "lora_path": "p"}).raise_for_status()
+    wait_until(lambda: records_at(etcd, worker.url)[worker.id]["adapters"] == ["sql"])
+    evict(etcd, worker.id, "a test says so")
+    assert registered(etcd, worker.url, other_than=worker.id)["adapters"] == ["sql"]
+    assert metric(worker.agent, "cached_blocks") == len(keys)
 
 
 def test_a_live_role_switch_ends_an_incarnation(etcd, beside):

@@ -67,8 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.posts.append((self.headers, body))
-        self._send(self.server.routes[self.path](body))
+        if answer := self.server.routes.get(self.path):
+            self.server.posts.append((self.headers, body))
+        self._send(answer(body) if answer else 404)
 
     def _send(self, answer):
         status, answer = (answer, {"detail": "no"}) if isinstance(answer, int) else (200, answer)

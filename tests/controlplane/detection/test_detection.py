@@ -88,6 +88,7 @@ async def test_a_new_sglang_has_its_switched_role_and_its_attention_ranks():
         ({"/get_model_name": {"model_name": "m"}}, "lightllm", "aggregated"),
         ({"/v1/models": {"data": []}}, "openai", "aggregated"),
         ({"/server_info": "<html>", "/get_server_info": {"a": 1}}, "openai", "aggregated"),
+        (VLLM | {"/v1/models": listing("an-imitator", "m")}, "openai", "aggregated"),
         ({}, "openai", "aggregated"),
     ],
 )

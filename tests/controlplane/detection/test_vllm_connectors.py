@@ -98,6 +98,9 @@ async def test_a_mooncake_prefill_worker_has_its_ranks_ids_from_its_own_bootstra
             await info_from(routes, role=Role.PREFILL)
         bootstrap.routes["/query"] = {1: {"engine_id": "e_dp1"}, 0: {"engine_id": "e_dp0"}}
         info = await info_from(routes, role=Role.PREFILL)
+        command = ["env", f"VLLM_MOONCAKE_BOOTSTRAP_PORT={bootstrap.server_port}", "vllm", "serve"]
+        command += ["--kv-transfer-config", json.dumps(config)]
+        assert await info_from(PLAIN_VLLM, command=command, role=Role.PREFILL) == info
         with pytest.raises(DetectionError, match="--dp-ranks must be 2"):
             await info_from(routes, role=Role.PREFILL, overrides={"dp_ranks": 1})
     assert (info.engine_ids, info.dp_ranks) == (("e_dp0", "e_dp1"), 2)

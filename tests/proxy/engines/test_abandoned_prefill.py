@@ -1,8 +1,9 @@
 """The instant between a prefill's answer and the decode leg. Only a test in-process hits it."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
+from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
 from controlplane.workers import Role, Worker
 from proxy.budget import Account
@@ -16,19 +17,21 @@ from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.fields import raw
 from proxy.request import InferenceRequest
 from proxy.upstream.pools import UpstreamSettings, WorkerPools
+from tests.controlplane.detection.servers import Server
 from tests.harness import eventually
+from tests.proxy.engines.test_vllm import OLD_TICKET, answering
 
 
-async def test_a_prefill_whose_client_leaves_as_it_ends_is_spent_on_one_token(stage, monkeypatch):
-    prefill, decode = stage.cast("trtllm")
+@asynccontextmanager
+async def left_as_prefill_ends(monkeypatch, prefill, decode, **record):
     roles = {prefill: Role.PREFILL, decode: Role.DECODE}
-    workers = tuple(Worker(id=w.id, url=w.url, role=role) for w, role in roles.items())
+    workers = tuple(Worker(id=role, url=w.url, role=role, **record) for w, role in roles.items())
     placer, pools = Placer(RoutingSettings(), "test", None), WorkerPools(UpstreamSettings(), print)
     for follower in (placer, pools):
         follower.apply(Update(revision=1, workers=workers))
     fields = {"model": raw("simulated"), "prompt": raw("Hello"), "max_tokens": raw(500)}
     admitted = InferenceRequest(b"id", placer.resolve(None), False, Account.uncounted(), 0.0)
-    sequence = admitted.sequence(COMPLETIONS, fields)
+    sequence = admitted.sequence(COMPLETIONS, fields, b"x-request-id: id\r\n")
     send = Attempt.send
 
     def send_and_leave_at_the_answer(*arguments):
@@ -43,8 +46,26 @@ async def test_a_prefill_whose_client_leaves_as_it_ends_is_spent_on_one_token(st
         await request
 
     assert request.cancelled()
-    await eventually(lambda: decode.since("finished") == 1)
-    assert decode.last_request()["body"]["max_tokens"] == 1
-    assert prefill.since("pinned") == 0
+    yield
     for worker in workers:
         pools.to(worker).evict()
+
+
+async def test_a_prefill_whose_client_leaves_as_it_ends_is_spent_on_one_token(stage, monkeypatch):
+    prefill, decode = stage.cast("trtllm")
+    async with left_as_prefill_ends(monkeypatch, prefill, decode):
+        await eventually(lambda: decode.since("finished") == 1)
+        assert decode.last_request()["body"]["max_tokens"] == 1
+        assert prefill.since("pinned") == 0
+
+
+async def test_that_token_is_decoded_on_a_named_rank_under_the_requests_id(monkeypatch):
+    routes = {"/v1/completions": answering("a", "length", 0, OLD_TICKET)}
+    with Server(routes) as prefill, Server(routes) as decode:
+        async with left_as_prefill_ends(
+            monkeypatch, prefill, decode, engine=Engine.VLLM, dp_ranks=2
+        ):
+            await eventually(lambda: decode.posts)
+    ((headers, body),) = decode.posts
+    assert (body["max_tokens"], headers["x-request-id"]) == (1, "id")
+    assert headers["x-data-parallel-rank"] in ("0", "1")
