@@ -1,4 +1,14 @@
-"""The msgpack batches of KV events that SGLang and vLLM publish, in both of their encodings."""
+"""The msgpack batches of KV events that SGLang and vLLM publish, in both of their encodings.
+
+An engine's own cache shares its stream with any connector that offloads blocks, and connectors say
+less: vLLM's sends no tokens, or no salt, and LMCache names no adapter. So their stores only count
+as copies of pages that the engine itself has described. Each event is read by itself, and one that
+cannot be read costs no other.
+
+A page may depend on more than its tokens, its adapter's name and its salt: on an image, say. No
+proxy can derive its key, so it is given a token that no prompt has. Neither it nor any page after
+it can then pass for plain text.
+"""
 
 import math
 from typing import Annotated, Any
@@ -6,19 +16,27 @@ from typing import Annotated, Any
 import msgspec
 
 from controlplane.capabilities import Engine
+from controlplane.feeds.cache import MAX_BLOCK_TOKENS
 from controlplane.kv_events.events import (
+    GPU,
     Cleared,
+    Copied,
     EngineHash,
     Event,
     MalformedEvent,
     Removed,
     Stored,
+    Unreadable,
 )
 from controlplane.tokens.blocks import pack_tokens, root_key
 
 # Events are decoded one at a time, since their Python objects can take 70 times the bytes.
 MAX_EVENTS = 1 << 20  # In one batch: with pages of one token, a step that stores a million.
 MAX_EVENT_BYTES = 8 << 20  # One chain of a million tokens.
+
+_DESCRIBED_MEDIA = (None, GPU, "CPU_PINNED")  # The last is SGLang's own hierarchical cache.
+_FOREIGN_TOKEN = 2**32 - 1  # The highest that can be packed, and far beyond any vocabulary.
+_DAMAGE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class UnchainedHashes(Exception):
@@ -33,8 +51,8 @@ class _Batch(msgspec.Struct, array_like=True):
 class _BlockStored(msgspec.Struct):
     block_hashes: list[Any]
     parent_block_hash: Any
-    token_ids: list[int | tuple[int, int]]  # Pairs where EAGLE keys the cache by bigrams.
-    block_size: Annotated[int, msgspec.Meta(gt=0)]
+    token_ids: list[int | tuple[int, int]] | None = None  # Pairs where EAGLE keys by bigrams.
+    block_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_TOKENS)] | None = None
     lora_id: int | str | None = None
     medium: str | None = None
     lora_name: str | None = None
@@ -64,10 +82,18 @@ _events: msgspec.msgpack.Decoder[dict[str, Any] | list[Any]] = msgspec.msgpack.D
 
 def decode_batch(payload: bytes, engine: Engine) -> list[Event]:
     try:
-        events = (_translate(_named(raw, engine)) for raw in _batches.decode(payload).events)
-        return [event for event in events if event is not None]
-    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+        batch = _batches.decode(payload)
+    except _DAMAGE as error:
         raise MalformedEvent(str(error)) from error
+    events = (_decode_event(packed, engine) for packed in batch.events)
+    return [event for event in events if event is not None]
+
+
+def _decode_event(packed: msgspec.Raw, engine: Engine) -> Event | None:
+    try:
+        return _translate(_named(packed, engine))
+    except _DAMAGE as error:
+        return Unreadable(str(error))
 
 
 def _named(packed: msgspec.Raw, engine: Engine) -> dict[str, Any]:
@@ -81,12 +107,14 @@ def _named(packed: msgspec.Raw, engine: Engine) -> dict[str, Any]:
     # SGLang chained its hashes before it added `medium`.
     if engine.can.send_unchained_hashes and "token_ids" in fields and "medium" not in fields:
         raise UnchainedHashes
+    if isinstance(metadata := fields.get("lora_name"), dict):  # SGLang's salt has that place.
+        fields |= {"lora_name": None, "cache_salt": metadata.get("cache_salt")}
     return fields
 
 
 def _translate(fields: dict[str, Any]) -> Event | None:
-    if fields.get("ownership") is not None:  # Held by a shared store, and not by this worker.
-        return None
+    if fields.get("ownership") is not None or fields.get("locality") == "REMOTE":
+        return None  # Held by a shared store, and not by this worker.
     match fields.get("type"):
         case "BlockStored":
             return _stored(msgspec.convert(fields, _BlockStored))
@@ -98,31 +126,53 @@ def _translate(fields: dict[str, Any]) -> Event | None:
     return None
 
 
-def _stored(event: _BlockStored) -> Stored | None:
-    # Neighbouring bigrams overlap, so their first halves spell the prompt.
-    tokens = [token if isinstance(token, int) else token[0] for token in event.token_ids]
-    whole_pages = len(tokens) // event.block_size
-    if not whole_pages or whole_pages > len(event.block_hashes):
-        return None  # Tokens are missing, or hashes are: nothing says which belongs to which.
-    lora = event.lora_name or (None if event.lora_id is None else str(event.lora_id))
+def _stored(event: _BlockStored) -> Stored | Copied:
+    hashes, group = list(map(_hash, event.block_hashes)), event.group_idx or 0
+    tokens, size = event.token_ids or [], event.block_size or 0
+    pages = len(tokens) // size if size else 0
+    # Where tokens are missing, or hashes are, nothing says which belongs to which.
+    if event.medium not in _DESCRIBED_MEDIA or not 0 < pages <= len(hashes):
+        return Copied(hashes, event.medium, group)
+    ids = _plain_ids(tokens)
+    salt, foreign_page = _salt_and_first_foreign_page(event)
+    if foreign_page is not None and foreign_page < pages:
+        ids[foreign_page * size] = _FOREIGN_TOKEN
     return Stored(
         parent=None if event.parent_block_hash is None else _hash(event.parent_block_hash),
-        hashes=list(map(_hash, event.block_hashes[:whole_pages])),
-        tokens=pack_tokens(tokens),
-        page_tokens=event.block_size,
-        root=root_key(lora, event.cache_salt or _salt_among_extra_keys(event)),
+        hashes=hashes[:pages],
+        tokens=pack_tokens(ids),
+        page_tokens=size,
+        root=root_key(event.lora_name or None, salt or None),
         medium=event.medium,
-        group=event.group_idx or 0,
+        group=group,
         window=_window(event),
     )
 
 
-def _salt_among_extra_keys(event: _BlockStored) -> str | None:
-    """A first block's extra keys are the adapter's name, any images, and then the salt."""
-    extras = (event.extra_keys[0] if event.extra_keys else None) or []
-    if event.lora_name is not None and extras[:1] == [event.lora_name]:
-        extras = extras[1:]
-    return next((key for key in reversed(extras) if isinstance(key, str)), None)
+def _plain_ids(tokens: list[int | tuple[int, int]]) -> list[int]:
+    # Neighbouring bigrams overlap, so their first halves spell the prompt.
+    ids = [token if isinstance(token, int) else token[0] for token in tokens]
+    # SGLang fills an image's place with numbers of up to 63 bits.
+    return [token if 0 <= token < _FOREIGN_TOKEN else _FOREIGN_TOKEN for token in ids]
+
+
+def _salt_and_first_foreign_page(event: _BlockStored) -> tuple[str | None, int | None]:
+    """A page's extra keys are its adapter's name, any images, and on a first page the salt."""
+    salt = event.cache_salt
+    if event.lora_id is not None and not event.lora_name:
+        return salt, 0  # An adapter's number says nothing to a proxy.
+    for page, keys in enumerate(event.extra_keys or ()):
+        rest = keys or []
+        if event.lora_name and rest[:1] == [event.lora_name]:
+            rest = rest[1:]
+        match rest:
+            case []:
+                pass
+            case [str(first_salt)] if page == 0 and event.parent_block_hash is None:
+                salt = first_salt
+            case _:
+                return salt, page
+    return salt, None
 
 
 def _window(event: _BlockStored) -> float:

@@ -7,6 +7,8 @@ import msgspec
 
 EngineHash = int | str | bytes  # An opaque handle. Only the engine knows how it was made.
 
+GPU = "GPU"  # The medium of an engine's own cache, whatever its device. Old releases name none.
+
 
 class Stored(msgspec.Struct, frozen=True):
     """A chain of whole pages, each the parent of the next."""
@@ -21,6 +23,14 @@ class Stored(msgspec.Struct, frozen=True):
     window: float = math.inf  # How far back that group's attention reaches.
 
 
+class Copied(msgspec.Struct, frozen=True):
+    """Pages that were stored before are now in this medium too, as when they are offloaded."""
+
+    hashes: Sequence[EngineHash]
+    medium: str | None = None
+    group: Hashable = None
+
+
 class Removed(msgspec.Struct, frozen=True):
     hashes: Sequence[EngineHash]
     medium: str | None = None
@@ -31,8 +41,14 @@ class Cleared(msgspec.Struct, frozen=True):
     pass
 
 
-Event = Stored | Removed | Cleared
+class Unreadable(msgspec.Struct, frozen=True):
+    """It changes nothing, and the events around it still count."""
+
+    reason: str
+
+
+Event = Stored | Copied | Removed | Cleared | Unreadable
 
 
 class MalformedEvent(Exception):
-    """It is skipped, and so counts as lost."""
+    """A whole message cannot be read. It is skipped, and so counts as lost."""

@@ -6,22 +6,26 @@ engine's hash, and computes Muster's key from the parent's key and those tokens.
 grouped into blocks of at least `MIN_BLOCK_TOKENS`, and only the page that completes a block holds
 its key. A chain whose parent was never seen cannot be keyed, and is skipped.
 
-A page counts as cached while any medium, such as GPU or CPU memory, holds it. After lost events
-every page is in doubt: it is remembered, but not reported until the engine stores it or something
-under it. Changes add up until `take_changes` collects their net effect.
+A page counts as cached while any medium, such as GPU or CPU memory, holds it. Only the GPU's events
+say how large a page is and which cache group to follow. Offloading takes time, so its event may
+come after the GPU's removal, and the pages that were evicted last are remembered for that.
+
+After lost events every page is in doubt: it is remembered, but not reported until the engine stores
+it or something under it. Changes add up until `take_changes` collects their net effect.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from controlplane.feeds.cache import MIN_BLOCK_TOKENS, RankChanges, pack_keys
-from controlplane.kv_events.events import Cleared, EngineHash, Event, Removed, Stored
+from controlplane.kv_events.events import GPU, Cleared, Copied, EngineHash, Event, Removed, Stored
 from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 
 MAX_PAGES = 2_000_000  # More tokens than one GPU caches, should every token be a page.
 MAX_MEDIA = 8  # Engines know four. Any beyond the limit share one bit.
+MAX_EVICTED_PAGES = 4096  # An offload is over in a few steps, which evict far fewer. About 1 MB.
 
 
 @dataclass(slots=True)
@@ -48,6 +52,7 @@ class CacheMirror:
         self._page_tokens = 0
         self._media: dict[str | None, int] = {}
         self._pages: dict[EngineHash, _Page] = {}
+        self._evicted: OrderedDict[EngineHash, _Page] = OrderedDict()
         self._children: dict[EngineHash, set[EngineHash]] = {}
         # Pages that differ only in what events leave out, such as an image, share a key.
         self._holders: Counter[int] = Counter()
@@ -66,16 +71,25 @@ class CacheMirror:
     def apply(self, event: Event) -> bool:
         """False for a chain that cannot be keyed, because its parent's event was never seen."""
         match event:
-            case Stored() if self._follows(event):
-                return self._store(event)
+            case Stored():
+                if self._is_from_gpu(event):
+                    self._learn_layout(event)
+                return self._store(event) if self.follows(event) else True
+            case Copied() if event.group == self._group:
+                self._copy(event)
             case Removed() if event.group == self._group:
                 self._remove(event)
             case Cleared():
                 self.clear()
         return True
 
+    def follows(self, event: Stored) -> bool:
+        """Whether its pages are of the group and the size that are mirrored."""
+        return event.group == self._group and event.page_tokens == self._page_tokens
+
     def clear(self) -> None:
         self._pages.clear()
+        self._evicted.clear()
         self._children.clear()
         self._window = -1.0  # A restarted engine may have other groups, or smaller pages.
         self.doubt()
@@ -103,24 +117,29 @@ class CacheMirror:
         self._cleared, self._removed, self._stored = False, set(), set()
         return changes
 
-    def _follows(self, event: Stored) -> bool:
+    def _is_from_gpu(self, event: Stored) -> bool:
+        """Once an engine has named the GPU, an event that names no medium is a connector's."""
+        return event.medium == GPU or (event.medium is None and GPU not in self._media)
+
+    def _learn_layout(self, event: Stored) -> None:
+        """Engines also announce partial pages, so the largest size is the true one."""
         resized = event.group == self._group and event.page_tokens > self._page_tokens
         if resized or event.window > self._window:
             self.clear()
             self._group, self._window = event.group, event.window
             self._page_tokens = event.page_tokens
             self.block_tokens = -(-MIN_BLOCK_TOKENS // event.page_tokens) * event.page_tokens
-        return event.group == self._group and event.page_tokens == self._page_tokens
 
     def _store(self, event: Stored) -> bool:
         if event.parent is None:
             key, tail = event.root, b""
-        elif ancestor := self._pages.get(event.parent):
+        elif ancestor := self._pages.get(event.parent) or self._evicted.get(event.parent):
             key, tail = ancestor.key, ancestor.tail
         else:
             return False
         medium = self._medium_bit(event.medium)
-        self._confirm(event.parent, medium)
+        if self._is_from_gpu(event):  # A page may be offloaded without its prefix.
+            self._confirm(event.parent, medium)
         parent, size = event.parent, self._page_tokens * TOKEN_BYTES
         for index, name in enumerate(event.hashes):
             tail += event.tokens[index * size : (index + 1) * size]
@@ -128,9 +147,17 @@ class CacheMirror:
                 key, tail = completed[0], b""
             self._hold(self._pages.get(name) or self._add(name, _Page(parent, key, tail)), medium)
             parent = name
-        if len(self._pages) > self._max_pages:
-            self._shed()
+        self._shed()
         return True
+
+    def _copy(self, event: Copied) -> None:
+        medium = self._medium_bit(event.medium)
+        for name in event.hashes:
+            if evicted := self._evicted.get(name):
+                self._add(name, evicted)
+            if page := self._pages.get(name):
+                self._hold(page, medium)
+        self._shed()
 
     def _remove(self, event: Removed) -> None:
         medium = self._medium_bit(event.medium)
@@ -139,7 +166,7 @@ class CacheMirror:
                 if page.media & ~medium:
                     page.media &= ~medium
                 else:
-                    self._drop(name)
+                    self._evict(name, page)
 
     def _medium_bit(self, medium: str | None) -> int:
         if medium not in self._media and len(self._media) < MAX_MEDIA:
@@ -154,6 +181,7 @@ class CacheMirror:
 
     def _add(self, name: EngineHash, page: _Page) -> _Page:
         self._pages[name] = page
+        self._evicted.pop(name, None)
         if self._cascade and page.parent is not None:
             self._children.setdefault(page.parent, set()).add(name)
         return page
@@ -172,6 +200,14 @@ class CacheMirror:
                 del self._holders[page.key]
                 _note(page.key, self._removed, undoing=self._stored)
 
+    def _evict(self, name: EngineHash, page: _Page) -> None:
+        self._drop(name)
+        if not self._cascade:  # Or a page could outlive its parent, which nothing would remove.
+            page.media = 0
+            self._evicted[name] = page
+            if len(self._evicted) > MAX_EVICTED_PAGES:
+                self._evicted.popitem(last=False)
+
     def _drop(self, first: EngineHash) -> None:
         doomed = [first]
         while doomed:
@@ -183,7 +219,9 @@ class CacheMirror:
                     self._children[page.parent].discard(name)
 
     def _shed(self) -> None:
-        """Make room for a while: first the pages in doubt, then the oldest."""
+        """If it is full, make room for a while: first the pages in doubt, then the oldest."""
+        if len(self._pages) <= self._max_pages:
+            return
         excess = len(self._pages) - self._max_pages * 7 // 8
         doubted = (name for name, page in self._pages.items() if not page.media)
         held = (name for name, page in self._pages.items() if page.media)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from controlplane.feeds import Feed
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
-from controlplane.kv_events.events import Cleared, Event, Stored
+from controlplane.kv_events.events import Cleared, Event, Stored, Unreadable
 from controlplane.kv_events.mirror import CacheMirror
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class EventStats:
     gaps: int = 0  # Times that events were lost for good.
     restarts: int = 0  # Times that the numbering went back.
     orphans: int = 0  # Chains stored under a parent that was never announced.
+    unreadable: int = 0  # Single events that were skipped.
     last_event: float | None = None  # On the monotonic clock.
 
 
@@ -83,8 +84,10 @@ class CacheRelay:
         for event in events:
             keyed = mirror.apply(event)
             self.stats.events += 1
-            if isinstance(event, Stored):
+            if isinstance(event, Stored) and mirror.follows(event):
                 self._count_chain(orphan=not keyed)
+            elif isinstance(event, Unreadable):
+                self._count_unreadable(event)
             if not keyed or (number and isinstance(event, Cleared)):  # Number 0 is its start.
                 self._clearable.add(rank)
         self.stats.last_event = time.monotonic()
@@ -121,6 +124,13 @@ class CacheRelay:
         self.stats.orphans += orphan
         self._orphan_share += (orphan - self._orphan_share) / ORPHAN_MEMORY
         self._blind = self._orphan_share > (SIGHTED_BELOW if self._blind else BLIND_ABOVE)
+
+    def _count_unreadable(self, event: Unreadable) -> None:
+        self.stats.unreadable += 1
+        if (count := self.stats.unreadable).bit_count() == 1:  # There may be one at every step.
+            log.warning(
+                "Skipped a KV event that cannot be read (%d so far): %s", count, event.reason
+            )
 
     def _block_tokens(self) -> int:
         sizes = (mirror.block_tokens for mirror in self._mirrors.values())

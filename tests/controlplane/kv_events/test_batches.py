@@ -1,5 +1,4 @@
 import json
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 from controlplane.capabilities import Engine
 from controlplane.kv_events.batches import UnchainedHashes, decode_batch
-from controlplane.kv_events.events import Cleared, MalformedEvent, Removed, Stored
+from controlplane.kv_events.events import Cleared, Removed, Stored
 from controlplane.kv_events.mirror import CacheMirror
 from controlplane.tokens.blocks import pack_tokens, root_key
 from tests.controlplane.feeds.readers import keys_of
@@ -82,12 +81,37 @@ def test_maps_and_tagged_arrays_mean_the_same(encode):
     [
         ({"cache_salt": "s", "lora_name": "sql"}, root_key("sql", "s")),
         ({"lora_name": "sql", "lora_id": 3, "extra_keys": [["sql"], ["sql"]]}, root_key("sql")),
-        ({"lora_name": "a", "extra_keys": [["a", ["image", 0], "a"], None]}, root_key("a", "a")),
-        ({"lora_id": 0}, root_key("0")),
+        ({"lora_name": "a", "extra_keys": [["a", "a"], ["a"]]}, root_key("a", "a")),
+        ({"cache_salt": "", "lora_name": ""}, root_key()),
     ],
 )
 def test_adapters_and_salts_start_chains_of_their_own(fields, root):
-    assert decoded(STORED | fields)[0].root == root
+    (event,) = decoded(STORED | fields)
+    assert (event.root, event.tokens) == (root, pack_tokens(STORED["token_ids"]))
+
+
+def test_a_salt_is_found_at_the_end_of_sglangs_array():
+    assert decoded([*STORED.values(), {"cache_salt": "s"}])[0].root == root_key(salt="s")
+
+
+@pytest.mark.parametrize(
+    ("fields", "plain_pages"),
+    [
+        ({"lora_id": 1}, 0),
+        ({"extra_keys": [[["image", 3]], None, None]}, 0),
+        ({"extra_keys": [None, [["image", 3]], None]}, 1),
+        ({"extra_keys": [None, ["an older release's image"], None]}, 1),
+        ({"extra_keys": [None, None, [b"embeddings"]]}, 2),
+        ({"extra_keys": [[["cache_salt", "tagged"]], None, None]}, 0),
+        ({"token_ids": [*range(20), 2**62, *range(21, 48)]}, 1),  # SGLang's image.
+    ],
+)
+def test_a_page_that_depends_on_more_than_its_text_never_passes_for_text(fields, plain_pages):
+    pages = STORED | {"block_size": 16, "block_hashes": [1, 2, 3], "token_ids": [*range(48)]}
+    child = pages | {"block_hashes": [4], "parent_block_hash": 3, "token_ids": [*range(48, 64)]}
+    keys = keys_after(msgspec.msgpack.encode([0.0, [pages | fields, child]]))
+    assert keys & keys_of(range(64)) == keys_of(range(16 * plain_pages))
+    assert not keys & keys_of(range(64), root=root_key("1"))
 
 
 def test_bigram_keys_spell_the_prompt():
@@ -112,9 +136,10 @@ field_names = st.sampled_from([*STORED, "extra_keys", "group_idx", "lora_name", 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(st.dictionaries(field_names, values, max_size=2), st.booleans())
-def test_any_event_is_either_mirrored_or_called_malformed(damage, as_array):
+def test_any_event_is_either_mirrored_or_skipped_alone(damage, as_array):
     event, mirror = STORED | damage, CacheMirror(cascade=False)
-    with suppress(MalformedEvent):
-        for translated in decoded(list(event.values()) if as_array else event):
-            mirror.apply(translated)
+    *events, last = decoded(list(event.values()) if as_array else event, STORED)
+    assert [last] == decoded(STORED)
+    for translated in events:
+        mirror.apply(translated)
     assert len(mirror.keys) <= mirror.pages <= 4
