@@ -38,6 +38,7 @@ from proxy.protocol import outline
 from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import FALSE, NULL, Fields, encode, given, raw, serialize, without
+from proxy.request import Sequence
 from proxy.upstream.connection import Connection
 from proxy.upstream.errors import WorkerError
 from proxy.upstream.exchange import Exchange
@@ -47,13 +48,23 @@ from proxy.upstream.pools import BACKGROUND_SECONDS, WorkerPools
 GENERATE = b"/generate"  # Its native route.
 DEFAULT_BOOTSTRAP_PORT = 8998
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+# A worker records these for the tokens that it computes, so decode's are wrong for the prompt.
+_PER_TOKEN_RECORDS = ("return_routed_experts", "return_indexer_topk")
 _RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")  # The new name and the old.
+_PAIRING_FIELDS = {
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key", "rid"),
+    *("disagg_prefill_dp_rank", "decode_tp_size"),
+}
+# Meant for its own processes and for routers. Most name an address, which a worker would dial.
+_INTERNAL_FIELDS = {
+    *("http_worker_ipc", "kv_hints", "encoder_urls", "encoder_handoff"),
+    *("need_wait_for_mm_inputs", "num_items_assigned"),
+}
 
 
 class Adapter(EngineAdapter):
     dialect = Dialect(
-        handoff={"bootstrap_host", "bootstrap_port", "bootstrap_room", "rid"}
-        | {"disagg_prefill_dp_rank", *_RANK_FIELDS},
+        handoff={*_PAIRING_FIELDS, *_RANK_FIELDS, *_INTERNAL_FIELDS},
         grammar={"json_schema", "regex", "ebnf", "stop_regex"},
         prompt={"input_ids"},
         keep_stop={"no_stop_trim"},
@@ -68,11 +79,10 @@ class Adapter(EngineAdapter):
 
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         sequence, decode = legs.sequence, legs.decode
-        if sequence.path == COMPLETIONS and _wants_echoed_logprobs(sequence.fields):
-            raise bad_field("echo", "cannot be combined with `logprobs` on disaggregated workers")
+        _refuse_what_needs_one_worker(sequence)
         to_prefill, to_decode = await _connect_both(legs.pools, prefill.worker, decode.worker)
         fields = sequence.fields | self.pairing_fields(prefill.worker, prefill.rank)
-        prefill_body, decode_body = _bodies(fields, decode)
+        prefill_body, decode_body = _bodies(fields, prefill, decode)
         prefill_leg = legs.send(to_prefill, prefill_body)
         decode_leg = legs.send(to_decode, decode_body)
         legs.on_abandon = partial(_abort, legs.pools, (prefill_leg, decode_leg), fields["rid"])
@@ -95,10 +105,13 @@ class Adapter(EngineAdapter):
         return without(unstreamed(fields), "add_generation_prompt", "add_special_tokens", "prompt")
 
     def pairing_fields(self, prefill: Worker, rank: int | None = None) -> Fields:
-        room = random.getrandbits(62) + prefill.dp_ranks
-        if rank is not None:  # In every release the room's remainder picks the rank.
+        room, rank_field = random.getrandbits(62) + prefill.dp_ranks, {}
+        if rank is not None:
+            # The remainder is all that old releases go by. New ones do so only with their default
+            # `load_balance_method`, so they are also told the rank.
             room += rank - room % prefill.dp_ranks
-        return {
+            rank_field = {"disagg_prefill_dp_rank": raw(rank)}
+        return rank_field | {
             "bootstrap_host": _bootstrap_host(prefill.url),
             "bootstrap_port": raw(prefill.bootstrap_port or DEFAULT_BOOTSTRAP_PORT),
             "bootstrap_room": raw(room),
@@ -143,8 +156,14 @@ class GenerateTranscript(Transcript):
         return OUTPUT
 
 
-def _wants_echoed_logprobs(fields: Fields) -> bool:
-    return given(fields, "echo") and fields.get("logprobs", NULL) != NULL
+def _refuse_what_needs_one_worker(sequence: Sequence) -> None:
+    fields = sequence.fields
+    wants_logprobs = fields.get("logprobs", NULL) != NULL
+    if sequence.path == COMPLETIONS and given(fields, "echo") and wants_logprobs:
+        raise bad_field("echo", "cannot be combined with `logprobs` on disaggregated workers")
+    for name in _PER_TOKEN_RECORDS:
+        if given(fields, name):
+            raise bad_field(name, "is not available on disaggregated workers")
 
 
 async def _connect_both(
@@ -165,14 +184,18 @@ def _bootstrap_host(url: str) -> Raw:
     return raw(f"[{host}]" if ":" in host else host)
 
 
-def _bodies(fields: Fields, decode: Destination) -> tuple[bytes | list[Piece], bytes | list[Piece]]:
+def _bodies(
+    fields: Fields, prefill: Destination, decode: Destination
+) -> tuple[bytes | list[Piece], bytes | list[Piece]]:
     """For prefill and for decode. Often they are the same, and a long prompt is copied once."""
-    for_prefill = unstreamed(fields)
-    if decode.rank is not None:
-        # Old releases ignore this. Their own field would also name the prefill's rank.
-        fields = fields | {"routed_dp_rank": raw(decode.rank)}
-    body = serialize(fields)
-    return body if for_prefill is fields else serialize(for_prefill), body
+    for_prefill, for_decode = _routed(unstreamed(fields), prefill), _routed(fields, decode)
+    body = serialize(for_decode)
+    return body if for_prefill is for_decode else serialize(for_prefill), body
+
+
+def _routed(fields: Fields, to: Destination) -> Fields:
+    """Old releases ignore this field. To a decode worker, their own would name both legs' ranks."""
+    return fields if to.rank is None else fields | {"routed_dp_rank": raw(to.rank)}
 
 
 def _prefill_ended(legs: LegSender, prefill: Exchange, decode: Exchange) -> None:
@@ -206,7 +229,11 @@ async def _with_prompt_logprobs(
     GenerateTranscript.check_whole(prefill.worker, reply)
     legs.sequence.request.account.hold(outline.decoded_size(reply))
     meta_info = msgspec.json.decode(reply).get("meta_info", {})
-    prompt_part = {name: meta_info[name] for name in _PROMPT_LOGPROBS if meta_info.get(name)}
+    prompt_part = {
+        name: value
+        for name, value in meta_info.items()
+        if name.startswith(_PROMPT_LOGPROBS) and value not in (None, [])
+    }
     return WorkerResponse(decode, partial(_prepend_logprobs, prompt_part))
 
 
@@ -214,7 +241,9 @@ def _prepend_logprobs(prompt_part: dict[str, Any], data: bytes) -> bytes:
     reply = msgspec.json.decode(data)
     meta_info = reply.setdefault("meta_info", {})
     for name, logprobs in prompt_part.items():
-        meta_info[name] = logprobs + (meta_info.get(name) or [])
+        # The flat format has longer names, and each of its fields describes the whole prompt.
+        is_flat = name not in _PROMPT_LOGPROBS
+        meta_info[name] = logprobs if is_flat else logprobs + (meta_info.get(name) or [])
     return encode(reply)
 
 
