@@ -25,7 +25,7 @@ import httpx
 import msgspec
 
 from controlplane.backoff import Backoff
-from controlplane.detection import REFRESH_PERIOD, DetectionError, EngineInfo, override
+from controlplane.detection import REFRESH_PERIOD, DetectionError, EngineInfo, NoAnswer, override
 from controlplane.detection.info import sources_by_rank
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.kv_events import CacheRelay
@@ -151,11 +151,8 @@ class Agent:
 
     async def _until_down(self, ready: ReadyEngine, registration: Registration) -> None:
         worker = registration.worker
-        # Whatever of these has changed since the last incarnation, the cache is the same one.
-        info = msgspec.structs.replace(
-            self._with_overrides(ready.info), aliases=(), adapters=(), kv_traits={}
-        )
-        reading = self._events.serving(ReadyEngine(ready.url, info), worker.id)
+        source = ReadyEngine(ready.url, self._with_overrides(ready.info).lasting())
+        reading = self._events.serving(source, worker.id)
         with reading if worker.feed_url else nullcontext():
             reason = await race(
                 self._link.down(ready, worker.id), self._keep_current(ready, registration)
@@ -170,18 +167,20 @@ class Agent:
             await asyncio.sleep(REFRESH_PERIOD)
             try:
                 latest, failing = await ready.refresh(info), False
-            except DetectionError as failure:
+            except NoAnswer as failure:
                 if not failing:
                     log.warning("Keeping the record of %s as it is: %s", worker.id, failure)
                 failing = True
                 continue
+            except DetectionError as refusal:
+                return str(refusal)
             if latest.engine is not info.engine:
                 return f"its engine turns out to be {latest.engine}"
             if latest.role is not info.role:
                 return f"its role is now {latest.role}"
             if latest != info:
                 info = latest
-                log.info("Updating the record of %s: its names or weights changed", worker.id)
+                log.info("Updating the record of %s, since its engine has changed", worker.id)
                 registration.update(self._record(info, worker.id, worker.url))
         return await asyncio.Future[str]()
 

@@ -15,7 +15,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 import httpx
@@ -37,6 +36,7 @@ OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
 
 TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
 START_PAUSES = (0.05, 0.5)  # An engine that has loaded for minutes should not then stand idle.
+QUESTION_PAUSES = (2.0, 300.0)  # A route that always fails logs a traceback each time.
 REMINDER_PERIOD = 30.0  # Between log lines about an engine that is still starting.
 
 
@@ -46,7 +46,7 @@ class ReadyEngine:
 
     url: str  # As the agent reaches it.
     info: EngineInfo
-    # Brings `info` up to date, if it can change.
+    # Brings `info` up to date, if it can change. Raises as `detect` does.
     refresh: Callable[[EngineInfo], Awaitable[EngineInfo]] | None = field(
         default=None, compare=False
     )
@@ -86,6 +86,8 @@ class HttpEngine:
         self._open_cluster_view = open_cluster_view
         self._witnesses = witnesses or Witnesses(None, candidates=list)
         self._hints = hints or Hints()
+        self._question_backoff = Backoff(*QUESTION_PAUSES)
+        self._ask_again_at = 0.0
 
     async def up(self) -> ReadyEngine:
         backoff, reminded = Backoff(*START_PAUSES), -math.inf
@@ -117,8 +119,15 @@ class HttpEngine:
             if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
                 raise NoAnswer(f"{self._url}: {prober.finding}")
         info = await detect(self._client, self._url, self._engine, self._hints)
-        again = partial(refresh, self._client, self._url, engine=self._engine)
-        return ReadyEngine(self._url, info, again)
+        if info.open_question:
+            log.warning("Going ahead, and asking again later: %s", info.open_question)
+        return ReadyEngine(self._url, info, self._refresh)
+
+    async def _refresh(self, info: EngineInfo) -> EngineInfo:
+        if not info.open_question or time.monotonic() < self._ask_again_at:
+            return await refresh(self._client, self._url, info, self._engine)
+        self._ask_again_at = time.monotonic() + self._question_backoff.next_delay()
+        return await detect(self._client, self._url, self._engine, self._hints)
 
     async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
         """Probe an engine that has failed a check, until it is well (None) or counts as dead."""

@@ -5,7 +5,8 @@ routes whether a server runs that engine; and `describe`, which fills in an `Eng
 without a module is described by its `/v1/models` alone, and the agent's flags give the rest.
 
 `detect` reads everything once. `refresh` reads again the little that a running engine can change,
-and is cheap enough to repeat. Both raise `NoAnswer` if any look-up fails, and never guess.
+and is cheap enough to repeat. Both raise `NoAnswer` if a look-up fails, and never guess. Only the
+routes that a sound engine may never manage to answer are left as an `open_question`.
 """
 
 from collections.abc import Mapping
@@ -67,6 +68,7 @@ async def detect(
         if not card.id and await server.body(MODELS) is not None:
             raise NoAnswer(f"{url}{MODELS} lists no model")
         info = await _DETECTORS[engine].describe(server, info, hints)
+    info = replace(info, open_question=server.open_question)
     return _with_names(info, await server.model_cards())
 
 
@@ -75,9 +77,12 @@ async def refresh(
 ) -> EngineInfo:
     """What was detected, brought up to date. If its engine or role differs, `detect` again."""
     server = InfoClient(client, url)
-    if info.engine is sglang.ENGINE:
-        info = await sglang.with_current_state(server, info)
-    card, cards = await server.model_card(), await server.model_cards()
+    try:
+        if info.engine is sglang.ENGINE:
+            info = await sglang.with_current_state(server, info)
+        card, cards = await server.model_card(), await server.model_cards()
+    except DetectionError as failure:  # Not even a refused key is a reason to give a worker up.
+        raise NoAnswer(str(failure)) from None
     if not card.id:  # No server stops having a model, so this is no news.
         return info
     # SGLang lists new weights by their path, but goes on answering to the name that it had.

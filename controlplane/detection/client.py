@@ -46,6 +46,7 @@ class InfoClient:
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
         self.url = url
+        self.open_question: str | None = None  # Why `json_if_possible` last went without.
         self._client = client
         self._bodies: dict[str, bytes | None] = {}
 
@@ -72,6 +73,14 @@ class InfoClient:
             return None if body is None else msgspec.json.decode(body, type=shape)
         except _UNREADABLE as error:
             raise NoAnswer(f"{self.url}{path} gives an unreadable answer: {error}") from None
+
+    async def json_if_possible(self, path: str, shape: type[T]) -> T | None:
+        """For a route that may fail for ever on an engine that serves well."""
+        try:
+            return await self.json(path, shape)
+        except NoAnswer as failure:
+            self.open_question = str(failure)
+            return None
 
     async def offers(self, path: str, shape: type[msgspec.Struct]) -> bool:
         """Whether the route answers in this shape. Another engine may have one of the same name."""

@@ -56,6 +56,18 @@ class EngineInfo(msgspec.Struct, frozen=True):
     kv_traits: dict[str, str] = {}
     engine_ids: tuple[str, ...] = ()
     first_rank: int = 0  # Among the ranks of all nodes, if each node has a server of its own.
+    open_question: str | None = None  # A look-up that failed. Detect again later to fill the gap.
+
+    def lasting(self) -> "EngineInfo":
+        """Only what cannot change while the engine's process, and so its cache, lives."""
+        return EngineInfo(
+            self.engine,
+            self.role,
+            self.model,
+            self.version,
+            cache_tokens=self.cache_tokens,
+            event_sources=self.event_sources,
+        )
 
     def worker(self, *, role: Role | None = None, **fields: Any) -> Worker:
         """A worker's record made from this. `fields` add to it and override it."""
@@ -66,7 +78,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
                 "which role: pass --role context, generation or aggregated"
             )
         found: dict[str, Any] = msgspec.structs.asdict(self) | {"role": role}
-        del found["event_sources"], found["first_rank"]
+        del found["event_sources"], found["first_rank"], found["open_question"]
         return Worker(**found | fields)
 
 

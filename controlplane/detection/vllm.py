@@ -112,14 +112,15 @@ async def _with_configuration(
     if hints.connector:
         transfer = TransferConfig(hints.connector)
     else:
-        reported = await server.json("/server_info?config_format=json", _ServerInfo)
+        # It also lists the installed packages, and so always fails where there is no pip.
+        reported = await server.json_if_possible("/server_info?config_format=json", _ServerInfo)
         if reported and isinstance(config := reported.vllm_config, _Config):
             transfer, model = config.kv_transfer_config or TransferConfig(), config.model_config
             environment = reported.vllm_env
     traits = known(dtype=explicit_dtype(model.dtype), revision=model.revision)
     info = msgspec.structs.replace(info, kv_traits=info.kv_traits | traits)
     if transfer is None:
-        return connectors.judge_by_metrics(info, hints, metrics)
+        return connectors.judge_by_metrics(server, info, hints, metrics)
     return await connectors.describe(server, info, hints, transfer, environment)
 
 
@@ -134,7 +135,7 @@ async def _metrics(server: InfoClient) -> str:
 async def _chat_template(server: InfoClient, hints: Hints) -> str | None:
     if "chat_template" in hints.overrides:
         return None
-    reported = await server.json("/tokenizer_info", _TokenizerInfo)
+    reported = await server.json_if_possible("/tokenizer_info", _TokenizerInfo)
     if reported and isinstance(reported.chat_template, str):
         return reported.chat_template
     return launch.chat_template(hints.command.option("chat-template", str))

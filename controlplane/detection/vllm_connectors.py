@@ -62,16 +62,21 @@ class _Registered(msgspec.Struct):
     engine_id: str
 
 
-def judge_by_metrics(info: EngineInfo, hints: Hints, metrics: str) -> EngineInfo:
+def judge_by_metrics(
+    server: InfoClient, info: EngineInfo, hints: Hints, metrics: str
+) -> EngineInfo:
     """For a server that has not named its connector. One too old to show NIXL is believed."""
     if _NIXL_METRIC in metrics:
         return replace(info, role=None)
     if hints.role and _LATER_METRIC in metrics:
-        raise DetectionError(
+        advice = (
             f"this vLLM server is to be a {hints.role} worker, but has no NixlConnector and does "
             "not say which connector it has: start it with --kv-transfer-config, and unless "
             "that names NixlConnector, give the agent the name with --kv-connector"
         )
+        if server.open_question:
+            raise NoAnswer(f"{server.open_question}, and {advice}")
+        raise DetectionError(advice)
     return info
 
 

@@ -93,6 +93,17 @@ def test_a_server_that_first_seemed_plain_and_nameless_does_not_stay_so(etcd, be
         assert (second["engine"], second["model"]) == ("vllm", "a")
 
 
+def test_a_connector_that_is_shown_only_later_is_still_refused(etcd, beside):
+    with Server(PLAIN_VLLM | {"/kv_event_sources": {}, "/server_info": 500}) as server:
+        agent = beside(server)
+        first = registered(etcd, server.url)
+        config = {"kv_transfer_config": {"kv_connector": "MoRIIOConnector"}}
+        server.routes["/server_info"] = {"vllm_config": config}
+        assert "MoRIIOConnector" in eviction_reason(etcd, first["id"])
+        wait_until(lambda: not agent.running)
+        assert "Error: Muster cannot hand requests off through vLLM's MoRIIOConnector" in agent.log
+
+
 @pytest.mark.parametrize(
     ("flag", "value", "complaint"),
     [

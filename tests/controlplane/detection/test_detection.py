@@ -130,11 +130,7 @@ async def test_a_busy_or_absent_server_is_not_mistaken_for_a_plain_one():
 
 
 WHOLE_ENGINES = {
-    "vllm": VLLM
-    | {
-        "/server_info": {"vllm_config": "model='model'"},
-        "/tokenizer_info": {"tokenizer_class": "GPT2Tokenizer"},
-    },
+    "vllm": VLLM,
     "sglang": sglang(),
     "trtllm": {
         "/v1/models": listing("tensorrt_llm", "m"),
@@ -172,6 +168,14 @@ async def test_no_failure_of_any_route_is_taken_for_an_answer(engine):
 async def test_an_engine_that_has_not_named_itself_is_asked_again(routes):
     with pytest.raises(NoAnswer):
         await info_from(routes)
+
+
+@pytest.mark.parametrize("path", ["/server_info", "/tokenizer_info"])
+async def test_a_failure_of_vllms_optional_routes_is_left_as_an_open_question(path):
+    assert (await info_from(VLLM)).open_question is None
+    assert path in (await info_from(VLLM | {path: 500}, role=Role.PREFILL)).open_question
+    with pytest.raises(NoAnswer, match="--kv-connector"):
+        await info_from(PLAIN_VLLM | {path: 500}, role=Role.PREFILL)
 
 
 async def test_only_a_plain_server_that_the_user_has_named_needs_no_list():
