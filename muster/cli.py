@@ -4,7 +4,10 @@ from importlib import import_module
 
 import click
 
-COMMANDS = ("up", "proxy", "agent", "monitor", "status", "drain", "undrain", "store", "devengine")
+COMMANDS = (
+    *("up", "proxy", "agent", "monitor", "status", "doctor"),
+    *("drain", "undrain", "store", "devengine"),
+)
 
 
 class _LazyGroup(click.Group):
