@@ -26,7 +26,7 @@ services:
         PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.13-slim}
 
   etcd:
-    image: ${ETCD_IMAGE:-gcr.io/etcd-development/etcd:v3.5.21}
+    image: ${ETCD_IMAGE:-gcr.io/etcd-development/etcd:v3.5.28}
     command: [etcd]
     restart: unless-stopped
     environment:

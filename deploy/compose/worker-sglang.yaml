@@ -1,5 +1,5 @@
 # One SGLang worker and its agent. Settings come from .env; see docs/deploy.md.
-# NOT RUN ON A GPU: the flags were checked against SGLang's source and documentation only.
+# NOT RUN ON A GPU: the flags were only checked with SGLang's own argument parser.
 
 name: muster-worker
 
@@ -16,6 +16,7 @@ services:
       - --port=${ENGINE_PORT:-8001}
       - --tp-size=${TP:-1}
       - --page-size=64
+      - --enable-cache-report # Or its answers do not tell their cache hits.
       - --disaggregation-mode=${ROLE:?set it in .env to prefill or decode}
       - --disaggregation-transfer-backend=nixl
       - --disaggregation-bootstrap-port=8998

@@ -15,7 +15,10 @@ services:
       - --tp_size=${TP:-1}
       - --extra_llm_api_options=/etc/trtllm.yaml
     configs:
-      - { source: options, target: /etc/trtllm.yaml }
+      - source: ${ROLE:?set it in .env to prefill or decode}
+        target: /etc/trtllm.yaml
+    ulimits:
+      stack: 67108864 # 64 MiB, as NVIDIA runs this image.
 
   agent:
     extends: { file: node.yaml, service: agent }
@@ -24,11 +27,25 @@ services:
       MUSTER_ROLE: ${ROLE:?set it in .env to prefill or decode}
       MUSTER_TOKENIZER: ${MODEL}
 
+# The engine's options, under each name that ROLE may have.
 configs:
-  options:
+  prefill: &prefill
     content: |
+      disable_overlap_scheduler: true # With overlap, 1.2 refuses every prefill.
       cache_transceiver_config:
         backend: DEFAULT # Without a backend the worker refuses disaggregated requests.
+        kv_transfer_timeout_ms: 60000 # Or blocks that no decode worker pulls stay pinned for ever.
       kv_cache_config:
         enable_block_reuse: true
         event_buffer_max_size: 16384 # KV events, which the agent reads.
+  decode: &decode
+    content: |
+      cache_transceiver_config:
+        backend: DEFAULT
+        kv_transfer_timeout_ms: 60000
+      kv_cache_config:
+        enable_block_reuse: true
+        event_buffer_max_size: 16384
+  context: *prefill
+  generation: *decode
+  aggregated: *decode

@@ -1,5 +1,5 @@
 # One vLLM worker and its agent. Settings come from .env; see docs/deploy.md.
-# NOT RUN ON A GPU: the flags were checked against vLLM's source and documentation only.
+# NOT RUN ON A GPU: the flags were only checked with vLLM's own argument parser.
 
 name: muster-worker
 

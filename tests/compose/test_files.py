@@ -1,6 +1,7 @@
 """What `docker compose config` makes of each file. The GPU examples get no further check."""
 
 import pytest
+import yaml
 
 from controlplane.registry.drain import DRAIN_TIMEOUT
 from muster.commands.agent import command as agent_command
@@ -57,6 +58,19 @@ def test_a_gpu_example_is_valid_and_its_agent_finds_its_engine(engine, tmp_path)
     assert {"--host=127.0.0.7", "--port=8001"} <= set(services["engine"]["command"])
     assert settings["MUSTER_URL"] == "http://127.0.0.7:8001"
     assert set(settings) <= {option.envvar for option in agent_command.params}
+
+
+@pytest.mark.parametrize("role", ["prefill", "context", "decode", "generation"])
+def test_a_trtllm_worker_overlaps_only_if_it_does_not_prefill(role, tmp_path):
+    config = Stack("worker-trtllm.yaml", tmp_path, **WORKER_HOST | {"ROLE": role}).config()
+    engine = config["services"]["engine"]
+    [mounted] = engine["configs"]
+    options = yaml.safe_load(config["configs"][mounted["source"]]["content"])
+
+    assert f"--extra_llm_api_options={mounted['target']}" in engine["command"]
+    assert options.get("disable_overlap_scheduler", False) is (role in ("prefill", "context"))
+    assert options["cache_transceiver_config"]["kv_transfer_timeout_ms"] > 0
+    assert engine["ulimits"] == {"memlock": -1, "stack": 64 << 20}
 
 
 @pytest.mark.parametrize("missing", ["NODE_ADDRESS", "MUSTER_ETCD", "MUSTER_CLUSTER_SECRET"])
