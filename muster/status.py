@@ -9,8 +9,10 @@ from controlplane.overview import Overview, ProxyRow, WorkerRow
 from muster.logs import escape
 
 UNKNOWN = "-"
+MAX_NAMES = 30  # A cluster may have thousands of adapters.
 
 _WORKER_COLUMNS = "WORKER ROLE STATE MODEL ENGINE URL REQUESTS TOKENS BACKLOG CACHED FEED"
+_NAME_COLUMNS = "NAME KIND WORKERS"
 _PROXY_COLUMNS = "PROXY STATE URL ADMIN REQUESTS QUEUED"
 _EVICTION_COLUMNS = "EVICTED AT REASON"
 
@@ -21,6 +23,7 @@ def render(overview: Overview) -> str:
     sections = [
         _verdict(overview),
         _table(_WORKER_COLUMNS, map(_worker, overview.workers)),
+        _names(overview),
         _table(_PROXY_COLUMNS, map(_proxy, overview.proxies)),
         _table(_EVICTION_COLUMNS, evictions),
         [f"Dashboard: {escape(overview.monitor_url)}/"] if overview.monitor_url else [],
@@ -50,6 +53,17 @@ def _cache(worker: WorkerRow) -> str | int | None:
     if worker.cached_tokens is None or not worker.cache_capacity:
         return worker.cached_tokens
     return f"{worker.cached_tokens} ({worker.cached_tokens / worker.cache_capacity:.0%})"
+
+
+def _names(overview: Overview) -> list[str]:
+    """Left out if the table of workers says it all."""
+    if all(row.kind == "model" and row.workers for row in overview.names):
+        return []
+    rows = sorted(overview.names, key=lambda row: row.kind == "adapter")
+    away = "none: it gets 503 until `muster forget`"
+    lines = _table(_NAME_COLUMNS, ((r.name, r.kind, r.workers or away) for r in rows[:MAX_NAMES]))
+    more = len(rows) - MAX_NAMES
+    return [*lines, f"and {more} more, which --json lists"] if more > 0 else lines
 
 
 def _proxy(proxy: ProxyRow) -> Sequence[object]:

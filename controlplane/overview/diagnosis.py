@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from controlplane.overview.reports import ReplicaReport, WorkerReport
+from controlplane.overview import models
+from controlplane.overview.reports import ModelReport, ReplicaReport, WorkerReport
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreDenied, StoreError, StoreFull
 from controlplane.workers import State
 
 MAX_NAMED = 3  # A fault of a thousand workers is still one line.
+KEEPS_FAILING = 3  # Requests in a row. Each has had its retries, so this is no accident.
 
 Faults = Mapping[str, str | None]  # Why each proxy is not ready, by its id.
 
@@ -45,6 +47,8 @@ def warnings(
             for trouble in _proxy_troubles(report, write_error)
         ),
     )
+    yield from _failing_models(reports.values())
+    yield from _grouped("Worker", models.worker_troubles(roster.workers.values()))
     yield from sorted({line for one in reports.values() for line in _model_troubles(one, roster)})
     yield from _grouped(
         "Worker",
@@ -99,13 +103,30 @@ def _unready_proxies(faults: Faults) -> list[str]:
     return _grouped("Proxy", ((proxy_id, why) for proxy_id, why in faults.items() if why))
 
 
+def _failing_models(reports: Iterable[ReplicaReport]) -> Iterator[str]:
+    """A balancer spreads the requests, so the replicas' failures are added up."""
+    failing: defaultdict[str, list[ModelReport]] = defaultdict(list)
+    for report in reports:
+        for name, model in report.routing.models.items():
+            if model.failures_in_a_row and not model.unready_reason:
+                failing[name].append(model)
+    for name, runs in sorted(failing.items()):
+        if (count := sum(run.failures_in_a_row for run in runs)) >= KEEPS_FAILING:
+            yield (
+                f"Requests{f' for model {name}' if name else ''} keep failing, although the "
+                f"workers look ready. {count} have failed in a row, and in the last the "
+                f"{runs[0].last_failure}. `muster doctor` may say why."
+            )
+
+
 def _model_troubles(report: ReplicaReport, roster: Roster) -> Iterator[str]:
-    for name in report.routing.models.keys() & {w.model for w in roster.workers.values()}:
+    names = {name for w in roster.workers.values() for name in (w.model, *w.aliases)}
+    for name in report.routing.models.keys() & names:
         model = report.routing.models[name]
         if model.unready_reason and not report.unready_reason:
             yield f"Not served: {model.unready_reason}."
         subject = f"Model {name}" if name else "The model"
-        engines = {w.engine for w in roster.workers.values() if w.model == name}
+        engines = {w.engine for w in roster.workers.values() if name in (w.model, *w.aliases)}
         effect = (
             "workers are asked to tokenize, which costs each request a round trip"
             if all(engine.can.tokenize for engine in engines)

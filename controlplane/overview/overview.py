@@ -8,6 +8,7 @@ import msgspec
 
 from controlplane.capabilities import Engine
 from controlplane.overview import diagnosis
+from controlplane.overview.models import NameRow, name_rows
 from controlplane.overview.reports import (
     STATE_PATH,
     ReplicaReport,
@@ -15,6 +16,7 @@ from controlplane.overview.reports import (
     WorkerReport,
     ask_all,
 )
+from controlplane.registry import names
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreError
 from controlplane.workers import Replica, Role, State, Worker
@@ -40,6 +42,9 @@ class WorkerRow(msgspec.Struct, frozen=True, kw_only=True):
     cache_capacity: int | None
     feed: str
     breaker: str
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    max_model_len: int | None = None
 
 
 class ProxyRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +72,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     workers: list[WorkerRow] = []
     proxies: list[ProxyRow] = []
     evictions: list[EvictionRow] = []
+    names: list[NameRow] = []
 
 
 async def gather(
@@ -102,6 +108,7 @@ def summarize(
         workers=[_worker_row(worker, responses.given.values()) for worker in workers],
         proxies=proxies,
         evictions=sorted(evictions, key=lambda eviction: -eviction.time),
+        names=name_rows(workers, names.stored_in(roster.store_copy.entries)),
     )
 
 
@@ -151,6 +158,9 @@ def _worker_row(worker: Worker, reports: Iterable[ReplicaReport]) -> WorkerRow:
         cache_capacity=worker.cache_tokens and worker.cache_tokens * worker.dp_ranks,
         feed=_worst({one.feed for one in seen}, _FEEDS),
         breaker=_worst({one.breaker for one in seen}, _BREAKERS),
+        aliases=worker.aliases,
+        adapters=worker.adapters,
+        max_model_len=worker.max_model_len,
     )
 
 

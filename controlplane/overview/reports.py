@@ -46,6 +46,8 @@ class ModelReport(msgspec.Struct, frozen=True):
     unready_reason: str | None
     tokenizer_error: str | None
     token_mismatch: TokenMismatch | None = None
+    failures_in_a_row: int = 0
+    last_failure: str | None = None  # A clause that completes "the ...".
 
 
 class RoutingReport(msgspec.Struct, frozen=True):

@@ -44,6 +44,10 @@ def name_in(key: str) -> ServedName:
     return ServedName(unquote(model), unquote(adapter))
 
 
+def stored_in(stored: Mapping[str, Entry]) -> list[ServedName]:
+    return [name_in(key) for key in stored if key.startswith(keys.NAMES)]
+
+
 class NameKeeper:
     """Writes the names that the store lacks, as after a wipe, and deletes those over the limit."""
 

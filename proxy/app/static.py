@@ -12,19 +12,29 @@ from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine, Handoff
-from controlplane.detection import DetectionError, EngineInfo, NoAnswer, detect
+from controlplane.detection import (
+    REFRESH_PERIOD,
+    DetectionError,
+    EngineInfo,
+    Hints,
+    NoAnswer,
+    detect,
+    refresh,
+)
 from controlplane.net.urls import authority, host_and_port
+from controlplane.registry import records
 from controlplane.registry.registration import register_agentless
 from controlplane.registry.roster import address_of
 from controlplane.registry.view import Update
 from controlplane.store import Store
 from controlplane.store.recovery import keep_trying
-from controlplane.tasks import alongside
+from controlplane.tasks import alongside, race
 from controlplane.workers import Role, Source, Worker
 
 log = logging.getLogger(__name__)
 
 _PAUSES = (0.1, 3.0)  # An engine takes minutes to load, and TensorRT-LLM's proxy asks every 3 s.
+MAX_REFRESHES_PER_SECOND = 5  # Each takes a millisecond or two of the loop that serves requests.
 
 
 class WorkersMissing(Exception):
@@ -53,7 +63,7 @@ class StaticList:
 
 
 class StaticWorkers:
-    """The monitor evicts and restores them. This only finds out what they are."""
+    """The monitor evicts and restores them. This finds out what they are, and what changes."""
 
     def __init__(self, listing: StaticList, store: Store, client: httpx.AsyncClient) -> None:
         self._listing = listing
@@ -62,6 +72,7 @@ class StaticWorkers:
         self._missing = {address_of(listed.url): listed for listed in listing.workers}
         self._problems: dict[StaticWorker, str] = {}
         self._seen = {listed.id: asyncio.Event() for listed in listing.workers}
+        self._stored: dict[str, Worker] = {}  # The listed workers' records, as last seen.
         self._roles: set[Role] = set()
         self._overdue = False
 
@@ -80,6 +91,7 @@ class StaticWorkers:
             if self._missing.pop(address_of(worker.url), None):
                 self._roles.add(worker.role)
             if seen := self._seen.get(worker.id):
+                self._stored[worker.id] = worker
                 seen.set()
 
     async def run(self) -> NoReturn:
@@ -103,21 +115,35 @@ class StaticWorkers:
         """Look again each time that it returns, since it may have been started differently."""
         enlisted, seen = None, self._seen[listed.id]
         while True:
-            worker = await self._await_answer(listed)
-            if worker != enlisted:
+            info, worker = await self._await_answer(listed)
+            # A monitor may have restored its record from before it loaded an adapter.
+            stored = self._stored.get(listed.id, worker)
+            if worker != enlisted or _changeable(stored) != _changeable(records.fitted(worker)):
                 await keep_trying(
                     f"enlist {worker.id}", partial(register_agentless, self._store, worker)
                 )
                 enlisted = worker
-            await seen.wait()
+            await race(seen.wait(), self._until_changed(listed, info))
             seen.clear()
 
-    async def _await_answer(self, listed: StaticWorker) -> Worker:
-        backoff = Backoff(*_PAUSES)
+    async def _until_changed(self, listed: StaticWorker, info: EngineInfo) -> None:
+        """Wait until the engine has other names or weights, or another role."""
+        if info.engine.can.ignore_model_name:  # Then it has no adapters by name either.
+            await asyncio.Future()
+        period = max(REFRESH_PERIOD, len(self._seen) / MAX_REFRESHES_PER_SECOND)
+        while True:
+            await asyncio.sleep(period)
+            with suppress(DetectionError):
+                if await refresh(self._client, listed.url, info, self._listing.engine) != info:
+                    return
+
+    async def _await_answer(self, listed: StaticWorker) -> tuple[EngineInfo, Worker]:
+        backoff, port = Backoff(*_PAUSES), listed.bootstrap_port
+        hints = Hints(role=listed.role, overrides={"bootstrap_port": port} if port else {})
         while True:
             try:
                 await self._check_health(listed.url)
-                info = await detect(self._client, listed.url, self._listing.engine)
+                info = await detect(self._client, listed.url, self._listing.engine, hints)
                 worker = _as_worker(listed, info)
             except DetectionError as problem:
                 if str(problem) != self._problems.get(listed):
@@ -128,7 +154,7 @@ class StaticWorkers:
             else:
                 self._problems.pop(listed, None)
                 unnamed = self._listing.one_pool and worker.engine.can.ignore_model_name
-                return replace(worker, model="") if unnamed else worker
+                return info, replace(worker, model="") if unnamed else worker
 
     async def _check_health(self, url: str) -> None:
         with suppress(httpx.HTTPError):
@@ -137,6 +163,10 @@ class StaticWorkers:
                 return
             raise NoAnswer(f"{url}/health answers {status}")
         raise NoAnswer(f"{url} does not answer")
+
+
+def _changeable(worker: Worker) -> object:
+    return worker.aliases, worker.adapters, worker.kv_traits
 
 
 def _as_worker(listed: StaticWorker, info: EngineInfo) -> Worker:

@@ -222,7 +222,7 @@ class Watchdog:
             for other in self._pools
             if self._is_serving(other)
             and other.worker.role not in (ours.role, Role.AGGREGATED)
-            and (other.worker.engine, other.worker.pairing) == (ours.engine, ours.pairing)
+            and other.worker.pairs_with(ours)
             and ("" in (other.worker.model, ours.model) or other.worker.model == ours.model)
         )
         return min(

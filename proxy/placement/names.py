@@ -38,7 +38,6 @@ class NameResolver:
         self._router = router
         self._catalog = router.catalog
         self._models = models
-        self._strict = router.settings.strict_model_names
         self._usual: dict[str | None, Selection] = {}  # For the names that only one model has.
 
     def update(self) -> None:
@@ -85,6 +84,11 @@ class NameResolver:
             if self._has_lora_path(selection.model.name):
                 return selection._replace(lora=lora_path, is_listed=False)
         raise self._unknown("adapter")
+
+    @property
+    def _strict(self) -> bool:
+        """A name that we do not know may also be one that a record had no room for."""
+        return self._router.settings.strict_model_names or bool(self._catalog.partly_listed)
 
     def _split(self, name: str) -> tuple[str, str]:
         """The model's name and the adapter's. Either may be empty, and either may hold colons."""

@@ -1,7 +1,7 @@
 """Which of a model's ranks may take each leg of a request.
 
 The first leg goes to a prefill rank or an aggregated one. A prefill rank qualifies only if it has
-partners, which are the decode ranks with the same engine and pairing.
+partners, which are the decode ranks that it can exchange KV blocks with.
 
 What a request requires is binding on both legs. So `fit_for` first narrows the model down to the
 workers that have the request's name and adapter, and room for its tokens. The result is a smaller
@@ -13,8 +13,8 @@ breakers, and the workers that its failed hand-offs point to.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
 
 from controlplane.capabilities import Engine
 from controlplane.workers import Role, State, Worker
@@ -22,17 +22,11 @@ from proxy.routing import lengths
 from proxy.routing.breakers import Breakers
 from proxy.routing.errors import NotReady, Unservable
 from proxy.routing.prefix_index import PrefixIndex
-from proxy.routing.ranks import Rank, RankSet, TrackedWorker
+from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import MinimalInstances
 
 MAX_NARROWED = 1024  # For each model, the combinations of name, adapter and length that are kept.
-
-Pairing = tuple[Engine, str]  # Workers can exchange KV blocks only if theirs are equal.
-
-
-def pairing_of(rank: Rank) -> Pairing:
-    return rank.owner.worker.engine, rank.owner.worker.pairing
 
 
 class ServingRanks:
@@ -55,12 +49,9 @@ class ServingRanks:
         by_role: dict[Role, list[Rank]] = {role: [] for role in Role}
         for tracked in self.workers:
             by_role[tracked.worker.role] += tracked.ranks[: tracked.rank_count]
-        groups: dict[Pairing, list[Rank]] = defaultdict(list)
-        for rank in by_role[Role.DECODE]:
-            groups[pairing_of(rank)].append(rank)
-        self.decode = {pairing: self._as_set(group) for pairing, group in groups.items()}
-        self._decode_worker_counts = [_count_workers(group) for group in groups.values()]
-        prefill = [rank for rank in by_role[Role.PREFILL] if pairing_of(rank) in groups]
+        self.decode = self._partners(by_role)  # By the pairing of the prefill workers.
+        self._decode_worker_counts = [_count_workers(each.ranks) for each in self.decode.values()]
+        prefill = [rank for rank in by_role[Role.PREFILL] if rank.owner.pairing in self.decode]
         self.shortage = _shortage(by_role, prefill, minimal)
         self.disaggregated = self.shortage is None
         aggregated = by_role[Role.AGGREGATED]
@@ -81,7 +72,7 @@ class ServingRanks:
             return None
         return f"{f'model {self._model}' if self._model else 'the cluster'} has {self.shortage}"
 
-    @property
+    @cached_property
     def longest_request(self) -> int | None:
         return lengths.longest_request([tracked.worker for tracked in self.workers])
 
@@ -128,7 +119,7 @@ class ServingRanks:
         self, prefill: Rank, request: RoutingRequest, breakers: Breakers, now: float
     ) -> RankSet | None:
         """The decode ranks that may take the request over from `prefill`, if it has partners."""
-        ranks = self.decode.get(pairing_of(prefill))
+        ranks = self.decode.get(prefill.owner.pairing)
         if ranks is None or not (request.avoid or request.failed_handoffs or breakers.troubled):
             return ranks
         blocked, blocked_partners = breakers.blocked(now)
@@ -146,9 +137,17 @@ class ServingRanks:
         paired = {pairing for pairing, partners in self.decode.items() if any(others(partners))}
         return any(
             _suits(rank, request.engines, request.aggregated_only)
-            and (rank.decodes or pairing_of(rank) in paired)
+            and (rank.decodes or rank.owner.pairing in paired)
             for rank in others(self.first_leg)
         )
+
+    def _partners(self, by_role: dict[Role, list[Rank]]) -> dict[Pairing, RankSet]:
+        samples = {rank.owner.pairing: rank.owner.worker for rank in by_role[Role.PREFILL]}
+        partners = {
+            pairing: [rank for rank in by_role[Role.DECODE] if sample.pairs_with(rank.owner.worker)]
+            for pairing, sample in samples.items()
+        }
+        return {pairing: self._as_set(ranks) for pairing, ranks in partners.items() if ranks}
 
     def _with_room(
         self, tier: int, engines: frozenset[Engine] | None, aggregated_only: bool
@@ -166,9 +165,9 @@ class ServingRanks:
     def _usable(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> list[Worker]:
         """The workers that could take some leg of such a request."""
         first = [rank for rank in self.first_leg if _suits(rank, engines, aggregated_only)]
-        pairings = {pairing_of(rank) for rank in first if not rank.decodes}
+        pairings = {rank.owner.pairing for rank in first if not rank.decodes}
         ranks = first + [rank for pairing in pairings for rank in self.decode[pairing]]
-        return [rank.owner.worker for rank in ranks if rank.index == 0]
+        return [owner.worker for owner in dict.fromkeys(rank.owner for rank in ranks)]
 
     def _narrow(self, key: Hashable, label: str, workers: list[TrackedWorker]) -> "ServingRanks":
         if len(self._narrowed) >= MAX_NARROWED:
@@ -196,7 +195,7 @@ class ServingRanks:
             rank.owner.worker.id
             for rank in ranks
             if not rank.decodes
-            and sound[pairing_of(rank)] <= blocked_partners.get(rank.owner.worker.id, set())
+            and sound[rank.owner.pairing] <= blocked_partners.get(rank.owner.worker.id, set())
         }
 
     def _restrict(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> RankSet:

@@ -24,6 +24,7 @@ class Catalog:
         self.models_by_name: dict[str, list[str]] = {}
         self.models_by_adapter: dict[str, list[str]] = {}
         self.usual_names: dict[str, str] = {}  # For each model, the name that most workers list.
+        self.partly_listed: set[str] = set()  # The ids of workers with more names than they list.
         self._model_of: dict[str, str] = {}  # By a record's first name.
         self._workers: dict[str, Worker] = {}
         self._listings: Counter[Listing] = Counter()
@@ -38,10 +39,13 @@ class Catalog:
         for worker_id in (*update.departures, *(worker.id for worker in update.workers)):
             if old := self._workers.pop(worker_id, None):
                 self._listings[_listing(old)] -= 1
+                self.partly_listed.discard(worker_id)
                 self._remember(names_of(old))  # The store may be full, or slow to say so.
         for worker in update.workers:
             self._workers[worker.id] = worker
             self._listings[_listing(worker)] += 1
+            if worker.omitted_names:
+                self.partly_listed.add(worker.id)
         self._listings = +self._listings
         return self._listings.keys() != before and self._rebuild()
 

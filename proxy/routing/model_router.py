@@ -17,12 +17,12 @@ from controlplane.capabilities import Handoff
 from controlplane.workers import Role
 from proxy.routing import policies
 from proxy.routing.bookings import Booking, BookingLedger, Placement
-from proxy.routing.candidates import Pairing, ServingRanks, pairing_of
+from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import NotReady, QueueFull
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveDecode
 from proxy.routing.prefix_index import PrefixIndex
-from proxy.routing.ranks import Rank, RankSet, TrackedWorker
+from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.scheduler import Scheduler
@@ -213,7 +213,7 @@ class ModelRouter:
     def _book_decode(
         self, prefill: Booking, candidates: RankSet, request: RoutingRequest, now: float
     ) -> Booking:
-        policy = self._decode_policies[pairing_of(candidates.ranks[0])]
+        policy = self._decode_policies[prefill.target.owner.pairing]
         rank = policy.pick(candidates, request.prompt, now)
         decode = self._book(policy, candidates, rank, request, now)
         prefill.pair = decode.pair = (prefill.worker.id, decode.worker.id)

@@ -7,6 +7,7 @@ load of its own. A worker without data parallelism has a single rank.
 from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
+from controlplane.capabilities import Engine
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
 from proxy.routing.prefill_speed import PrefillEstimator
@@ -19,14 +20,32 @@ MAX_RANKS = 1024  # Beyond any real deployment, so that a bad record cannot exha
 BY_NAME = attrgetter("name")
 
 
+# Workers whose pairing is equal have the same partners. See `Worker.pairs_with`.
+Pairing = tuple[Engine, str, frozenset[tuple[str, str]]]
+
+
+def pairing_of(worker: Worker) -> Pairing:
+    return worker.engine, worker.pairing, frozenset(worker.kv_traits.items())
+
+
 class TrackedWorker:
     """What routing keeps for one worker id. It outlives changes to the worker's record."""
 
-    __slots__ = ("bookings", "last_fault", "model", "present", "progress", "ranks", "worker")
+    __slots__ = (
+        "bookings",
+        "last_fault",
+        "model",
+        "pairing",
+        "present",
+        "progress",
+        "ranks",
+        "worker",
+    )
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.model = worker.model  # The catalog's name for it, which may be one of its aliases.
+        self.pairing = pairing_of(worker)
         self.present = True  # False once it has left the cluster, while bookings remain.
         self.bookings = 0  # This replica's that are not released, finished prefills included.
         self.progress = 0  # Rises whenever this replica sees output from the worker.

@@ -19,7 +19,7 @@ from proxy.routing.catalog import ANY_MODEL, Catalog
 from proxy.routing.errors import NotReady
 from proxy.routing.model_router import ModelRouter
 from proxy.routing.prefix_index import PrefixIndex
-from proxy.routing.ranks import Rank, TrackedWorker
+from proxy.routing.ranks import Rank, TrackedWorker, pairing_of
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import RoutingSettings
@@ -110,6 +110,7 @@ class Router:
         elif tracked.present:
             self._leave_models(tracked, staying=model == tracked.model)
         tracked.worker, tracked.model, tracked.present = worker, model, True
+        tracked.pairing = pairing_of(worker)
         self._departed.discard(tracked)
         model_router = self._ensure_model(model)
         for index in range(len(tracked.ranks), tracked.rank_count):

@@ -24,7 +24,13 @@ export function census({ workers, proxies }) {
   return parts.filter(Boolean).join(" · ");
 }
 
-export const modelsOf = (workers) => [...new Set(workers.map(({ model }) => model))].sort();
+const modelsOf = (workers) => [...new Set(workers.map(({ model }) => model))].sort();
+
+// Every name that a request may give, with the models first.
+export const namesOf = (workers) => {
+  const others = workers.flatMap(({ aliases, adapters }) => [...aliases, ...adapters]);
+  return [...new Set([...modelsOf(workers), ...others.sort()])];
+};
 
 export function notices({ overview, stale_seconds, store_error }) {
   const said = store_error ? ` (${store_error})` : "";

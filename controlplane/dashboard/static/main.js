@@ -2,7 +2,7 @@
 
 import { Unauthorized, call, hasSecret, keepSecret } from "./api.js";
 import { charts } from "./charts.js";
-import { census, events, modelsOf, notices, pools, proxies } from "./cluster.js";
+import { census, events, namesOf, notices, pools, proxies } from "./cluster.js";
 import { byId, show } from "./dom.js";
 import { offerModels, tryPrompt } from "./trial.js";
 
@@ -20,7 +20,7 @@ function render(state) {
   show(byId("pools"), pools(state));
   show(byId("proxies"), proxies(state));
   show(byId("events"), events(state));
-  offerModels(modelsOf(overview.workers));
+  offerModels(namesOf(overview.workers));
   main.hidden = false;
 }
 
