@@ -148,8 +148,9 @@ class Placer:
 
     def some_ready_model(self) -> str | None:
         """The first model that can be served. If none can, the first of all, to be refused."""
-        names, routers = self.models(), self._router.models
-        return min(names, key=lambda n: routers[n].serving.unready_reason is not None, default=None)
+        routers, usual = self._router.models, self._router.catalog.usual_names
+        models = sorted(self.models(), key=lambda n: routers[n].serving.unready_reason is not None)
+        return usual.get(models[0]) if models else None
 
     def unready_reason(self) -> str | None:
         """Why no model can be served, or None if at least one can."""

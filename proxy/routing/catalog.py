@@ -29,23 +29,24 @@ class Catalog:
         self._workers: dict[str, Worker] = {}
         self._listings: Counter[Listing] = Counter()
         self._remembered: dict[ServedName, None] = {}  # The oldest first.
+        self._former_models: dict[str, str] = {}  # By each adapter that is remembered.
 
     def apply(self, update: Update) -> bool:
         """Returns whether some first name now belongs to another model than before."""
-        for name in update.forgotten:
-            self._remembered.pop(name, None)
-        self._remember(update.remembered)
-        before = set(self._listings)
+        # The store may be full, or slow to tell, so what workers listed before is remembered too.
+        before, remembered = set(self._listings), list(update.remembered)
         for worker_id in (*update.departures, *(worker.id for worker in update.workers)):
             if old := self._workers.pop(worker_id, None):
                 self._listings[_listing(old)] -= 1
                 self.partly_listed.discard(worker_id)
-                self._remember(names_of(old))  # The store may be full, or slow to say so.
+                remembered += names_of(old)
         for worker in update.workers:
             self._workers[worker.id] = worker
             self._listings[_listing(worker)] += 1
             if worker.omitted_names:
                 self.partly_listed.add(worker.id)
+        if remembered or update.forgotten:
+            self._remember(remembered, update.forgotten)
         self._listings = +self._listings
         return self._listings.keys() != before and self._rebuild()
 
@@ -56,7 +57,7 @@ class Catalog:
         return ServedName(model, adapter) in self._remembered
 
     def former_model_of(self, adapter: str) -> str | None:
-        return next((name.model for name in self._remembered if name.adapter == adapter), None)
+        return self._former_models.get(adapter)
 
     def stand_in_for(self, model: str) -> str | None:
         """The model to serve a name that is no model's own, if any may.
@@ -71,12 +72,15 @@ class Catalog:
         others = (name for name in self._remembered if not name.adapter and name.model != model)
         return None if self.models_by_name or any(others) else ANY_MODEL
 
-    def _remember(self, names: Iterable[ServedName]) -> None:
+    def _remember(self, names: Iterable[ServedName], forgotten: Iterable[ServedName]) -> None:
         self._remembered.update(dict.fromkeys(names))
+        for name in forgotten:
+            self._remembered.pop(name, None)
         if (excess := len(self._remembered) - MAX_REMEMBERED) > 0:
             adapters_first = sorted(self._remembered, key=lambda name: not name.adapter)
             for name in islice(adapters_first, excess):
                 del self._remembered[name]
+        self._former_models = {lora: model for model, lora in self._remembered if lora}
 
     def _rebuild(self) -> bool:
         before, self._model_of = self._model_of, {}

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.timeout(START_TIMEOUT + 300)
 
 ADAPTER = "tuned"
 RANK = 8
+LAYERS = "base_model.model.model.layers"
 PROMPT = "The harbour log says that the wind rose at noon, and the boats came in. " * 5
 SPELLINGS = [{"model": ADAPTER}, {"model": f"{MODEL}:{ADAPTER}"}, {"lora_path": ADAPTER}]
 
@@ -30,9 +31,7 @@ def lora(weights, tmp_path_factory):
             for part, shape in (("A", (RANK, hidden)), ("B", (width, RANK))):
                 start = len(data)
                 data += random.normal(0, 0.1, shape).astype("<f4").tobytes()
-                name = (
-                    f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{part}.weight"
-                )
+                name = f"{LAYERS}.{layer}.self_attn.{module}.lora_{part}.weight"
                 header[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, len(data))}
     folder, index = tmp_path_factory.mktemp("lora"), json.dumps(header).encode()
     index += b" " * (-len(index) % 8)
@@ -66,9 +65,8 @@ def parents(proxy):
 def load(proxy, workers, path, lora):
     for worker in workers:
         worker.post(path, {"lora_name": ADAPTER, "lora_path": str(lora)}).raise_for_status()
-    wait_until(
-        lambda: parents(proxy).get(ADAPTER) == MODEL and complete(proxy, model=ADAPTER).is_success
-    )
+    wait_until(lambda: parents(proxy).get(ADAPTER) == MODEL)
+    wait_until(lambda: complete(proxy, model=ADAPTER).is_success)
 
 
 def check_answers(proxy, tuned):

@@ -52,9 +52,10 @@ def test_a_key_holds_any_name():
 
 async def test_names_outlast_their_workers_and_a_wipe_but_not_a_deletion(etcd, store):
     await serve(store, "old", "sql")
+    await remembers(etcd, "old", "old:sql")
     await serve(store, "new")
     await remembers(etcd, "old", "old:sql", "new")
-    assert etcd.records(keys.NAMES)[keys.NAMES + "old/sql"] == {"schema": 1}
+    assert etcd.records(keys.NAMES)["old/sql"] == {"schema": 1}
     await eventually(lambda: len(etcd.items(keys.REPLICAS)) == 2)
     etcd.delete_prefix(keys.OURS)
     await remembers(etcd, "old", "old:sql", "new")
