@@ -22,7 +22,12 @@ BLOCKS = 6  # Well above the one block by which a prediction may be off.
 USUAL_TOKENS = 320  # The block size may be only a guess, and few are above 256.
 LONG_TOKENS = 2400  # Models with state-space layers have blocks of up to some 2,000 tokens.
 MAX_TOKENS = 8192  # Four of those, and a fraction of a second on a GPU.
+# One may be too short to fill a block, and one may teach the proxy the block size. A busy worker
+# may also evict a prompt at once.
+MAX_TRIALS = 3
 EVENT_SECONDS = 5.0  # An idle worker that is polled is polled each second.
+
+_POLLED_LATE = "An older release is polled only after the cluster's own requests."
 
 
 @dataclass(frozen=True)
@@ -41,20 +46,29 @@ class _Trial:
             return False
         return abs(self.predicted - self.reported) <= self.block_tokens
 
+    @property
+    def passes(self) -> bool:
+        return self.is_announced and (self.agrees or self.reported is None)
+
+    @property
+    def may_be_too_short(self) -> bool:
+        return self.reported == 0 or (self.feed == "silent" and self.reported is None)
+
 
 async def check_cache(
     client: RouteClient, access: Access, *, knows_tokens: bool
 ) -> tuple[Finding, Finding]:
     """The findings on KV events and on predicted hits, of the worker that prefills."""
     worker = client.workers[0]
-    state = await client.proxy.worker(worker.id)
-    trial = await _try(client, _length(state.block_tokens), knows_tokens)
-    # Once more, since the block size may be news, or the blocks may just have been evicted.
-    if trial.feed == "live":
-        if knows_tokens and not (trial.is_announced and (trial.agrees or trial.reported is None)):
-            trial = await _try(client, _length(trial.block_tokens), knows_tokens)
-    elif trial.reported == 0 or (trial.feed == "silent" and not trial.reported):
-        trial = await _try(client, LONG_TOKENS, knows_tokens)
+    tokens = _length((await client.proxy.worker(worker.id)).block_tokens)
+    for _ in range(MAX_TRIALS):
+        trial = await _try(client, tokens, knows_tokens)
+        if trial.feed == "live" and knows_tokens and not trial.passes:
+            tokens = _length(trial.block_tokens)
+        elif trial.may_be_too_short and tokens < LONG_TOKENS:
+            tokens = LONG_TOKENS
+        else:
+            break
     if not trial.has_blocks:
         too_short = skipped(f"Its context is too short for blocks of {trial.block_tokens} tokens.")
         return too_short, too_short
@@ -112,7 +126,7 @@ async def _events(worker: Worker, trial: _Trial, access: Access, knows_tokens: b
         return ok(f"A new prompt's blocks of {trial.block_tokens} tokens were announced.")
     detail = f"Events have come, but none named a new prompt's blocks in {EVENT_SECONDS:g} s."
     if worker.engine.can.poll_kv_events:
-        return skipped(f"{detail} An older release is polled only after the cluster's requests.")
+        return skipped(f"{detail} {_POLLED_LATE}")
     return fault(Problem.EVENTS_LOST, detail)
 
 
@@ -127,7 +141,7 @@ async def _silence(worker: Worker, trial: _Trial, access: Access) -> Finding:
     if worker.agent_url and await scrape(worker.agent_url, access.cluster_secret, orphans):
         return advice(Problem.EVENTS_UNUSABLE, f"{detail} Its agent has missed earlier events.")
     if can.poll_kv_events:  # Such an engine does not say whether they are on.
-        return advice(Problem.EVENTS_OFF, detail)
+        return advice(Problem.EVENTS_OFF, f"{detail} {_POLLED_LATE}")
     return fault(Problem.EVENTS_LOST, f"The engine is set up to send events. {detail}")
 
 

@@ -151,6 +151,8 @@ class Examiner:
             return None
         theirs = self._proxies_model(worker)
         error = theirs.tokenizer_error or loaded.tokenizer_error or "it is still loading"
+        if theirs.is_loading and not (worker.tokenizer or worker.model):
+            error = "the worker's record names none"
         if theirs.tokenizer:
             return skipped(f"Run this where the proxies' tokenizer can be loaded ({error}).")
         return advice(Problem.NO_TOKENIZER, f"The proxies have no tokenizer ({error}).")

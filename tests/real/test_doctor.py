@@ -11,17 +11,20 @@ from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 REQUEST_TIMEOUT = 120  # The first request compiles kernels, and the cores are few.
 RUN_TIMEOUT = 600
 
+# Its default pool for retracted requests needs 10 GB of memory to spare.
+SMALL = ("--disaggregation-decode-retraction-backup", "cpu_tensor")
+
 pytestmark = pytest.mark.timeout(START_TIMEOUT + RUN_TIMEOUT)
 
 
 @pytest.mark.parametrize(
-    ("start", "not_made_on_decode"),
-    [(start_vllm, set()), (start_sglang, {"kv_events", "predicted_hits"})],
+    ("start", "flags", "not_made_on_decode"),
+    [(start_vllm, (), set()), (start_sglang, SMALL, {"kv_events", "predicted_hits"})],
     ids=["vllm", "sglang"],
 )
-def test_a_real_pair_passes_every_check(cluster, weights, start, not_made_on_decode):
+def test_a_real_pair_passes_every_check(cluster, weights, start, flags, not_made_on_decode):
     with ExitStack() as stack:
-        workers = [start(role, weights, cluster.logs) for role in ("context", "generation")]
+        workers = [start(role, weights, cluster.logs, *flags) for role in ("context", "generation")]
         for worker in workers:
             stack.enter_context(worker.process)
         for worker in workers:

@@ -94,13 +94,13 @@ def add_trtllm_cases(ward):
 
 
 def add_vllm_cases(ward):
-    cluster, flags = ward.cluster, ["--lora", "tuned"]
+    cluster, flags = ward.cluster, ["--lora", "tuned", "--block-size", 512]
     sound, deaf, other = cluster.add_workers(
         "aggregated", 3, engine="vllm", flags=flags, register=False
     )
     cluster.add_agents(sound)
     cluster.add_agents(deaf, flags=["--kv-events-endpoint", f"tcp://127.0.0.1:{free_port()}"])
-    ward.urls["deaf"] = [deaf.url]
+    ward.urls |= {"deaf": [deaf.url], "large-blocks": [sound.url]}
     feed = {"feed_url": f"{sound.agent.url}/feeds/cache"}
     ward.behind_meddler("hits", sound, record=feed, on_answer=report_half_the_hit)
     ward.behind_meddler("no-report", other, on_answer=report_no_hit)
@@ -230,6 +230,12 @@ def test_the_worker_with_other_weights_is_outvoted(found):
 def test_a_lone_dual_pair_is_compared_with_its_prefill_worker(found):
     for faulty in faults(found, "garbled"):
         assert "No other partner tells" in faulty["greedy_text"]["detail"]
+
+
+def test_prompts_grow_until_they_fill_large_blocks(found):
+    passed = found.visit.having("ok", found.urls["large-blocks"][0])
+    assert "blocks of 512 tokens" in passed["kv_events"]["detail"]
+    assert "predicted_hits" in passed
 
 
 def test_a_worker_for_embeddings_is_sound(found):
