@@ -13,6 +13,7 @@ from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 300)
 
 ADAPTER = "tuned"
+ADMIN_KEY = "for-this-test"  # SGLang loads adapters only for a client that has its admin key.
 RANK = 8
 LAYERS = "base_model.model.model.layers"
 PROMPT = "The harbour log says that the wind rose at noon, and the boats came in. " * 5
@@ -54,7 +55,7 @@ def join(cluster, stack, weights, *workers):
         worker.wait_healthy(START_TIMEOUT)
     cluster.add_agents(*workers, flags=("--tokenizer", weights))
     proxy = cluster.add_proxy("--no-track-routed-blocks")  # So that hits come from KV events.
-    wait_until(lambda: proxy.state()["routing"]["models"][MODEL]["tokenizer"])
+    wait_until(lambda: [m for m in proxy.state()["routing"]["models"].values() if m["tokenizer"]])
     return proxy
 
 
@@ -118,9 +119,10 @@ def test_a_vllm_pair_serves_an_alias_and_an_adapter(cluster, weights, lora):
 
 def test_sglang_serves_an_adapter(cluster, weights, lora):
     flags = ("--enable-lora", "--max-lora-rank", RANK, "--lora-backend", "torch_native")
-    flags += ("--lora-target-modules", "q_proj", "v_proj")
+    flags += ("--lora-target-modules", "q_proj", "v_proj", "--admin-api-key", ADMIN_KEY)
     with ExitStack() as stack:
         worker = start_sglang("aggregated", weights, cluster.logs, *flags)
+        worker.headers = {"authorization": f"Bearer {ADMIN_KEY}"}
         proxy = join(cluster, stack, weights, worker)
         load(proxy, [worker], "/load_lora_adapter", lora)
         tuned = text_of(complete(worker, lora_path=ADAPTER))
