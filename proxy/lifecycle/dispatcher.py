@@ -88,9 +88,8 @@ class Dispatcher:
             sequence.request.model.failures = None
         except Exception as error:
             sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
-            if sequence.timeline.status >= 500 and sequence.timeline.faults:
-                last = sequence.timeline.faults[-1]
-                sequence.request.model.note_failure(last.worker.id, str(last))
+            if sequence.timeline.status >= 500 and (faults := sequence.timeline.faults):
+                sequence.request.model.note_failure(faults[-1].worker.id, str(faults[-1]))
             raise
         finally:
             sequence.timeline.ended = monotonic()

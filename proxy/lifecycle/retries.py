@@ -220,4 +220,4 @@ def _was_handing_off(attempt: Attempt, fault: WorkerFault) -> bool:
     """Whether the fault may be that of either worker, or of the two together."""
     decode = attempt.placement.decode.worker
     has_met = fault.worker.id == decode.id or decode.engine.can.handoff is Handoff.DUAL_DISPATCH
-    return has_met and not attempt.has_output
+    return has_met and not attempt.has_output and fault.cause in (Cause.ERROR, Cause.LATE)

@@ -199,7 +199,8 @@ class Watchdog:
         """A stream gives up its place to move, so it goes to no worker that has failed it."""
         sequence = attempt.sequence
         stuck = {pool.worker.id} if to_blame else attempt.awaited_workers
-        excluded = stuck | sequence.routing.avoid if sequence.request.stream else stuck
+        failed = sequence.routing.avoid | sequence.routing.suspects
+        excluded = stuck | failed if sequence.request.stream else stuck
         return self._placer.can_place_without(sequence.request.model, sequence.routing, excluded)
 
     def _longest_prefill(self, pool: ConnectionPool, partner: ConnectionPool | None) -> float:
