@@ -25,7 +25,7 @@ class OpenAiApi(FrontEnd):
             ("POST", "/v1/responses"): responses.parse,
         }
         self.routes = [
-            Route("/v1/models", self._models),
+            Route("/v1/models", self._models, methods=["GET", "POST"]),  # LightLLM takes either.
             Route("/v1/models/{name:path}", self._model),
         ]
 

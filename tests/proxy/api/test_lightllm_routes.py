@@ -216,6 +216,7 @@ def test_the_routes_that_describe_a_server(proxy):
     assert proxy.get("/get_model_name?model=vllm").json() == {"model_name": "vllm"}
     assert proxy.post("/liveness").json() == proxy.get("/readiness").json() == {"status": "ok"}
     assert proxy.get("/healthz").json() == {"message": "Ok"}
+    assert proxy.post("/v1/models").json() == proxy.get("/v1/models").json()
     assert http().head(proxy.url + "/health").status_code == 200
 
 
