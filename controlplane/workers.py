@@ -44,6 +44,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     url: str  # Scheme, host and port, with no trailing slash.
     role: Role
+    also_decodes: bool = False  # It is a prefill worker that takes decode legs too.
     model: str = ""  # Empty when nothing names it.
     aliases: tuple[str, ...] = ()  # Its other names for that model.
     adapters: tuple[str, ...] = ()  # The LoRA adapters that it has loaded, by the engine's names.
@@ -71,6 +72,10 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
         return (self.engine, self.pairing) == (other.engine, other.pairing) and all(
             other.kv_traits.get(name, value) == value for name, value in self.kv_traits.items()
         )
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (self.role, Role.DECODE) if self.also_decodes else (self.role,)
 
     @property
     def host(self) -> str:

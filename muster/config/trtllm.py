@@ -136,10 +136,17 @@ def read_urls(document: Document, sources: ConfigSources) -> None:
     prefill, decode = (RoleSection(document, sources, role).urls() for role in _ROLES)
     if not sources.given.keys() & {"etcd", "store"}:
         _require_both(document, prefill, decode)
-    roles = dict.fromkeys(prefill, Role.PREFILL) | dict.fromkeys(decode, Role.DECODE)
-    roles |= dict.fromkeys(set(prefill) & set(decode), Role.AGGREGATED)
-    sources.workers = [StaticWorker(url, role) for url, role in roles.items()]
+    sources.workers = [_listed(url, prefill, decode) for url in dict.fromkeys(prefill + decode)]
     sources.defaults["engine"] = Engine.TRTLLM
+
+
+def _listed(url: str, prefill: list[str], decode: list[str]) -> StaticWorker:
+    """A URL in both lists takes either leg. If all are, nothing is gained by a hand-off."""
+    if set(prefill) == set(decode):
+        return StaticWorker(url, Role.AGGREGATED)
+    if url in prefill:
+        return StaticWorker(url, Role.PREFILL, also_decodes=url in decode)
+    return StaticWorker(url, Role.DECODE)
 
 
 def _require_both(document: Document, prefill: list[str], decode: list[str]) -> None:

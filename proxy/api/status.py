@@ -36,7 +36,7 @@ class StatusApi(FrontEnd):
     async def _cluster_info(self, request: Request) -> Response:
         replica = self._replica
         serving = [w for w in replica.placer.workers.values() if w.state is State.SERVING]
-        by_role = {role: [worker for worker in serving if worker.role is role] for role in Role}
+        by_role = {role: [worker for worker in serving if role in worker.roles] for role in Role}
         return JSONResponse(
             {
                 "is_ready": replica.unready_reason() is None,

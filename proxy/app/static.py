@@ -46,6 +46,7 @@ class StaticWorker:
     url: str
     role: Role
     bootstrap_port: int | None = None
+    also_decodes: bool = False
 
     @property
     def id(self) -> str:
@@ -89,7 +90,7 @@ class StaticWorkers:
     def apply(self, update: Update) -> None:
         for worker in update.workers:
             if self._missing.pop(address_of(worker.url), None):
-                self._roles.add(worker.role)
+                self._roles.update(worker.roles)
             if seen := self._seen.get(worker.id):
                 self._stored[worker.id] = worker
                 seen.set()
@@ -181,6 +182,7 @@ def _as_worker(listed: StaticWorker, info: EngineInfo) -> Worker:
     elif info.engine.can.report_role and info.role is not role:
         raise DetectionError(f"{listed.url} is listed as {role}, but was started as {info.role}")
     port = listed.bootstrap_port or info.bootstrap_port
-    return info.worker(
+    worker = info.worker(
         id=listed.id, url=listed.url, role=role, source=Source.STATIC, bootstrap_port=port
     )
+    return replace(worker, also_decodes=listed.also_decodes)

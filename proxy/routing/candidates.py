@@ -48,7 +48,8 @@ class ServingRanks:
         self.workers = [tracked for tracked in workers if tracked.worker.state is State.SERVING]
         by_role: dict[Role, list[Rank]] = {role: [] for role in Role}
         for tracked in self.workers:
-            by_role[tracked.worker.role] += tracked.ranks[: tracked.rank_count]
+            for role in tracked.worker.roles:
+                by_role[role] += tracked.ranks[: tracked.rank_count]
         self.decode = self._partners(by_role)  # By the pairing of the prefill workers.
         self._decode_worker_counts = [_count_workers(each.ranks) for each in self.decode.values()]
         prefill = [rank for rank in by_role[Role.PREFILL] if rank.owner.pairing in self.decode]

@@ -187,6 +187,15 @@ def test_a_worker_in_both_lists_serves_whole_requests(parse):
     assert found.static.workers == (StaticWorker("http://localhost:8001", Role.AGGREGATED),)
 
 
+def test_a_worker_in_both_lists_takes_either_leg_beside_one_that_is_not(parse):
+    found = parse(c="context_servers: {urls: [a:1, b:1]}\ngeneration_servers: {urls: [b:1, c:1]}")
+    assert found.static.workers == (
+        StaticWorker("http://a:1", Role.PREFILL),
+        StaticWorker("http://b:1", Role.PREFILL, also_decodes=True),
+        StaticWorker("http://c:1", Role.DECODE),
+    )
+
+
 def test_upstreams_variables(parse, monkeypatch):
     monkeypatch.setenv("TRTLLM_DISAGG_NO_RETRY", "1")
     assert parse(c=FULL).retries.max_retries == 0

@@ -55,6 +55,20 @@ def test_an_unchanged_file_serves_like_upstream(launch, pools, tmp_path):
         assert proxy.process.log.count(ignored) == 1
 
 
+def test_a_url_in_both_roles_takes_either_leg(launch, pools):
+    (both, _), (other, _) = pools
+    proxy = launch.from_file(**sections([both], [both, other]))
+    proxy.wait_healthy()
+
+    answers = [proxy.complete("Hello") for _ in range(4)]
+    assert {a.json()["choices"][0]["text"] for a in answers} == {expected_text("Hello", 4)}
+    first, second = f"context-{address(both)}", f"generation-{address(other)}"
+    pairs = {(route.context, route.generation) for route in map(Route.of, answers)}
+    assert pairs == {(first, first), (first, second)}
+    lists = proxy.get("/cluster_info").json()["server_lists"]
+    assert sorted(lists["generation"]) == sorted([address(both), address(other)])
+
+
 def test_a_wildcard_hostname_needs_no_secret_and_keeps_the_admin_port_private(launch, pools):
     keys = sections(*pools)
     proxy = launch.from_file("--advertise-host", "localhost", hostname="0.0.0.0", **keys)
