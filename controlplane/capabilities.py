@@ -121,10 +121,7 @@ class Engine(StrEnum):
         take_token_ids=True,
         clip_max_tokens=True,
         need_do_sample=True,
-        extra_fields=frozenset({
-            "add_special_tokens", "allowed_token_ids", "do_sample", "return_token_ids",
-            "guided_grammar", "regular_constraint",
-        }),
+        extra_fields=frozenset({"add_special_tokens", "do_sample", "return_token_ids"}),
         send_finish_reason=True,
         stream_logprobs=True,
         stream_usage=True,

@@ -53,7 +53,7 @@ _RARE: dict[str, tuple[str, frozenset[Engine]]] = {
     "min_new_tokens": ("min_tokens", _ALL),
     "skip_special_tokens": ("skip_special_tokens", _ALL),
     "add_special_tokens": ("add_special_tokens", _taking("add_special_tokens")),
-    "allowed_token_ids": ("allowed_token_ids", _taking("allowed_token_ids") & _CONSTRAINING),
+    "allowed_token_ids": ("allowed_token_ids", _taking("allowed_token_ids")),
 }
 # The values that ask for nothing, where that is not simply zero, false or empty.
 _NEUTRAL: dict[str, object] = {
