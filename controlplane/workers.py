@@ -73,6 +73,15 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
             other.kv_traits.get(name, value) == value for name, value in self.kv_traits.items()
         )
 
+    def has_weights_of(self, other: "Worker") -> bool:
+        """As far as the two records show, which is by names and versions."""
+        ours, theirs = ({"tokenizer": w.tokenizer} | w.kv_traits for w in (self, other))
+        return all(
+            ours[name] == theirs[name]
+            for name in ("tokenizer", "weights", "revision", "weight_version")
+            if ours.get(name) and theirs.get(name)
+        )
+
     @property
     def roles(self) -> tuple[Role, ...]:
         return (self.role, Role.DECODE) if self.also_decodes else (self.role,)

@@ -1,6 +1,6 @@
 """A client's request, from its admission to its end, and the sequences that it asks for."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from math import inf
 from typing import Self
@@ -16,6 +16,9 @@ from proxy.routing.requests import UNREAD
 from proxy.upstream.faults import WorkerFault
 
 MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
+
+RequestFor = Callable[[Worker], Awaitable[tuple[bytes, Fields]]]
+"""Gives a sequence's route and body, once its worker is known."""
 
 
 class InferenceRequest(Struct, frozen=True):
@@ -50,8 +53,7 @@ class Sequence(Struct):
     routing: RoutingRequest
     timeline: "Timeline"
     resumes_left: int = 0
-    # For the rest of a broken stream: gives `path` and `fields` once the worker is known.
-    request_for: Callable[[Worker], tuple[bytes, Fields]] | None = None
+    request_for: RequestFor | None = None  # Set for the rest of a broken stream.
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
         """The rest of a broken stream. It keeps its arrival time, and the workers to avoid."""

@@ -6,7 +6,6 @@ the reverse: it ignores a `model` that is only an adapter's name, and takes `mod
 use any spelling, and each worker gets its own.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 
 from controlplane.capabilities import Engine
@@ -15,8 +14,6 @@ from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import Fields, raw, read, without
 
 FIELD = "lora_path"
-
-RequestFor = Callable[[Worker], tuple[bytes, Fields]]
 
 
 def named_in(fields: Fields) -> str:
@@ -42,13 +39,3 @@ def spelled_for(worker: Worker, fields: Fields, lora: str) -> Fields:
         return without(fields, FIELD) | {"model": raw(lora)}
     # The native route and old releases read only the field, and otherwise `model` outranks it.
     return fields | {"model": raw(f"{worker.model}:{lora}"), FIELD: raw(lora)}
-
-
-def spelling(request_for: RequestFor, lora: str) -> RequestFor:
-    """For the rest of a broken stream, which may go to another engine than its start did."""
-
-    def spelled(worker: Worker) -> tuple[bytes, Fields]:
-        path, fields = request_for(worker)
-        return path, spelled_for(worker, fields, lora)
-
-    return spelled

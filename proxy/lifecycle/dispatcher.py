@@ -12,9 +12,6 @@ the loop.
 
 A worker that refuses a sequence for its length is not at fault. If the model has a longer one, the
 loop goes round for that.
-
-A hedge is a second run of the same loop beside the first. The watchdog starts one for a request
-that is not streamed and seems stuck, and whichever run answers first wins.
 """
 
 import asyncio
@@ -25,10 +22,10 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from proxy.engines import lora
 from proxy.engines.tokenizer import EngineTokenizer
 from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt, StartHedge
+from proxy.lifecycle.hedges import Hedges
 from proxy.lifecycle.relays import ProbeRelay, Relay
 from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.safety import CannotResume
@@ -43,7 +40,7 @@ from proxy.lifecycle.retries import (
 from proxy.lifecycle.states import PREFILLING
 from proxy.lifecycle.token_audit import TokenAudit
 from proxy.placement import Placement, Placer
-from proxy.protocol.errors import ApiError, NoRoom, detach
+from proxy.protocol.errors import ApiError, detach
 from proxy.request import Sequence, Timeline
 from proxy.routing.errors import QueueFull, Refusal, UnknownModel, Unservable
 from proxy.routing.lengths import assumed
@@ -70,8 +67,7 @@ class Dispatcher:
         self._pools = pools
         self._settings = settings
         self._budget_of = lru_cache(MAX_MODELS)(lambda _model: RetryBudget(monotonic()))
-        # Stuck requests ask again and again, which must not use up the retries of the others.
-        self._hedge_budget = RetryBudget(monotonic())
+        self._hedges = Hedges(settings, pools.settings.silence_timeout, self._try_until_done)
         self._on_end = on_end
         self._audit = TokenAudit(placer, pools)
         placer.engine_tokens = self._audit.engine_tokens
@@ -99,7 +95,7 @@ class Dispatcher:
         self, sequence: Sequence | None, relay: Relay, retry_state: RetryState | None = None
     ) -> None:
         """Most sequences never fail, so `retry_state` is made at the first failure."""
-        start_hedge = partial(self._start_hedge, relay)
+        start_hedge = partial(self._hedges.start, relay)
         while sequence is not None:
             request, attempt = sequence.request, None
             try:
@@ -120,6 +116,8 @@ class Dispatcher:
                 retry_state = retry_state or self._retry_state(sequence, relay)
                 pause = retry_state.after_refusal(client_error_for(refusal), monotonic())
                 await asyncio.sleep(pause)
+            except CannotResume as reason:
+                raise _not_resumed(sequence.timeline.faults[-1], reason) from None
             except ApiError as error:
                 await self._go_longer(error, attempt, retry_state)
             except WorkerFault as fault:
@@ -153,8 +151,6 @@ class Dispatcher:
         start_hedge: StartHedge,
         retry_state: RetryState | None,
     ) -> Attempt:
-        if adapter := sequence.routing.lora:
-            sequence.fields = lora.spelled_for(placement.decode.worker, sequence.fields, adapter)
         attempt = Attempt(sequence, placement, self._pools, start_hedge)
         if self._settings.max_retries <= (retry_state.tries if retry_state else 0):
             attempt.rescue_after = inf  # No other try could follow this one.
@@ -174,45 +170,6 @@ class Dispatcher:
         detach(error)
         sequence.timeline.retries += 1
         await _regain_descriptor(refused, monotonic() + WAIT_FOR_WORKER)
-
-    def _start_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
-        """A hedge counts as a retry. False if the replica has no room for one yet."""
-        sequence = original.sequence
-        if sequence.timeline.retries >= self._settings.max_retries:
-            original.rescue_after = inf
-            return True
-        if (room := sequence.request.account.room_for_hedge()) is None:
-            return False
-        if not self._hedge_budget.spend(monotonic()):
-            room.close()
-            return False
-        sequence.timeline.retries += 1
-        original.hedge = asyncio.create_task(self._run_hedge(relay, original, fault))
-        original.hedge.add_done_callback(lambda _: room.close())
-        return True
-
-    async def _run_hedge(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
-        sequence = original.sequence
-        hedge = sequence.hedged(original.awaited_workers)
-        retry_state = RetryState(self._settings, self._hedge_budget, lambda: False, monotonic())
-        try:
-            await self._try_until_done(hedge, relay, retry_state)
-        except ApiError as error:
-            detach(error)
-            # A hedge that was only turned away has cost no worker anything, and so is no retry.
-            refused = (
-                error.status in (429, 503)
-                and not isinstance(error, NoRoom)
-                and retry_state.cost_nothing
-            )
-            timeline = sequence.timeline
-            timeline.retries = timeline.retries - 1 if refused else hedge.timeline.retries
-            pause = max(error.retry_after or 0.0, self._pools.settings.silence_timeout)
-            original.rescue_after = monotonic() + pause
-            return False
-        sequence.timeline = hedge.timeline
-        original.fail(fault)
-        return True
 
     def _retry_state(self, sequence: Sequence, relay: Relay) -> RetryState:
         budget = self._budget_of(sequence.request.model.name)
@@ -246,16 +203,17 @@ async def _recover(
     try:
         sequence = await relay.remainder(attempt, witnesses, retry_state.deadline)
     except CannotResume as reason:
-        error = fault.client_error
-        message = f"{error.message} The stream cannot be resumed, because {reason}."
-        raise error.saying(message) from None
+        raise _not_resumed(fault, reason) from None
     if sequence is not None:
-        if sequence is not attempt.sequence and sequence.request_for and sequence.routing.lora:
-            sequence.request_for = lora.spelling(sequence.request_for, sequence.routing.lora)
         timeline.retries += not attempt.has_output
         await asyncio.sleep(pause)
         await _regain_descriptor(attempt, retry_state.deadline)
     return sequence
+
+
+def _not_resumed(fault: WorkerFault, reason: CannotResume) -> ApiError:
+    error = fault.client_error
+    return error.saying(f"{error.message} The stream cannot be resumed, because {reason}.")
 
 
 async def _regain_descriptor(failed: Attempt, deadline: float) -> None:

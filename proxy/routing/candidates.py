@@ -9,7 +9,8 @@ workers that have the request's name and adapter, and room for its tokens. The r
 
 What a request would rather avoid is left out only while something else remains. In order of weight,
 that is: workers that have failed it, pairs that have failed it, workers and then pairs with open
-breakers, and the workers that its failed hand-offs point to.
+breakers, workers with other weights than its stream began on, and the workers that its failed
+hand-offs point to.
 """
 
 from bisect import bisect_left
@@ -104,7 +105,7 @@ class ServingRanks:
             raise NotReady(self.unready_reason)
         if request.engines is not None or request.aggregated_only:
             ranks = self._restrict(request.engines, request.aggregated_only)
-        if not request.avoid and not request.failed_handoffs and not breakers.troubled:
+        if not (request.has_preferences or breakers.troubled):
             return ranks
         blocked, blocked_partners = breakers.blocked(now)
         ranks = ranks.without(request.avoid)
@@ -114,20 +115,20 @@ class ServingRanks:
                 blocked_partners.setdefault(prefill, set()).update(partners)
         ranks = ranks.without(blocked)
         ranks = ranks.without(self._stranded(ranks, blocked | request.avoid, blocked_partners))
-        return ranks.without(request.suspects)
+        return ranks.without(request.other_weights).without(request.suspects)
 
     def decode_candidates(
         self, prefill: Rank, request: RoutingRequest, breakers: Breakers, now: float
     ) -> RankSet | None:
         """The decode ranks that may take the request over from `prefill`, if it has partners."""
         ranks = self.decode.get(prefill.owner.pairing)
-        if ranks is None or not (request.avoid or request.failed_handoffs or breakers.troubled):
+        if ranks is None or not (request.has_preferences or breakers.troubled):
             return ranks
         blocked, blocked_partners = breakers.blocked(now)
         prefill_id = prefill.owner.worker.id
         ranks = ranks.without(request.avoid).without(request.failed_partners.get(prefill_id, set()))
         ranks = ranks.without(blocked).without(blocked_partners.get(prefill_id, set()))
-        return ranks.without(request.suspects)
+        return ranks.without(request.other_weights).without(request.suspects)
 
     def can_serve_without(self, request: RoutingRequest, worker_ids: set[str]) -> bool:
         """Whether every leg of the request could go to a worker other than these."""

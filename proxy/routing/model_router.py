@@ -163,7 +163,7 @@ class ModelRouter:
         if request.aggregated_only or not serving.disaggregated:
             return None
         prompt, (blocked, _) = request.prompt, self._ledger.breakers.blocked(now)
-        avoid = request.avoid | request.suspects | blocked
+        avoid = request.avoid | request.suspects | request.other_weights | blocked
         for pairing, ranks in serving.decode.items():
             engine = pairing[0]
             # Only with this kind of hand-off does a decode worker serve a request that has none.

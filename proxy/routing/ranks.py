@@ -4,7 +4,7 @@ A request is routed to one data-parallel rank of a worker, because each rank has
 load of its own. A worker without data parallelism has a single rank.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from operator import attrgetter
 
 from controlplane.capabilities import Engine
@@ -157,7 +157,7 @@ class RankSet:
     def __iter__(self) -> Iterator[Rank]:
         return iter(self.ranks)
 
-    def without(self, worker_ids: set[str]) -> "RankSet":
+    def without(self, worker_ids: Set[str]) -> "RankSet":
         """The ranks of all other workers, or the whole set if that would leave none."""
         if not worker_ids:
             return self

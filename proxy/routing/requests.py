@@ -1,6 +1,6 @@
 """A request, as far as routing cares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,6 +72,7 @@ class RoutingRequest:
     lora_is_listed: bool = True  # Then only workers that list the adapter may serve it.
     min_context: int = 0  # Raised when a worker refuses it for its length.
     failed_handoffs: tuple[FailedHandoff, ...] = ()
+    other_weights: Set[str] = frozenset()  # Ids of workers unlike the one that began its stream.
 
     @property
     def context_needed(self) -> int:
@@ -83,6 +84,10 @@ class RoutingRequest:
         if not self.lora:
             return self.fields
         return {**self.fields, "lora_path": msgspec.Raw(msgspec.json.encode(self.lora))}
+
+    @property
+    def has_preferences(self) -> bool:
+        return bool(self.avoid or self.failed_handoffs or self.other_weights)
 
     @property
     def failed_partners(self) -> dict[str, set[str]]:

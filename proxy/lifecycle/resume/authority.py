@@ -10,10 +10,14 @@ vocabulary. So a prompt's ids are, in this order:
 
 Every engine reports a count, so one without `/tokenize` is asked for a single token of the same
 request. That costs a prefill, which the continuation then finds in the cache.
+
+In a rollout, one name may stand for two vocabularies. So a worker whose record names other
+weights is neither asked for ids nor given any, until it has made the same ids of the prompt.
 """
 
 from array import array
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -56,22 +60,31 @@ class Authority:
         self._sequence = sequence
         self._worker = worker
         self._counted = sequence.timeline.counted_tokens  # By the workers that began the stream.
+        self._prompt_ids: array[int] | None = None
+        self._trusted = [worker]  # One for each set of weights to which its ids mean the same.
         self.vocabulary_agrees: bool | None = None  # None until it has been checked.
 
-    async def prompt_ids(self, told: list[int] | None) -> list[int] | None:
+    async def prompt_ids(self, told: list[int] | None) -> "array[int] | None":
         """None if they cannot be known. `told` came with the answer. Raises `NoRoom`."""
-        path, fields = self._sequence.path, self._sequence.fields
-        if told or self._prompt_is_ids:
-            return told or parse_answer(bytes(fields["prompt"]))
-        if (ids := await self._tokenize(fields)) is None:
-            can_tokenize, ours = self._worker.engine.can.tokenize, await self._our_ids(fields)
-            if ours is None and not can_tokenize:
-                return None
-            count = (not can_tokenize and self._counted) or await self._count(path, fields)
-            if (ids := await self._tokenize(fields)) is None:  # Workers may have come meanwhile.
-                agree = ours is not None and len(ours) == count and await self.tokenizer("", None)
-                return ours if agree else None
-        return ids if self._counted in (None, len(ids)) else None
+        ids = await self._find_prompt_ids(told)
+        with suppress(TypeError, OverflowError):
+            self._prompt_ids = None if ids is None else array("I", ids)
+        return self._prompt_ids
+
+    async def shares_vocabulary(self, worker: Worker) -> bool:
+        """Whether the stream's ids mean the same to this worker."""
+        if not self._is_trusted(worker):
+            sequence, ids = self._sequence, self._prompt_ids
+            encode = self._witnesses.tokenizer.encode
+            if ids is None:  # The stream has no ids yet, so they can be this worker's.
+                self._trusted = [worker]
+            elif await encode([worker], sequence.fields, sequence.request.account) == ids.tolist():
+                self._trusted.append(worker)
+        return self._is_trusted(worker)
+
+    def workers_with_other_weights(self) -> set[str]:
+        workers = self._witnesses.placer.workers_of(self._sequence.request.model)
+        return {worker.id for worker in workers if not worker.has_weights_of(self._worker)}
 
     async def prompt_tokens(self, told: list[int] | None) -> int | None:
         """A count that is good enough for usage. It waits for no worker."""
@@ -83,11 +96,11 @@ class Authority:
             ids = await self._our_ids(fields)
         return None if ids is None else len(ids)
 
-    async def tokenizer(self, output: str, prompt_ids: "array[int] | None") -> ChatTokenizer | None:
+    async def tokenizer(self, output: str) -> ChatTokenizer | None:
         """Ours, if it has the engine's vocabulary. If the prompt's ids show it, none is probed."""
         tokenizer = self._sequence.request.model.tokenizer
         if tokenizer is not None and self.vocabulary_agrees is None:
-            shown = not self._worker.engine.can.tokenize and await self._agrees_on(prompt_ids)
+            shown = not self._worker.engine.can.tokenize and await self._agrees_on_prompt()
             self.vocabulary_agrees = shown or await self._agrees_on_sample(output)
         return tokenizer if self.vocabulary_agrees else None
 
@@ -104,11 +117,25 @@ class Authority:
     def _prompt_is_ids(self) -> bool:
         return self._sequence.path != CHAT and is_list(self._sequence.fields.get("prompt", NULL))
 
-    async def _agrees_on(self, prompt_ids: "array[int] | None") -> bool:
-        if prompt_ids is None or self._prompt_is_ids:
+    async def _find_prompt_ids(self, told: list[int] | None) -> list[int] | None:
+        path, fields = self._sequence.path, self._sequence.fields
+        if told or self._prompt_is_ids:
+            return told or parse_answer(bytes(fields["prompt"]))
+        if (ids := await self._tokenize(fields)) is None:
+            can_tokenize, ours = self._worker.engine.can.tokenize, await self._our_ids(fields)
+            if ours is None and not can_tokenize:
+                return None
+            count = (not can_tokenize and self._counted) or await self._count(path, fields)
+            if (ids := await self._tokenize(fields)) is None:  # Workers may have come meanwhile.
+                agree = ours is not None and len(ours) == count and await self.tokenizer("")
+                return ours if agree else None
+        return ids if self._counted in (None, len(ids)) else None
+
+    async def _agrees_on_prompt(self) -> bool:
+        if self._prompt_ids is None or self._prompt_is_ids:
             return False
         try:
-            return await self._our_ids(self._sequence.fields) == prompt_ids.tolist()
+            return await self._our_ids(self._sequence.fields) == self._prompt_ids.tolist()
         except NoRoom as shortage:
             detach(shortage)
             return False
@@ -136,19 +163,29 @@ class Authority:
         request, failed = self._sequence.request, self._sequence.routing.avoid
         workers = self._witnesses.placer.workers_of(request.model)
         alike = [worker for worker in workers if self._reads_alike(worker, fields)]
-        sound = [worker for worker in alike if worker.id not in failed]
-        return await self._witnesses.tokenizer.encode(sound or alike, fields, request.account)
+        alike = [worker for worker in alike if worker.id not in failed] or alike
+        if alike and not any(map(self._is_trusted, alike)):
+            await self.shares_vocabulary(alike[0])
+        trusted = filter(self._is_trusted, alike)
+        return await self._witnesses.tokenizer.encode(trusted, fields, request.account)
 
     async def _count(self, path: bytes, fields: Fields) -> int | None:
         """How many tokens the engine makes of a prompt."""
         fields = unstreamed(without(fields, "max_completion_tokens", "min_tokens"))
         probe = self._sequence.probe(path, fields | {"max_tokens": raw(1)})
         workers = self._witnesses.placer.workers_of(probe.request.model)
-        probe.routing.avoid.update(w.id for w in workers if not self._reads_alike(w, fields))
+        probe.routing.avoid.update(w.id for w in workers if not self._is_witness(w, fields))
         await self._witnesses.probe(probe)
         reader = probe.timeline.prefill_worker or probe.timeline.decode_worker
-        is_witness = reader is not None and self._reads_alike(reader, fields)
+        is_witness = reader is not None and self._is_witness(reader, fields)
         return probe.timeline.counted_tokens if is_witness else None
+
+    def _is_witness(self, worker: Worker, fields: Fields) -> bool:
+        return self._is_trusted(worker) and self._reads_alike(worker, fields)
+
+    def _is_trusted(self, worker: Worker) -> bool:
+        """A client that gives ids vouches for them on every worker of the name."""
+        return any(map(worker.has_weights_of, self._trusted)) or self._prompt_is_ids
 
     def _reads_alike(self, worker: Worker, fields: Fields) -> bool:
         return "messages" not in fields or ChatStyle.of(worker) == ChatStyle.of(self._worker)

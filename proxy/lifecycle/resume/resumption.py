@@ -1,12 +1,12 @@
 """What is known of a stream that has broken at least once."""
 
 import asyncio
-from array import array
 from time import monotonic
 
 import msgspec
 from msgspec import Raw
 
+from controlplane.workers import Worker
 from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript
@@ -20,7 +20,7 @@ from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
 from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
 from proxy.protocol.errors import NoRoom, detach
-from proxy.protocol.fields import encode, given, parse_answer, read
+from proxy.protocol.fields import Fields, encode, given, parse_answer, read
 from proxy.request import Sequence
 
 # What each of the prompt's ids takes: kept in an array and in the continuation, and in a list.
@@ -88,7 +88,7 @@ class Resumption:
         goes_on_from_ids = state < FINISHED and (
             needs_token_ids(sequence) or transcript.worker.engine.can.take_token_ids
         )
-        ids = _packed(await self._authority.prompt_ids(told)) if goes_on_from_ids else None
+        ids = await self._authority.prompt_ids(told) if goes_on_from_ids else None
         count = len(ids or ())
         account.afford(count * LISTED_BYTES_PER_ID)
         if wants_usage(sequence.fields):
@@ -126,8 +126,19 @@ class Resumption:
         sequence.timeline.resumes += 1
         sequence.resumes_left -= 1
         rest = sequence.continued(COMPLETIONS, continuation.routed_fields, continuation.max_tokens)
-        rest.request_for = continuation.request_for
+        rest.request_for = self._request_for
+        rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, events
+
+    async def _request_for(self, worker: Worker) -> tuple[bytes, Fields]:
+        output = self._output
+        if output.prompt_ids is not None and not await self._authority.shares_vocabulary(worker):
+            if needs_token_ids(self._sequence):
+                raise CannotResume("the next worker has another tokenizer or chat template")
+            output.prompt_ids = None  # From here on, it goes on from its text.
+            self._continuation = Continuation(self._sequence, output, self._limit)
+        assert self._continuation is not None
+        return self._continuation.request_for(worker)
 
     async def _output_ids(
         self, transcript: OpenAiTranscript, pieces: list[str]
@@ -140,7 +151,7 @@ class Resumption:
             # It goes on from its text, so the ids are only counted.
             tokenizer = self._sequence.request.model.tokenizer
         else:
-            tokenizer = await self._authority.tokenizer(text, output.prompt_ids)
+            tokenizer = await self._authority.tokenizer(text)
         if tokenizer is None:
             return await self._authority.output_ids(text), ""
         if told:
@@ -195,10 +206,3 @@ class Resumption:
 
     def _chunk(self, **parts: object) -> bytes:
         return encode(self._envelope | parts)
-
-
-def _packed(ids: list[int] | None) -> "array[int] | None":
-    try:
-        return None if ids is None else array("I", ids)
-    except (TypeError, OverflowError):
-        return None
