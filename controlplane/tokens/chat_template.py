@@ -17,6 +17,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 T = TypeVar("T")
 Fields = Mapping[str, msgspec.Raw]  # The top level of a request. Any of it may be malformed.
@@ -41,6 +42,7 @@ COMPILE_ERRORS = (TemplateError, SyntaxError, RecursionError)
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+_TEXT_METHODS = frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip"})
 _MISSING = Undefined()
 
 
@@ -73,6 +75,14 @@ def parse(name: str, raw: msgspec.Raw) -> Any:
         raise Untokenizable(f"`{name}` is not valid JSON") from error
 
 
+def rebuilt(fields: Fields, name: str, rebuild: Callable[..., Json], *more: object) -> list[Json]:
+    """A list in the request, with each item replaced in turn, so that memory never holds both."""
+    items = option(fields, name, list, [])
+    for index, item in enumerate(items):
+        items[index] = rebuild(item, *more)
+    return items
+
+
 def refuse(fields: Fields, *names: str) -> None:
     """These fields would run a client's template, or replace or cut the prompt."""
     for name in names:
@@ -82,10 +92,14 @@ def refuse(fields: Fields, *names: str) -> None:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Skips the sandbox's checks for `message.role` and `loop.first`: most of a rendering."""
+        """Skips the sandbox's checks for `message.role` and the like: most of a rendering."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj.get(attribute, _MISSING)
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            return getattr(obj, attribute, _MISSING)
+        if type(obj) is str and attribute in _TEXT_METHODS:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -246,7 +260,7 @@ def render_chat(
     }
     if effort := option(fields, "reasoning_effort", str, ""):
         arguments["reasoning_effort"] = effort
-    messages = [_message(each, template) for each in option(fields, "messages", list, [])]
+    messages = rebuilt(fields, "messages", _message, template)
     return template.render(messages, arguments | option(fields, "chat_template_kwargs", dict, {}))
 
 

@@ -20,6 +20,7 @@ from controlplane.tokens.chat_template import (
     option,
     owner_of_content,
     parse_arguments,
+    rebuilt,
     refuse,
     unfiltered,
 )
@@ -53,9 +54,7 @@ class Renderer:
 
     def render(self, fields: Fields) -> Rendering:
         refuse(fields, "input_ids")
-        messages = [
-            _message(each, self._takes_parts) for each in option(fields, "messages", list, [])
-        ]
+        messages = rebuilt(fields, "messages", _message, self._takes_parts)
         answer_start = ""
         match messages:
             case [*_, {"role": "assistant", "content": str(text)} as last]:
@@ -124,10 +123,10 @@ def _allowed_tools(fields: Fields) -> list[Json] | None:
     choice = option(fields, "tool_choice", object, None)
     if choice == "none":
         return None
-    tools = option(fields, "tools", list, [])
+    tools = rebuilt(fields, "tools", _tool)
     if isinstance(choice, dict):
         tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
-    return [_tool(each) for each in tools] or None
+    return tools or None
 
 
 def _tool(tool: Json) -> Json:
@@ -140,15 +139,15 @@ def _tool(tool: Json) -> Json:
     }
     function.setdefault("description", None)
     repair_schema(function.setdefault("parameters", None))
-    rebuilt = {"type": tool.get("type", "function"), "function": function}
+    shown = {"type": tool.get("type", "function"), "function": function}
     if tool.get("defer_loading") is not None:
-        rebuilt["defer_loading"] = tool["defer_loading"]
+        shown["defer_loading"] = tool["defer_loading"]
     deferred = _first(function.get("defer_loading"), tool.get("defer_loading"))
     if deferred is None:
         function.pop("defer_loading", None)
     else:
         function["defer_loading"] = deferred
-    return rebuilt
+    return shown
 
 
 def _message(given: Json, takes_parts: bool) -> Json:
@@ -172,7 +171,7 @@ def _with_thoughts(given: Json) -> Json:
         for part in given["content"]
         if part["type"] in _THOUGHTS
     ]
-    if thoughts and given.get("reasoning") is None:
+    if thoughts and not isinstance(given.get("reasoning"), str):
         return given | {"reasoning": "".join(thoughts)}
     return given
 
@@ -192,7 +191,7 @@ def _other_fields(given: Json, role: str) -> Json:
 def _call(call: Json, parse: bool) -> Json:
     name, arguments = call["function"].get("name"), call["function"].get("arguments")
     if parse and isinstance(arguments, str):
-        arguments = parse_arguments(arguments)
+        arguments = _within_64_bits(parse_arguments(arguments))
     function = {"name": name, "arguments": arguments}
     return {
         "id": call.get("id"),
@@ -200,6 +199,15 @@ def _call(call: Json, parse: bool) -> Json:
         "type": "function",
         "function": function,
     }
+
+
+def _within_64_bits(value: object) -> object:
+    """SGLang's parser of arguments makes a float of any wider integer."""
+    if type(value) is dict:
+        return {key: _within_64_bits(each) for key, each in value.items()}
+    if type(value) is list:
+        return [_within_64_bits(each) for each in value]
+    return float(value) if type(value) is int and not -(2**63) <= value < 2**64 else value
 
 
 def _content(given: list[Json], role: str, takes_parts: bool) -> str | list[Json]:

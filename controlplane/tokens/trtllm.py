@@ -14,6 +14,7 @@ from controlplane.tokens.chat_template import (
     choose,
     option,
     parse_arguments,
+    rebuilt,
     refuse,
     texts_of,
 )
@@ -26,7 +27,7 @@ class Renderer:
 
     def render(self, fields: Fields) -> Rendering:
         refuse(fields, "chat_template", "prompt_token_ids", "truncate_prompt_tokens")
-        tools = [_tool(each) for each in option(fields, "tools", list, [])] or None
+        tools = rebuilt(fields, "tools", _tool) or None
         arguments = {
             **self._defaults,
             "tools": tools,
@@ -34,7 +35,7 @@ class Renderer:
             "add_generation_prompt": option(fields, "add_generation_prompt", bool, True),
             **option(fields, "chat_template_kwargs", dict, {}),
         }
-        messages = [_message(each) for each in option(fields, "messages", list, [])]
+        messages = rebuilt(fields, "messages", _message)
         text = choose(self._templates, tools).render(messages, arguments)
         return Rendering(text, option(fields, "add_special_tokens", bool, False))
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from jinja2 import nodes
 
 from controlplane.tokens.chat_template import (
@@ -23,6 +24,7 @@ from controlplane.tokens.chat_template import (
     option,
     owner_of_content,
     parse_arguments,
+    rebuilt,
     refuse,
     unfiltered,
 )
@@ -39,7 +41,12 @@ _TEXT_FIELDS = {
     "tool_reference": "name",
 }
 # A template sees a part's text, and those of its fields that vLLM does not know.
-_KNOWN_PART_FIELDS = {"type", "closed", "prompt_cache_breakpoint", "uuid", *_TEXT_FIELDS.values()}
+_KNOWN_PART_FIELDS = {
+    *_TEXT_FIELDS.values(),
+    *("type", "closed", "prompt_cache_breakpoint", "uuid", "data", "file", "input_audio"),
+    *("image_url", "audio_url", "video_url"),
+    *("image_pil", "image_embeds", "audio_embeds", "video_embeds"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +72,7 @@ class Renderer:
         refuse(fields, "chat_template", "truncate_prompt_tokens")
         arguments = {"tools": None, **self._defaults, **_arguments(fields)}
         template = choose(self._templates, arguments["tools"])
-        messages = [
-            _message(each, template.takes_parts) for each in option(fields, "messages", list, [])
-        ]
+        messages = rebuilt(fields, "messages", _message, template.takes_parts)
         if not template.knows_developer and "developer" in [each["role"] for each in messages]:
             messages = _without_developer(messages)
         text = template.jinja.render(messages, arguments)
@@ -80,8 +85,8 @@ def _arguments(fields: Fields) -> Json:
     arguments = {name: value for name, value in given.items() if value not in _UNSET}
     arguments["add_generation_prompt"] = option(fields, "add_generation_prompt", bool, True)
     arguments["continue_final_message"] = option(fields, "continue_final_message", bool, False)
-    if tools := option(fields, "tools", list, []):
-        arguments.setdefault("tools", [_tool(each) for each in tools])
+    if tools := rebuilt(fields, "tools", _tool):
+        arguments.setdefault("tools", tools)
     if (documents := option(fields, "documents", object, None)) is not None:
         arguments["documents"] = documents
     if effort := option(fields, "reasoning_effort", str, ""):
@@ -94,14 +99,14 @@ def _arguments(fields: Fields) -> Json:
 def _tool(tool: Json) -> Json:
     given = tool["function"]
     function = {key: given.get(key) for key in ("name", "description", "parameters")}
-    rebuilt = {"type": "function", "function": function}
+    shown = {"type": "function", "function": function}
     if given.get("strict") is not None:
         function["strict"] = given["strict"]
     if tool.get("defer_loading") is not None:
-        function["defer_loading"] = rebuilt["defer_loading"] = tool["defer_loading"]
+        function["defer_loading"] = shown["defer_loading"] = tool["defer_loading"]
     if given.get("defer_loading") is not None:
         function["defer_loading"] = given["defer_loading"]
-    return rebuilt
+    return shown
 
 
 def _message(given: Json, takes_parts: bool) -> Json:
@@ -138,6 +143,7 @@ def _other_fields(given: Json) -> Json:
 def _content(content: Any, role: str, takes_parts: bool) -> str | list[Json]:
     given = [content] if isinstance(content, str) else content or []
     parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in given]
+    parts = [each for each in parts if not _lacks_its_text(each)]
     if role == "system":
         parts = _without_billing_header(parts)
     parts = [_part(each) for each in parts]
@@ -146,6 +152,10 @@ def _content(content: Any, role: str, takes_parts: bool) -> str | list[Json]:
     if role == "tool" and all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
+
+
+def _lacks_its_text(part: Json) -> bool:
+    return part.get("type") in ("text", "refusal") and part.get(part["type"]) is None
 
 
 def _without_billing_header(parts: list[Json]) -> list[Json]:
@@ -190,10 +200,10 @@ def _call_arguments(arguments: str) -> Json:
         parsed = parse_arguments(arguments)
     except Untokenizable:
         try:
-            json.loads(arguments)
+            parsed = json.loads(arguments)  # It is slower, but takes NaN as it does in vLLM.
         except json.JSONDecodeError:
             return {}
-        raise  # vLLM's parser takes more than ours, such as half an emoji.
+        msgspec.json.encode(parsed)  # This raises on half an emoji, which no tokenizer can read.
     return parsed if isinstance(parsed, dict) else {}
 
 

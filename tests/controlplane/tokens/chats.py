@@ -41,6 +41,9 @@ TOOLS = [WEATHER, CLOCK]
 SYSTEM, ASK = say("system", "Be brief."), say("user", "What is the weather in Oslo?")
 REPLY, THANKS = say("assistant", "It rains."), say("user", "And tomorrow?")
 CALLING = say("assistant", None, tool_calls=[call()])
+EDIT = json.dumps({"text": 'if a < b:\n\tprint("é")', "items": [{"at": 1.0}, None], "id": 10**20})
+# What OpenAI's client adds when an agent sends a reply back as it came.
+UNUSED = {"refusal": None, "annotations": [], "audio": None, "function_call": None}
 
 
 def chat(*messages, **fields):
@@ -70,6 +73,9 @@ AGENT_CHATS = {
     "a tool's result with a name": tool_round(answer=result(name="weather")),
     "a call with words": tool_round(CALLING | {"content": "Let me look."}),
     "a call with empty arguments": tool_round(CALLING | {"tool_calls": [call("")]}),
+    "a call that edits code": tool_round(CALLING | {"tool_calls": [call(EDIT)]}),
+    "a call that was cut short": tool_round(CALLING | {"tool_calls": [call('{"city": "Os')]}),
+    "a call sent back whole": tool_round(UNUSED | CALLING),
     "a call with reasoning": tool_round(CALLING | {"reasoning_content": "I need the tool."}),
     "two calls": chat(
         ASK,
@@ -97,6 +103,9 @@ AGENT_CHATS = {
     "continue_final_message": chat(
         ASK, say("assistant", "It is "), continue_final_message=True, add_generation_prompt=False
     ),
+    "a schema for the answer": chat(
+        ASK, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
+    ),
     "documents": chat(ASK, documents=[{"title": "Oslo", "text": "It often rains."}]),
 }
 
@@ -107,7 +116,7 @@ _TEXTS = [
 _ARGUMENTS = [
     *('{"city": "Oslo"}', "{}", '{"b":[1,2.50,null],"a":{"é":true}}', '{"n": 1e3, "city": "a\\nb"}')
     * 6,
-    *("", "{broken", "[1]", "null", {"city": "Oslo"}),
+    *("", "{broken", "[1]", "null", {"city": "Oslo"}, EDIT, '{"n": NaN}'),
 ]
 _PLACE = {"$defs": {"Place": CITY, "Unused": {"type": "int"}}, "$ref": "#/$defs/Place"}
 _PROPERTIES = [
@@ -172,7 +181,7 @@ class RandomChats(Random):
     def _content(self, role):
         if self._chance(0.7):
             return self.choice(_TEXTS)
-        extra = self._some(0.2, cache_control=[{"type": "ephemeral"}])
+        extra = self._some(0.2, cache_control=[{"type": "ephemeral"}], image_url=[None])
         content = parts(*self.choices(_TEXTS, k=self.choice([0, 1, 1, 2, 3])), **extra)
         others = {
             "assistant": [
@@ -180,7 +189,7 @@ class RandomChats(Random):
                 {"type": "refusal", "refusal": "No."},
             ],
             "tool": [{"type": "tool_reference", "name": "clock"}],
-            "user": ["bare", {"type": "input_text", "text": "Typed"}],
+            "user": ["bare", {"type": "input_text", "text": "Typed"}, *parts(None)],
         }
         if role in others and self._chance(0.15):
             content.insert(0, self.choice(others[role]))

@@ -105,6 +105,11 @@ def test_a_message_keeps_only_known_fields_that_have_a_value():
     assert shown == [say("developer", "", name="ann"), ASK, calling, result()]
 
 
+def test_an_integer_wider_than_64_bits_becomes_a_float():
+    body = chat(CALLING | {"tool_calls": [call(f'{{"a": [{2**64 - 1}, {2**64 + 1}]}}')]}, ASK)
+    assert seen("messages[0].tool_calls[0].function.arguments.a", body) == [2**64 - 1, 2.0**64]
+
+
 def test_an_assistants_last_message_is_the_users_or_starts_the_answer():
     template = "{% for m in messages %}{{ m.role }} {% endfor %}{{ add_generation_prompt }}"
     body = chat(ASK, REPLY, add_generation_prompt=False, add_special_tokens=True)

@@ -56,6 +56,11 @@ def test_parts_are_joined_by_lines_unless_the_template_loops_over_them():
     assert seen("messages", body, template=LOOP) == [body["messages"][0], say("user", parts("C"))]
 
 
+def test_a_part_loses_its_null_text_and_its_fields_for_media():
+    body = chat(say("user", parts(None, "A", image_url=None)))
+    assert seen("messages", body, template=LOOP) == [say("user", parts("A"))]
+
+
 def test_a_tools_result_is_text_for_any_template():
     assert seen("messages", chat(result(parts("A", "B"))), template=LOOP) == [result("A\nB")]
 
@@ -93,7 +98,12 @@ def test_a_message_keeps_only_known_fields_that_have_a_value(calls):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "parsed"), [('{"a": 1}', {"a": 1}), ("", {}), ("{broken", {}), ("[1]", {})]
+    ("arguments", "parsed"),
+    [
+        ('{"a": 1}', {"a": 1}),
+        ('{"a": Infinity}', {"a": float("inf")}),
+        *((arguments, {}) for arguments in ("", "{broken", "[1]")),
+    ],
 )
 def test_arguments_always_become_an_object(arguments, parsed):
     body = chat(CALLING | {"tool_calls": [call(arguments)]})

@@ -146,6 +146,8 @@ async def test_a_template_gets_what_engines_give_it(tmp_path):
     "template",
     [
         "{{ messages.__class__.__mro__ }}",
+        "{{ namespace().__class__.__mro__ }}",
+        "{{ ''.strip.__self__.upper() }}",
         "{{ messages[0].clear() }}",
         "{% for m in messages %}{{ loop._iterator.real }}{% endfor %}",
         "{{ raise_exception(messages[0].content) }}",
