@@ -22,7 +22,7 @@ from starlette.routing import BaseRoute
 
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
-from controlplane.detection import EngineInfo, Hints, NoAnswer, detect, refresh
+from controlplane.detection import Detector, EngineInfo, Hints, NoAnswer
 from controlplane.health import rules as health
 from controlplane.health.probes import Prober
 from controlplane.health.rules import Finding, ProbeResult
@@ -36,7 +36,6 @@ OpenClusterView = Callable[[], AbstractAsyncContextManager[ClusterView]]
 
 TIMING = health.Timing(interval=1.0)  # One engine is cheap to check, and a kill shows at once.
 START_PAUSES = (0.05, 0.5)  # An engine that has loaded for minutes should not then stand idle.
-QUESTION_PAUSES = (2.0, 300.0)  # A route that always fails logs a traceback each time.
 REMINDER_PERIOD = 30.0  # Between log lines about an engine that is still starting.
 
 
@@ -79,15 +78,11 @@ class HttpEngine:
         witnesses: Witnesses | None = None,
         hints: Hints | None = None,
     ) -> None:
-        self._client = client
         self._url = url
-        self._engine = engine
         self._api_key = api_key
         self._open_cluster_view = open_cluster_view
         self._witnesses = witnesses or Witnesses(None, candidates=list)
-        self._hints = hints or Hints()
-        self._question_backoff = Backoff(*QUESTION_PAUSES)
-        self._ask_again_at = 0.0
+        self._detector = Detector(client, url, engine, hints or Hints())
 
     async def up(self) -> ReadyEngine:
         backoff, reminded = Backoff(*START_PAUSES), -math.inf
@@ -118,16 +113,10 @@ class HttpEngine:
         with Prober(self._url, self._api_key) as prober:
             if await prober.ask(TIMING.timeout) is not ProbeResult.WELL:
                 raise NoAnswer(f"{self._url}: {prober.finding}")
-        info = await detect(self._client, self._url, self._engine, self._hints)
+        info = await self._detector.detect()
         if info.open_question:
             log.warning("Going ahead, and asking again later: %s", info.open_question)
-        return ReadyEngine(self._url, info, self._refresh)
-
-    async def _refresh(self, info: EngineInfo) -> EngineInfo:
-        if not info.open_question or time.monotonic() < self._ask_again_at:
-            return await refresh(self._client, self._url, info, self._engine)
-        self._ask_again_at = time.monotonic() + self._question_backoff.next_delay()
-        return await detect(self._client, self._url, self._engine, self._hints)
+        return ReadyEngine(self._url, info, self._detector.refresh)
 
     async def _judge(self, prober: Prober, worker_id: str) -> Finding | None:
         """Probe an engine that has failed a check, until it is well (None) or counts as dead."""

@@ -6,9 +6,11 @@ without a module is described by its `/v1/models` alone, and the agent's flags g
 
 `detect` reads everything once. `refresh` reads again the little that a running engine can change,
 and is cheap enough to repeat. Both raise `NoAnswer` if a look-up fails, and never guess. Only the
-routes that a sound engine may never manage to answer are left as an `open_question`.
+routes that a sound engine may never manage to answer are left as an `open_question`. A `Detector`
+does both for one address, and asks those again.
 """
 
+import time
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -16,10 +18,18 @@ from typing import Any
 import httpx
 from msgspec.structs import replace
 
+from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
-from controlplane.detection import lightllm, sglang, trtllm, vllm
+from controlplane.detection import lightllm, sglang, sglang_templates, trtllm, vllm
 from controlplane.detection.client import MODELS, InfoClient, ModelCard
-from controlplane.detection.info import DetectionError, EngineInfo, EventSource, Hints, NoAnswer
+from controlplane.detection.info import (
+    DetectionError,
+    EngineInfo,
+    EventSource,
+    Hints,
+    KeyRefused,
+    NoAnswer,
+)
 from controlplane.workers import Role
 
 Facts = EngineInfo  # Its name in release 0.1.0.
@@ -27,6 +37,7 @@ Facts = EngineInfo  # Its name in release 0.1.0.
 __all__ = [
     "REFRESH_PERIOD",
     "DetectionError",
+    "Detector",
     "EngineInfo",
     "EventSource",
     "Facts",
@@ -38,6 +49,7 @@ __all__ = [
 ]
 
 REFRESH_PERIOD = 1.0  # Engines load adapters, change weights and switch roles, and tell no one.
+QUESTION_PAUSES = (2.0, 300.0)  # A route that always fails logs a traceback each time.
 
 # Tried in this order. An engine needs no module here: it is then named with `--engine`.
 _DETECTORS: dict[Engine, ModuleType] = {
@@ -52,7 +64,45 @@ async def detect(
     client: httpx.AsyncClient, url: str, engine: Engine | None = None, hints: Hints = _NO_HINTS
 ) -> EngineInfo:
     """Ask the server at `url` about itself. Raises `NoAnswer` if asking again may help."""
-    server = InfoClient(client, url)
+    return await _detect(InfoClient(client, url), engine, hints)
+
+
+class Detector:
+    """Follows the engine at one address, and goes back to any question that was left open."""
+
+    def __init__(
+        self, client: httpx.AsyncClient, url: str, engine: Engine | None, hints: Hints
+    ) -> None:
+        self._client = client
+        self._url = url
+        self._engine = engine
+        self._hints = hints
+        self._settled: dict[str, bytes | None] = {}
+        self._backoff = Backoff(*QUESTION_PAUSES)
+        self._ask_again_at = 0.0
+
+    async def detect(self) -> EngineInfo:
+        """From scratch, since the engine may have been started differently."""
+        self._settled, self._backoff, self._ask_again_at = {}, Backoff(*QUESTION_PAUSES), 0.0
+        return await self._ask()
+
+    async def refresh(self, info: EngineInfo) -> EngineInfo:
+        """Raises `DetectionError` only if a late answer shows that the engine cannot be used."""
+        if not info.open_question or time.monotonic() < self._ask_again_at:
+            return await refresh(self._client, self._url, info, self._engine)
+        self._ask_again_at = time.monotonic() + self._backoff.next_delay()
+        try:
+            return await self._ask()
+        except KeyRefused as failure:
+            raise NoAnswer(str(failure)) from None
+
+    async def _ask(self) -> EngineInfo:
+        server = InfoClient(self._client, self._url)
+        server.settled = self._settled
+        return await _detect(server, self._engine, self._hints)
+
+
+async def _detect(server: InfoClient, engine: Engine | None, hints: Hints) -> EngineInfo:
     try:
         card = await server.model_card()
     except NoAnswer:
@@ -62,11 +112,11 @@ async def detect(
         if (engine := engine or await _recognize(server)) in _DETECTORS:
             raise
         return EngineInfo(engine, Role.AGGREGATED)
-    engine = engine or _OWNERS.get(card.owned_by) or await _recognize(server)
+    engine = engine or _OWNERS.get(card.owned_by) or await _recognize_stranger(server, card, hints)
     info = EngineInfo(engine, Role.AGGREGATED, model=card.id, max_model_len=card.max_model_len)
     if engine in _DETECTORS:
         if not card.id and await server.body(MODELS) is not None:
-            raise NoAnswer(f"{url}{MODELS} lists no model")
+            raise NoAnswer(f"{server.url}{MODELS} lists no model")
         info = await _DETECTORS[engine].describe(server, info, hints)
     info = replace(info, open_question=server.open_question)
     return _with_names(info, await server.model_cards())
@@ -105,7 +155,7 @@ def override(info: EngineInfo, overrides: Mapping[str, Any]) -> EngineInfo:
     if "pairing" in changes:
         changes["kv_traits"] = {}
     if "chat_template" in changes and info.engine is sglang.ENGINE:
-        changes["chat_template"] = sglang.as_loaded(changes["chat_template"])
+        changes["chat_template"] = sglang_templates.as_loaded(changes["chat_template"])
     return replace(info, **changes)
 
 
@@ -114,6 +164,17 @@ async def _recognize(server: InfoClient) -> Engine:
         if await module.recognize(server):
             return engine
     return _DEFAULT_ENGINE
+
+
+async def _recognize_stranger(server: InfoClient, card: ModelCard, hints: Hints) -> Engine:
+    """Our engines name themselves as the owner. Another server may fail on routes that it lacks."""
+    try:
+        return await _recognize(server)
+    except NoAnswer as failure:
+        if not card.owned_by or hints.role in (Role.PREFILL, Role.DECODE):
+            raise NoAnswer(f"{failure}; if it always does, pass --engine") from None
+        server.open_question = str(failure)
+        return _DEFAULT_ENGINE
 
 
 def _with_names(info: EngineInfo, cards: list[ModelCard]) -> EngineInfo:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from controlplane.detection.info import DetectionError, NoAnswer
+from controlplane.detection.info import KeyRefused, NoAnswer
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ INFO_TIMEOUT = 15.0  # SGLang asks its scheduler for server info, which waits be
 MODELS = "/v1/models"
 
 # What servers, and gateways in front of them, say of a route that they do not offer.
-_MISSING = frozenset({400, 403, 404, 405, 410, 501})
+_MISSING = frozenset({400, 403, 404, 405, 410, 422, 501})
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -46,6 +46,7 @@ class InfoClient:
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
         self.url = url
+        self.settled: dict[str, bytes | None] = {}  # What `json_if_possible` need not ask again.
         self.open_question: str | None = None  # Why `json_if_possible` last went without.
         self._client = client
         self._bodies: dict[str, bytes | None] = {}
@@ -76,11 +77,15 @@ class InfoClient:
 
     async def json_if_possible(self, path: str, shape: type[T]) -> T | None:
         """For a route that may fail for ever on an engine that serves well."""
+        if path in self.settled:
+            self._bodies[path] = self.settled[path]
         try:
-            return await self.json(path, shape)
+            reply = await self.json(path, shape)
         except NoAnswer as failure:
             self.open_question = str(failure)
             return None
+        self.settled[path] = self._bodies[path]
+        return reply
 
     async def offers(self, path: str, shape: type[msgspec.Struct]) -> bool:
         """Whether the route answers in this shape. Another engine may have one of the same name."""
@@ -109,7 +114,7 @@ class InfoClient:
             return reply.content
         answer = f"{self.url}{path} answers {reply.status_code}"
         if reply.status_code == 401:
-            raise DetectionError(f"{answer}: check --worker-api-key")
+            raise KeyRefused(f"{answer}: check --worker-api-key")
         if path == MODELS and reply.status_code not in (404, 405, 501):
             raise NoAnswer(answer)  # Without a name, a worker would join every model's pool.
         if reply.status_code in _MISSING or reply.is_redirect:

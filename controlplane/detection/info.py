@@ -9,6 +9,8 @@ from controlplane.capabilities import Engine
 from controlplane.detection.launch import CommandLine
 from controlplane.workers import Role, Worker
 
+DEFAULT_REVISION = "main"  # Of a model on the hub.
+
 
 class DetectionError(Exception):
     """An engine cannot be registered as it is. The message says what to change."""
@@ -16,6 +18,10 @@ class DetectionError(Exception):
 
 class NoAnswer(DetectionError):
     """The engine is starting, busy or gone. Ask again later."""
+
+
+class KeyRefused(DetectionError):
+    """The engine wants another API key."""
 
 
 class EventSource(msgspec.Struct, frozen=True):
@@ -53,6 +59,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     adapters: tuple[str, ...] = ()
     chat_template: str | None = None
     template_defaults: dict[str, Any] = {}
+    template_stops: tuple[str, ...] = ()
     kv_traits: dict[str, str] = {}
     engine_ids: tuple[str, ...] = ()
     first_rank: int = 0  # Among the ranks of all nodes, if each node has a server of its own.

@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 20  # The longest public chat templates have some 20 kB.
 
+_UNKNOWN = "\0"  # No argument can hold this character.
+
 
 class CommandLine:
     """The options of the command that the agent runs, read as vLLM's parser reads them.
 
-    The command may be a script that adds options, so the absence of one proves nothing.
+    The command may be a script that adds options, so the absence of one may prove nothing.
     """
 
     def __init__(self, command: Sequence[str] = ()) -> None:
@@ -37,11 +39,15 @@ class CommandLine:
         # It inherits the agent's variables, and may set more as `env NAME=VALUE` does.
         assigned = re.findall(r"^([A-Z_]+)=(\w+)$", "\n".join(words), re.MULTILINE)
         self.environment: dict[str, str] = {**os.environ, **dict(assigned)} if words else {}
-        self._options = _config_file(given.get("config")) | given
+        in_file = _config_file(given.get("config"))
+        self._options = in_file | given
+        is_read = _UNKNOWN not in words and bool(in_file or "config" not in given)
+        self.is_whole = is_read and "serve" in words  # Then an absent option has its default.
 
     def option(self, name: str, shape: type[T]) -> T | None:
         """None if it is not given, or not in this shape. An object may be written in JSON."""
-        value = self._options.get(name)
+        if (value := self._options.get(name)) == _UNKNOWN:
+            return None
         if isinstance(value, str) and shape is not str:
             value = _json_or_text(value)
         try:
@@ -71,8 +77,15 @@ def _unwrapped(command: Sequence[str]) -> list[str]:
     match command:
         case [shell, "-c" | "-lc" | "-ec", script] if shell.endswith("sh"):
             with suppress(ValueError):
-                return shlex.split(script)
+                return [part for word in shlex.split(script) for part in _unexpanded(word)]
     return list(command)
+
+
+def _unexpanded(word: str) -> list[str]:
+    """Only the shell knows what a word with a variable or a command in it comes to."""
+    if "$" not in word and "`" not in word:
+        return [word]
+    return [word.partition("=")[0], _UNKNOWN] if word.startswith("--") else [_UNKNOWN]
 
 
 def _config_file(name: object) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """What SGLang says about itself."""
 
+import logging
 from typing import Any
 
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.detection import launch
+from controlplane.detection import sglang_templates as templates
 from controlplane.detection.client import InfoClient
 from controlplane.detection.info import (
+    DEFAULT_REVISION,
     DetectionError,
     EngineInfo,
     EventSource,
@@ -19,6 +21,8 @@ from controlplane.detection.info import (
 )
 from controlplane.net.urls import authority
 from controlplane.workers import Role
+
+log = logging.getLogger(__name__)
 
 ENGINE = Engine.SGLANG
 OWNER = "sglang"
@@ -53,7 +57,10 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int | None = None
     kv_events: _Publisher | None = None
     kv_events_config: str | None = None  # JSON inside JSON.
-    revision: str | None = None
+    nnodes: int | None = None
+    # For these two, null is the default, and so it is as telling as any other value.
+    revision: str | msgspec.UnsetType | None = msgspec.UNSET
+    quantization: str | msgspec.UnsetType | None = msgspec.UNSET
     dtype: str | None = None
     kv_cache_dtype: str | None = None
     chat_template: str | None = None  # A file, or the name of a built-in one.
@@ -83,19 +90,21 @@ async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> Engine
         model=reported.served_model_name or info.model or reported.model_path or "",
         version=reported.version or "",
         pairing=_pairing(reported),
-        # Its handshake compares only the cache's dtype. Other weights would give wrong answers.
+        # Its handshake compares only `--kv-cache-dtype`. Any other difference gives wrong answers.
         kv_traits=known(
             weights=_weights(reported.model_path),
-            revision=reported.revision,
-            dtype=explicit_dtype(reported.dtype),
+            revision=_setting(reported.revision, DEFAULT_REVISION),
+            quantization=_setting(reported.quantization, "none"),
+            dtype=explicit_dtype(reported.dtype) or reported.dtype,
             cache_dtype=reported.kv_cache_dtype,
         ),
         dp_ranks=ranks,
         tokenizer=reported.tokenizer_path or reported.model_path,
         max_model_len=info.max_model_len or reported.context_length,
         cache_tokens=reported.max_total_num_tokens,
-        event_sources=_event_sources(reported, ranks),
-        chat_template=_chat_template(reported.chat_template or ""),
+        event_sources=_reachable(_event_sources(reported, ranks), reported.nnodes or 1),
+        chat_template=templates.text_of(reported.chat_template or ""),
+        template_stops=templates.stops_of(reported.chat_template or ""),
         template_defaults=reported.default_chat_template_kwargs or {},
     )
     info = await with_current_state(server, info)
@@ -116,20 +125,13 @@ async def with_current_state(server: InfoClient, info: EngineInfo) -> EngineInfo
     return msgspec.structs.replace(info, role=role, kv_traits=info.kv_traits | traits)
 
 
-def as_loaded(template: str) -> str:
-    """What SGLang makes of the text of a template's file."""
-    return template.strip("\n").replace("\\n", "\n")
-
-
 async def _server_info(server: InfoClient) -> _ServerInfo | None:
     reported = await server.json("/server_info", _ServerInfo)
     return reported or await server.json("/get_server_info", _ServerInfo)
 
 
-def _chat_template(name: str) -> str | None:
-    """Its built-in templates, and those in JSON files, are not Jinja."""
-    text = launch.read_file(name) if name.endswith(".jinja") else None
-    return text and as_loaded(text)
+def _setting(value: str | msgspec.UnsetType | None, default: str) -> str | None:
+    return None if value is msgspec.UNSET else value or default
 
 
 def _weights(path: str | None) -> str | None:
@@ -155,3 +157,11 @@ def _event_sources(reported: _ServerInfo, ranks: int) -> tuple[EventSource, ...]
     if config.publisher != "zmq":
         return ()
     return sources_by_rank(config.endpoint, config.replay_endpoint, ranks)
+
+
+def _reachable(sources: tuple[EventSource, ...], nodes: int) -> tuple[EventSource, ...]:
+    """Each rank listens on its own node, and only the first node's address is known."""
+    if nodes > 1 and len(sources) > 1:
+        log.warning("SGLang's ranks are on %d nodes, so its KV events are not read", nodes)
+        return ()
+    return sources

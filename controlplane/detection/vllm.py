@@ -16,6 +16,7 @@ from controlplane.detection import launch
 from controlplane.detection import vllm_connectors as connectors
 from controlplane.detection.client import MODELS, InfoClient
 from controlplane.detection.info import (
+    DEFAULT_REVISION,
     EngineInfo,
     EventSource,
     Hints,
@@ -109,15 +110,16 @@ async def _with_configuration(
     transfer = hints.command.option("kv-transfer-config", TransferConfig)
     environment: Mapping[str, Any] = hints.command.environment
     model = _ModelConfig(hints.command.option("dtype", str), hints.command.option("revision", str))
+    shows_defaults = hints.command.is_whole
+    # It also lists the installed packages, and so always fails where there is no pip.
+    reported = await server.json_if_possible("/server_info?config_format=json", _ServerInfo)
+    if reported and isinstance(config := reported.vllm_config, _Config):
+        transfer, model = config.kv_transfer_config or TransferConfig(), config.model_config
+        environment, shows_defaults = reported.vllm_env, True
     if hints.connector:
-        transfer = TransferConfig(hints.connector)
-    else:
-        # It also lists the installed packages, and so always fails where there is no pip.
-        reported = await server.json_if_possible("/server_info?config_format=json", _ServerInfo)
-        if reported and isinstance(config := reported.vllm_config, _Config):
-            transfer, model = config.kv_transfer_config or TransferConfig(), config.model_config
-            environment = reported.vllm_env
-    traits = known(dtype=explicit_dtype(model.dtype), revision=model.revision)
+        transfer = (transfer or TransferConfig()).called(hints.connector)
+    revision = model.revision or (DEFAULT_REVISION if shows_defaults else None)
+    traits = known(dtype=explicit_dtype(model.dtype), revision=revision)
     info = msgspec.structs.replace(info, kv_traits=info.kv_traits | traits)
     if transfer is None:
         return connectors.judge_by_metrics(server, info, hints, metrics)

@@ -57,6 +57,11 @@ class TransferConfig(msgspec.Struct):
             return [part for each in extras.connectors for part in each.parts()]
         return [self] if self.kv_connector else []
 
+    def called(self, name: str) -> "TransferConfig":
+        """With the user's name for its connector. Its side and its id still hold."""
+        is_listed = any(part.kv_connector == name for part in self.parts())
+        return self if is_listed else TransferConfig(name, self.kv_role, self.engine_id)
+
 
 class _Registered(msgspec.Struct):
     engine_id: str
@@ -72,7 +77,7 @@ def judge_by_metrics(
         advice = (
             f"this vLLM server is to be a {hints.role} worker, but has no NixlConnector and does "
             "not say which connector it has: start it with --kv-transfer-config, and unless "
-            "that names NixlConnector, give the agent the name with --kv-connector"
+            "that names NixlConnector, run an agent beside it that has the name as --kv-connector"
         )
         if server.open_question:
             raise NoAnswer(f"{server.open_question}, and {advice}")

@@ -122,9 +122,13 @@ class CacheMirror:
         return event.medium == GPU or (event.medium is None and GPU not in self._media)
 
     def _learn_layout(self, event: Stored) -> None:
-        """Engines also announce partial pages, so the largest size is the true one."""
+        """Engines also announce partial pages, so the largest size is the true one.
+
+        Whatever came before the first event that names the GPU may have been a connector's.
+        """
         resized = event.group == self._group and event.page_tokens > self._page_tokens
-        if resized or event.window > self._window:
+        is_first = event.medium == GPU and GPU not in self._media and not self.follows(event)
+        if is_first or resized or event.window > self._window:
             self.clear()
             self._group, self._window = event.group, event.window
             self._page_tokens = event.page_tokens

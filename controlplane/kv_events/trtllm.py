@@ -159,7 +159,8 @@ async def read_trtllm_events(
 async def _leave_alone(url: str) -> NoReturn:
     log.warning(
         "%s sends no KV events, and is not asked again, so routing will use its history. "
-        "To have them, start it with kv_cache_config.event_buffer_max_size above 0",
+        "To have them, start it with kv_cache_config.event_buffer_max_size above 0. "
+        "If it has that, its last request stored nothing new: restart its agent",
         url,
     )
     never: asyncio.Future[NoReturn] = asyncio.Future()

@@ -15,11 +15,10 @@ from controlplane.capabilities import Engine, Handoff
 from controlplane.detection import (
     REFRESH_PERIOD,
     DetectionError,
+    Detector,
     EngineInfo,
     Hints,
     NoAnswer,
-    detect,
-    refresh,
 )
 from controlplane.net.urls import authority, host_and_port
 from controlplane.registry import records
@@ -115,8 +114,11 @@ class StaticWorkers:
     async def _keep(self, listed: StaticWorker) -> NoReturn:
         """Look again each time that it returns, since it may have been started differently."""
         enlisted, seen = None, self._seen[listed.id]
+        port = listed.bootstrap_port
+        hints = Hints(role=listed.role, overrides={"bootstrap_port": port} if port else {})
+        detector = Detector(self._client, listed.url, self._listing.engine, hints)
         while True:
-            info, worker = await self._await_answer(listed)
+            info, worker = await self._await_answer(listed, detector)
             # A monitor may have restored its record from before it loaded an adapter.
             stored = self._stored.get(listed.id, worker)
             if worker != enlisted or _changeable(stored) != _changeable(records.fitted(worker)):
@@ -124,27 +126,28 @@ class StaticWorkers:
                     f"enlist {worker.id}", partial(register_agentless, self._store, worker)
                 )
                 enlisted = worker
-            await race(seen.wait(), self._until_changed(listed, info))
+            await race(seen.wait(), self._until_changed(detector, info))
             seen.clear()
 
-    async def _until_changed(self, listed: StaticWorker, info: EngineInfo) -> None:
-        """Wait until the engine has other names or weights, or another role."""
+    async def _until_changed(self, detector: Detector, info: EngineInfo) -> None:
+        """Wait until the engine has other names or weights or another role, or answers at last."""
         if info.engine.can.ignore_model_name:  # Then it has no adapters by name either.
             await asyncio.Future()
         period = max(REFRESH_PERIOD, len(self._seen) / MAX_REFRESHES_PER_SECOND)
         while True:
             await asyncio.sleep(period)
             with suppress(DetectionError):
-                if await refresh(self._client, listed.url, info, self._listing.engine) != info:
+                if await detector.refresh(info) != info:
                     return
 
-    async def _await_answer(self, listed: StaticWorker) -> tuple[EngineInfo, Worker]:
-        backoff, port = Backoff(*_PAUSES), listed.bootstrap_port
-        hints = Hints(role=listed.role, overrides={"bootstrap_port": port} if port else {})
+    async def _await_answer(
+        self, listed: StaticWorker, detector: Detector
+    ) -> tuple[EngineInfo, Worker]:
+        backoff = Backoff(*_PAUSES)
         while True:
             try:
                 await self._check_health(listed.url)
-                info = await detect(self._client, listed.url, self._listing.engine, hints)
+                info = await detector.detect()
                 worker = _as_worker(listed, info)
             except DetectionError as problem:
                 if str(problem) != self._problems.get(listed):

@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute
 from controlplane.capabilities import Engine
 from controlplane.detection import DetectionError, EngineInfo, NoAnswer
 from controlplane.detection.client import InfoClient
+from controlplane.detection.info import explicit_dtype, known
 from controlplane.net import serving
 from controlplane.net.urls import host_and_port
 from controlplane.store import Store
@@ -156,6 +157,11 @@ class Bridge:
             model=model.name,
             version=session.protocol.name,
             pairing="/".join(str(part) for part in pairing if part),
+            kv_traits=known(
+                weights=arguments.model_dir.rstrip("/"),
+                dtype=explicit_dtype(arguments.data_type),
+                cache_dtype=arguments.llm_kv_type,
+            ),
             bootstrap_port=self._agent_port if role is Role.PREFILL else None,
             tokenizer=arguments.model_dir,
             max_model_len=model.max_len,

@@ -27,6 +27,8 @@ class StartArguments(msgspec.Struct, frozen=True):
     max_req_total_len: int
     max_total_token_num: int | None = None
     pd_trans_mode: str | None = None
+    data_type: str | None = None
+    llm_kv_type: str | None = None
     chat_template: str | None = None  # A file that replaces the model's own.
 
 

@@ -1,10 +1,13 @@
 import pytest
 
+from controlplane import detection
 from controlplane.capabilities import Engine
 from controlplane.detection import (
     DetectionError,
+    Detector,
     EngineInfo,
     EventSource,
+    Hints,
     NoAnswer,
     detect,
     override,
@@ -178,6 +181,54 @@ async def test_a_failure_of_vllms_optional_routes_is_left_as_an_open_question(pa
         await info_from(PLAIN_VLLM | {path: 500}, role=Role.PREFILL)
 
 
+async def test_asking_again_fills_a_gap_and_loses_nothing_that_was_known(monkeypatch):
+    monkeypatch.setattr(detection, "QUESTION_PAUSES", (0.0, 0.0))
+    told = {"tokenizer_class": "T", "chat_template": "{{ own }}"}
+    async with control_client(None) as client:
+        with Server(VLLM | {"/server_info": 500, "/tokenizer_info": 503}) as server:
+            detector = Detector(client, server.url, None, Hints(role=Role.PREFILL))
+            info = await detector.detect()
+            for answer in (told, 503):
+                server.routes["/tokenizer_info"] = answer
+                info = await detector.refresh(info)
+                assert info.chat_template == "{{ own }}"
+            server.routes["/version"] = 401
+            with pytest.raises(NoAnswer):
+                await detector.refresh(info)
+
+
+@pytest.mark.parametrize("status", [422, 500])
+async def test_a_plain_server_may_fail_on_routes_that_it_lacks(status):
+    routes = {"/v1/models": listing("someone", "m"), "/server_info": status}
+    assert (await info_from(routes)).engine is Engine.OPENAI
+
+
+@pytest.mark.parametrize(
+    ("command", "traits"),
+    [
+        (["vllm", "serve", "m"], {"revision": "main"}),
+        (["sh", "-c", "vllm serve m --revision v2 $MORE"], {"revision": "v2"}),
+        (["sh", "-c", 'vllm serve m --dtype $DTYPE --revision="$REV"'], {}),
+        (["./start.sh"], {}),
+    ],
+)
+async def test_a_command_tells_only_what_it_spells_out(command, traits):
+    info = await info_from(VLLM, command=command)
+    assert info.kv_traits == {"weights": "model", "cache_dtype": "auto"} | traits
+
+
+async def test_sglangs_events_are_not_read_if_its_ranks_are_on_several_nodes():
+    events = {"dp_size": 4, "kv_events_config": OLD_SGLANG["kv_events_config"]}
+    assert len((await info_from(sglang(nnodes=1, **events))).event_sources) == 4
+    assert (await info_from(sglang(nnodes=2, **events))).event_sources == ()
+
+
+async def test_sglangs_other_templates_have_their_stops(tmp_path):
+    (own := tmp_path / "own.json").write_text('{"name": "own", "stop_str": "END"}')
+    for name, stops in ((str(own), ("END",)), ("gemma-it", ("<end_of_turn>",)), ("gemma", ())):
+        assert (await info_from(sglang(chat_template=name))).template_stops == stops
+
+
 async def test_only_a_plain_server_that_the_user_has_named_needs_no_list():
     named = {"overrides": {"model": "m"}}
     assert (await info_from({"/v1/models": 500}, **named)).engine is Engine.OPENAI
@@ -282,7 +333,10 @@ def vllm_with(**labels):
         (sglang(kv_cache_dtype="auto"), sglang(kv_cache_dtype="fp8_e4m3"), False),
         (sglang(dtype="half"), sglang(dtype="bfloat16"), False),
         (sglang(dtype="half"), sglang(dtype="float16"), True),
-        (sglang(dtype="auto"), sglang(dtype="bfloat16"), True),
+        (sglang(dtype="auto"), sglang(dtype="float16"), False),
+        (sglang(revision=None), sglang(revision="v2"), False),
+        (sglang(revision=None), sglang(revision="main"), True),
+        (sglang(quantization=None), sglang(quantization="fp8"), False),
         (sglang(tp_size=1), sglang(tp_size=4, model_path="/models/m/"), True),
     ],
 )

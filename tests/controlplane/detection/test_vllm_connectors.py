@@ -85,6 +85,12 @@ async def test_a_server_that_shows_no_connector_needs_the_flag_for_a_hand_off():
     assert (await info_from(PLAIN_VLLM | too_old_to_tell, role=Role.DECODE)).pairing == "0.32.0"
 
 
+async def test_the_flag_does_not_hide_a_connectors_side():
+    producer = showing(connector("MooncakeConnector", "kv_producer"))
+    with pytest.raises(DetectionError, match="kv_producer"):
+        await info_from(producer, role=Role.DECODE, connector="MooncakeConnector")
+
+
 async def test_a_mooncake_prefill_worker_has_its_ranks_ids_from_its_own_bootstrap_server():
     with Server({}) as bootstrap:
         config = connector("MooncakeConnector", "kv_producer", engine_id="e")

@@ -116,7 +116,8 @@ async def test_unreadable_events_are_logged_but_not_each_of_them(caplog):
 
 def test_only_the_gpus_events_give_the_page_size():
     assert mirror_of(LMCACHE_CHUNK, LMCACHE_CHUNK | {"medium": "CPU_PINNED"}).block_tokens == 0
-    assert mirror_of(LMCACHE_CHUNK, stored(TOKENS)).block_tokens == PAGE
+    for chunk in (LMCACHE_CHUNK, LMCACHE_CHUNK | {"medium": None}):
+        assert set(mirror_of(chunk, stored(TOKENS)).keys) == keys_of(TOKENS)
 
 
 def test_an_offload_may_end_after_the_eviction_but_not_long_after(monkeypatch):

@@ -89,6 +89,7 @@ def test_the_greeting_becomes_the_worker_s_record(stage):
     assert (found["engine"], found["server_role"]) == ("lightllm", "CONTEXT")
     assert (found["model"], found["version"]) == ("simulated", stage.release)
     assert found["pairing"] == record(stage, stage.generation)["pairing"]
+    assert found["kv_traits"]["weights"] == found["tokenizer"]
     assert stage.proxy.get("/v1/models").json()["data"][0]["max_model_len"] == CONTEXT_LENGTH
 
 
