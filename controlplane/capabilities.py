@@ -34,6 +34,7 @@ class Capabilities:
     need_bridge: bool = False  # A prefill or decode worker has no HTTP routes: its agent adds them.
     ignore_model_name: bool = False  # Workers that give different names may serve the same model.
     keep_perf_metrics: bool = False  # It has `/perf_metrics` and `/steady_clock_offset`.
+    choose_rank: bool = False  # It may have several ranks, and neither shows them nor takes one.
     tokenize: bool = False  # It has `/tokenize` and `/detokenize`.
     # If there are any, it applies an adapter only on these, and not for the adapter's bare name.
     lora_path_routes: frozenset[str] = frozenset()
@@ -77,6 +78,7 @@ class Engine(StrEnum):
         handoff=Handoff.PREFILL_FIRST,
         ignore_model_name=True,
         keep_perf_metrics=True,
+        choose_rank=True,
         poll_kv_events=True,
         take_token_ids=True,
         extra_fields=frozenset({"add_special_tokens"}),

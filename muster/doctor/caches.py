@@ -25,6 +25,7 @@ MAX_TOKENS = 8192  # Four of those, and a fraction of a second on a GPU.
 # One may be too short to fill a block, and one may teach the proxy the block size. A busy worker
 # may also evict a prompt at once.
 MAX_TRIALS = 3
+MAX_HIDDEN_RANKS = 8  # A worker that picks its own rank may need so many tries to pick one twice.
 EVENT_SECONDS = 5.0  # An idle worker that is polled is polled each second.
 
 _POLLED_LATE = "An older release is polled only after the cluster's own requests."
@@ -100,7 +101,11 @@ async def _try(client: RouteClient, tokens: int, knows_tokens: bool) -> _Trial:
             while not is_settled(after := await client.proxy.worker(worker_id)):  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
     # An engine always computes the last token. This one is no longer, and so it fits too.
-    again = await client.ask(prompt.rpartition(" ")[0] + " I", max_tokens=1)
+    may_miss = after.feed == "live" and client.workers[0].engine.can.choose_rank
+    for _ in range(MAX_HIDDEN_RANKS if may_miss else 1):
+        again = await client.ask(prompt.rpartition(" ")[0] + " I", max_tokens=1)
+        if again.cached_tokens != 0:
+            break
     return _Trial(
         after.feed,
         after.block_tokens,

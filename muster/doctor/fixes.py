@@ -17,8 +17,8 @@ _ANY_ENGINE = {
     Problem.DOWN: "Read the engine's log, and restart it if it is dead or hung.",
     Problem.KEY_REFUSED: "Give proxies, agents and this command its key with --worker-api-key.",
     Problem.NO_PARTNER: (
-        "Start one with the same model, weights, engine, version and cache format. "
-        'See "Detection" in docs/agent.md.'
+        "Start or undrain one with the same model, weights, engine, version and cache format. "
+        'See "Pairing" in docs/agent.md.'
     ),
     Problem.TRANSFER_FAILS: "Register it with --role aggregated, or name its --engine.",
     Problem.OTHER_WEIGHTS: "Start all workers of a model from the same weights and settings.",
@@ -43,11 +43,11 @@ _ANY_ENGINE = {
 
 _VLLM_EVENTS = (
     """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://127.0.0.1:5557", """
-    """"replay_endpoint": "tcp://127.0.0.1:5558"}'"""
+    """"replay_endpoint": "tcp://127.0.0.1:5657"}'"""
 )
 _SGLANG_EVENTS = (
     """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557", """
-    """"replay_endpoint": "tcp://*:5558"}'"""
+    """"replay_endpoint": "tcp://*:5657"}'"""
 )
 _AGENT_READS = "Run an agent beside it, without --no-kv-events."
 _EVENTS_LOST = (
@@ -116,7 +116,7 @@ _BY_ENGINE: dict[Engine, dict[Problem, str]] = {
         Problem.OTHER_TEMPLATE: _OTHER_TEMPLATE_FILE,
         Problem.NO_TEMPLATE: "To serve chats, start it with --chat_template.",
         Problem.EVENTS_OFF: (
-            "Set kv_cache_config.event_buffer_max_size: 16384 in its --extra_llm_api_options. "
+            "Its --extra_llm_api_options need kv_cache_config.event_buffer_max_size: 16384. "
             "An agent without --no-kv-events, or else a monitor, reads them."
         ),
         Problem.NO_CACHE_REPORT: "Use a release that reports cached tokens. No flag turns that on.",

@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from controlplane.workers import Role, Worker
 from muster.doctor.verdicts import Verdicts
 
 Pair = tuple[Worker, Worker]  # Prefill and decode.
 
-_OTHER_ROLE = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
-
 
 def partners_of(worker: Worker, workers: Iterable[Worker]) -> list[Worker]:
-    """Those that routing would pair it with."""
-    role = _OTHER_ROLE.get(worker.role)
-    others = (other for other in workers if other.role is role and other.model == worker.model)
+    """The others that routing would pair it with."""
+    others = (w for w in workers if w.model == worker.model and w.id != worker.id)
+    others = (w for w in others if _hands_to(worker, w) or _hands_to(w, worker))
     return list(filter(worker.pairs_with, others))
 
 
@@ -44,5 +44,12 @@ def second_pairs(
     return pairs
 
 
+def _hands_to(first: Worker, second: Worker) -> bool:
+    return first.role is Role.PREFILL and Role.DECODE in second.roles
+
+
 def _pair(worker: Worker, partner: Worker) -> Pair:
-    return (worker, partner) if worker.role is Role.PREFILL else (partner, worker)
+    prefill, decode = (worker, partner) if _hands_to(worker, partner) else (partner, worker)
+    return replace(prefill, also_decodes=False), replace(
+        decode, role=Role.DECODE, also_decodes=False
+    )

@@ -69,7 +69,9 @@ def _answering(workers: Sequence[Worker], exams: Sequence[Examination]) -> list[
 
 def _report(survey: Survey, exams: Sequence[Examination]) -> Report:
     verdicts = Verdicts(exams)
-    everyone = [*survey.serving, *(worker for worker, _ in survey.left_out)]
+    # A partner that is dead has the fault itself. One that is parked would leave it unreported.
+    dead = [worker for worker, finding in survey.left_out if finding.result is Result.FAULT]
+    everyone = [*survey.serving, *dead]
     rows: list[WorkerReport] = []
     for worker in survey.serving:
         found = verdicts.of(worker)
@@ -93,7 +95,7 @@ def _not_made(
     if check is Check.GREEDY_TEXT and worker.role is Role.AGGREGATED:
         return skipped("No other worker's text can be compared with its own.")
     if not has_partner and check is Check.HAND_OFF:
-        return fault(Problem.NO_PARTNER, "No worker of the other role can be paired with it.")
+        return fault(Problem.NO_PARTNER, "No worker in service can be its partner.")
     if Check.HAND_OFF not in found:
         return skipped("It has no partner that is in service and answers.")
     if found[Check.HAND_OFF].result is not Result.OK:

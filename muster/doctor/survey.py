@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from controlplane.net.serving import control_client
 from controlplane.overview.reports import STATE_PATH, TokenMismatch, ask_all
 from controlplane.registry import records
+from controlplane.registry.names import stored_in
 from controlplane.registry.roster import Roster, read_roster
+from controlplane.registry.view import names_of
 from controlplane.store import StoreError, StoreSettings, connect
 from controlplane.workers import State, Worker
 from muster.doctor.findings import Finding, Problem, fault, skipped
@@ -94,7 +96,14 @@ async def survey(store: StoreSettings, secret: str | None, cluster_name: str | N
                 found.mismatches[mismatch.worker_id] = mismatch
     for worker in sorted(roster.workers.values(), key=lambda worker: worker.url):
         _add(found, worker, views)
+    found.notes += _models_away(roster, found.serving)
     return found
+
+
+def _models_away(roster: Roster, serving: list[Worker]) -> list[str]:
+    served = {name for worker in serving for name in names_of(worker)}
+    away = (name for name in stored_in(roster.store_copy.entries) if name not in served)
+    return [f"No worker in service has the model {n.model!r}." for n in away if not n.adapter]
 
 
 async def _ask_proxies(roster: Roster, secret: str | None) -> list[RoutingState]:

@@ -72,13 +72,17 @@ class Ward:
 
 
 def add_trtllm_cases(ward):
-    spare = ward.cluster.add_workers("aggregated", 13, register=False)
+    spare = ward.cluster.add_workers("aggregated", 17, register=False)
     ward.add("dead", spare[0], url=f"http://127.0.0.1:{free_port()}")
     ward.add("cuts", spare.pop(0)).inject(cut_after=3)
     ward.add("hung", spare.pop(0), "CONTEXT")
     ward.add("hung", spare.pop(0), "GENERATION").inject(stall_after=0)
     ward.add("locked", spare.pop(0)).inject(status=401)
     ward.add("lonely", spare.pop(0), "CONTEXT")
+    ward.add("drained", spare.pop(0), "CONTEXT")
+    ward.add("drained", spare.pop(0), "GENERATION", state="parked")
+    ward.add("both-roles", spare.pop(0), "CONTEXT", also_decodes=True)
+    ward.add("both-roles", spare.pop(0), "CONTEXT")
     roles = ("CONTEXT", "CONTEXT", "GENERATION", "GENERATION")
     prefill, _, decode, _ = (ward.add("link", spare.pop(0), role) for role in roles)
     decode.inject(transfer_fails_from=prefill.port)
@@ -128,6 +132,10 @@ def add_other_cases(ward):
     flags = ["--chat-template", template]
     worker = ward.cluster.add_worker("aggregated", engine="sglang", flags=flags, register=False)
     ward.add("template", worker)
+    flags = ["--dp-size", 2, "--served-model-name", "ranks"]
+    worker = ward.cluster.add_worker("aggregated", flags=flags, register=False)
+    ward.cluster.add_agents(worker)
+    ward.urls["ranks"] = [worker.url]
     ward.scripted("hostile", lambda _: [Status(500), json.dumps({"error": HOSTILE})])
     ward.scripted("embeds", lambda body: ['{"data": []}'] if "input" in body else [Status(400), ""])
 
@@ -164,7 +172,7 @@ def test_a_fault_is_an_exit_status_of_one(found):
         ("evicted", "answers", "it hung", "restart"),
         ("cuts", "answers", "It ", "log"),
         ("locked", "answers", "401", "--worker-api-key"),
-        ("lonely", "hand_off", "other role", "same model"),
+        ("lonely", "hand_off", "partner", "same model"),
         ("tokenizer", "token_counts", "in a prompt", "--tokenizer"),
         ("template", "token_counts", "in a chat", "--chat-template"),
         ("deaf", "kv_events", "No usable event", "--kv-events-config"),
@@ -198,6 +206,18 @@ def test_a_hung_worker_is_a_finding_and_its_partner_is_not_blamed(found):
     assert f"{TIMEOUT} s" in found.visit.checks[decode]["answers"]["detail"]
     assert not found.visit.having("ok", decode)
     assert {"hand_off", "resume"} <= set(found.visit.having("skipped", prefill))
+
+
+def test_a_model_whose_last_decode_worker_is_parked_has_a_fault(found):
+    assert [set(each) for each in faults(found, "drained")] == [{"hand_off"}, set()]
+
+
+def test_a_worker_in_both_roles_is_a_partner(found):
+    assert all("hand_off" in found.visit.having("ok", url) for url in found.urls["both-roles"])
+
+
+def test_a_worker_that_picks_its_own_rank_is_asked_until_it_hits(found):
+    assert "predicted_hits" in found.visit.having("ok", found.urls["ranks"][0])
 
 
 def test_other_partners_tell_which_end_of_a_pair_fails(found):
