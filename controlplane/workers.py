@@ -61,11 +61,16 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None  # A folder or a hub name; the model's name is the fallback.
     chat_template: str | None = None  # Its text, if the engine was started with one of its own.
     template_defaults: dict[str, Any] = {}  # The template's arguments, unless a request has them.
+    template_stops: tuple[str, ...] = ()  # Strings that end a turn, if the template has its own.
     max_model_len: int | None = None
     cache_tokens: int | None = None  # Capacity of each rank's KV cache.
     feed_url: str | None = None  # The cache feed, if anyone reads this engine's KV events.
     agent_url: str | None = None
     labels: dict[str, str] = {}
+
+    def serves(self, name: str) -> bool:
+        """Whether it knows its model by this name. An empty name, ours or this, fits any."""
+        return not self.model or name in ("", self.model) or name in self.aliases
 
     def pairs_with(self, other: "Worker") -> bool:
         """Whether the two can exchange KV blocks. A trait that only one has is no obstacle."""
@@ -78,7 +83,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
         ours, theirs = ({"tokenizer": w.tokenizer} | w.kv_traits for w in (self, other))
         return all(
             ours[name] == theirs[name]
-            for name in ("tokenizer", "weights", "revision", "weight_version")
+            for name in ("tokenizer", "weights", "revision", "weight_version", "quantization")
             if ours.get(name) and theirs.get(name)
         )
 

@@ -1,9 +1,8 @@
 """A client's request, from its admission to its end, and the sequences that it asks for."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from math import inf
-from typing import Self
+from typing import Protocol, Self
 
 from msgspec import Struct, field, structs
 
@@ -17,8 +16,18 @@ from proxy.upstream.faults import WorkerFault
 
 MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
 
-RequestFor = Callable[[Worker], Awaitable[tuple[bytes, Fields]]]
-"""Gives a sequence's route and body, once its worker is known."""
+
+class Continues(Protocol):
+    """Puts the rest of a broken stream to whichever worker routing picks."""
+
+    def suits(self, worker: Worker) -> bool:
+        """Whether it is known that the worker would go on from the right prompt."""
+
+    async def prepare_for(self, worker: Worker, deadline: float) -> None:
+        """Make it suit, or else see that another is picked. Raises `CannotResume`."""
+
+    def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
+        """The route and the body."""
 
 
 class InferenceRequest(Struct, frozen=True):
@@ -53,7 +62,7 @@ class Sequence(Struct):
     routing: RoutingRequest
     timeline: "Timeline"
     resumes_left: int = 0
-    request_for: RequestFor | None = None  # Set for the rest of a broken stream.
+    continuation: Continues | None = None  # If set, it gives `path` and `fields` for each attempt.
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
         """The rest of a broken stream. It keeps its arrival time, and the workers to avoid."""

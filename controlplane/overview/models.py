@@ -8,6 +8,8 @@ import msgspec
 from controlplane.registry.view import ServedName, names_of
 from controlplane.workers import Role, State, Worker
 
+_OTHER_ROLE = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
+
 
 class NameRow(msgspec.Struct, frozen=True, kw_only=True):
     """A model's name, or one of its adapters."""
@@ -50,11 +52,13 @@ def _unpaired(serving: list[Worker]) -> Iterator[tuple[str, str]]:
     alike: dict[object, list[Worker]] = defaultdict(list)  # So that the work is not quadratic.
     for w in serving:
         if w.role is not Role.AGGREGATED:
-            alike[w.role, w.model, w.aliases, w.engine, w.pairing, *w.kv_traits.items()].append(w)
+            alike[w.roles, w.model, w.aliases, w.engine, w.pairing, *w.kv_traits.items()].append(w)
     samples = [group[0] for group in alike.values()]
     for group in alike.values():
         ours = group[0]
-        others = [w for w in samples if w.role is not ours.role and _serve_one_model(ours, w)]
+        others = [
+            w for w in samples if _OTHER_ROLE[ours.role] in w.roles and _serve_one_model(ours, w)
+        ]
         if others and not any(map(ours.pairs_with, others)):
             why = f"no {others[0].role} worker can be its partner ({_differences(ours, others[0])})"
             yield from ((worker.id, why) for worker in group)

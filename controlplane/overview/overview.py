@@ -96,6 +96,7 @@ def summarize(
         EvictionRow(worker=worker_id, reason=eviction.reason, time=eviction.time)
         for worker_id, eviction in roster.evictions.items()
     )
+    named = [_as_proxies_name_it(worker, responses.given.values()) for worker in workers]
     ready = None in faults.values()
     return Overview(
         ready=ready,
@@ -108,7 +109,16 @@ def summarize(
         workers=[_worker_row(worker, responses.given.values()) for worker in workers],
         proxies=proxies,
         evictions=sorted(evictions, key=lambda eviction: -eviction.time),
-        names=name_rows(workers, names.stored_in(roster.store_copy.entries)),
+        names=name_rows(named, names.stored_in(roster.store_copy.entries)),
+    )
+
+
+def _as_proxies_name_it(worker: Worker, reports: Iterable[ReplicaReport]) -> Worker:
+    if worker.model:
+        return worker
+    views = (report.routing.workers.get(worker.id) for report in reports)
+    return msgspec.structs.replace(
+        worker, model=next((v.model for v in views if v and v.model), "")
     )
 
 

@@ -31,6 +31,7 @@ class WorkerReport(msgspec.Struct, frozen=True):
     feed: str
     ranks: list[RankReport]
     last_fault: str | None = None  # A clause that completes "it ...".
+    model: str = ""  # The proxy may have asked for it, if the record names none.
 
 
 class TokenMismatch(msgspec.Struct, frozen=True):

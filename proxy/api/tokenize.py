@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from controlplane.workers import Worker
 from proxy.api.front_end import DeferredParse, FrontEnd, ReplicaView
 from proxy.budget import Account
 from proxy.engines.tokenizer import DETOKENIZE, TOKENIZE
@@ -32,7 +33,7 @@ from proxy.protocol.fields import (
 
 BYTES_PER_TOKEN = 128  # Its id and its name, as Python's objects and in the answer.
 
-Handler = Callable[[Model, Fields, Account], Awaitable[bytes]]
+Handler = Callable[[Model, list[Worker], Fields, Account], Awaitable[bytes]]
 
 
 class TokenizeApi(FrontEnd):
@@ -49,18 +50,20 @@ class TokenizeApi(FrontEnd):
     def _parse(self, handler: Handler, fields: Fields) -> DeferredParse:
         async def answer(account: Account) -> bytes:
             try:
-                model = self._placer.resolve(read(fields, "model", str))
+                model, name, *_ = self._placer.select(read(fields, "model", str))
             except Refusal as refusal:
                 raise client_error_for(refusal) from None
-            return await handler(model, without(fields, "model"), account)
+            workers = self._placer.workers_of(model, name)
+            return await handler(model, workers, without(fields, "model"), account)
 
         return answer
 
-    async def _tokenize(self, model: Model, fields: Fields, account: Account) -> bytes:
+    async def _tokenize(
+        self, model: Model, workers: list[Worker], fields: Fields, account: Account
+    ) -> bytes:
         is_chat = fields.get("messages", NULL) != NULL
         if is_chat == (fields.get("prompt", NULL) != NULL):
             raise ApiError(400, "Give either `prompt` or `messages`.")
-        workers = self._placer.workers_of(model)
         if reply := await self._engines.forward(workers, TOKENIZE, fields, account):
             return reply
         if not (is_chat or is_text(fields["prompt"])):
@@ -77,12 +80,13 @@ class TokenizeApi(FrontEnd):
             {"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": names}
         )
 
-    async def _detokenize(self, model: Model, fields: Fields, account: Account) -> bytes:
+    async def _detokenize(
+        self, model: Model, workers: list[Worker], fields: Fields, account: Account
+    ) -> bytes:
         """vLLM calls the result `prompt` and SGLang `text`, so the answer has both."""
         tokens = fields.get("tokens", NULL)
         if not is_list(tokens) or len(tokens) > MAX_TOKENIZED_BYTES:
             raise bad_field("tokens", f"must be a list of at most {MAX_TOKENIZED_BYTES} bytes")
-        workers = self._placer.workers_of(model)
         if reply := await self._engines.forward(workers, DETOKENIZE, fields, account):
             found = decode_fields(reply)
             text: object = found.get("prompt") or found.get("text")
@@ -94,7 +98,7 @@ class TokenizeApi(FrontEnd):
 
 
 def _own_tokenizer(model: Model, *, is_chat: bool) -> ChatTokenizer:
-    if model.tokenizer is None:
+    if model.tokenizer is None or model.tokenizer_error:  # It may be the last rollout's.
         why = "this proxy has no tokenizer for the model (see its --tokenizer)"
     elif model.count_check.doubts(is_chat=is_chat):
         why = "this proxy's tokens differ from the engine's (see `muster status`)"

@@ -5,7 +5,7 @@ its model. So they all take the name that the first of them gives.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -16,10 +16,10 @@ from controlplane.backoff import Backoff
 from controlplane.detection import DetectionError
 from controlplane.detection.client import InfoClient
 from controlplane.registry.view import Update
-from controlplane.workers import Source, Worker
+from controlplane.workers import Source, State, Worker
 
 # Workers are held back for one question, so that no request is routed under a name that is about
-# to change. If that fails they serve unnamed, which costs only the tokenizer and `/v1/models`.
+# to change. If that fails they serve unnamed, but only while the cluster has no other model.
 ASKING_SECONDS = 1.0
 _PAUSES = (0.5, 30.0)
 
@@ -32,6 +32,8 @@ class ModelNamer:
         self._on_update = on_update
         self._nameless: dict[str, Worker] = {}
         self._name: str | None = None  # None until someone has been asked.
+        self._has_failed = False  # The last question got no answer.
+        self._named: set[str] = set()  # The ids of the workers whose records name a model.
         self._revision = 0
         self._wanted = asyncio.Event()
 
@@ -40,22 +42,26 @@ class ModelNamer:
         return self._name is None and bool(self._nameless)
 
     def apply(self, update: Update) -> None:
-        self._revision = update.revision
+        self._revision, was_in_doubt = update.revision, self._is_in_doubt
+        for worker_id in (*update.departures, *(worker.id for worker in update.workers)):
+            self._named.discard(worker_id)
         for worker_id in update.departures:
             self._nameless.pop(worker_id, None)
         if not self._nameless:
-            self._name = None  # The next ones may serve another model.
-        workers = []
+            self._name, self._has_failed = None, False  # The next ones may serve another model.
+        others, nameless = [], []
         for worker in update.workers:
             if _is_nameless(worker):
                 self._nameless[worker.id] = worker
                 self._wanted.set()
-                if self._name is not None:
-                    workers.append(replace(worker, model=self._name))
+                nameless.append(worker)
             else:
                 self._nameless.pop(worker.id, None)
-                workers.append(worker)
-        self._on_update(replace(update, workers=tuple(workers)))
+                self._named.update([worker.id] if worker.model else [])
+                others.append(worker)
+        if self._is_in_doubt != was_in_doubt:
+            nameless = list(self._nameless.values())
+        self._on_update(replace(update, workers=(*others, *self._with_name(nameless))))
 
     async def run(self) -> NoReturn:
         while True:
@@ -72,18 +78,31 @@ class ModelNamer:
                             await self._wanted.wait()
                     self._wanted.clear()
 
-    async def _ask(self, worker: Worker) -> str:
+    @property
+    def _is_in_doubt(self) -> bool:
+        """Without a name, they would be sent the requests of the other models."""
+        return self._has_failed and bool(self._named)
+
+    def _with_name(self, workers: Iterable[Worker]) -> tuple[Worker, ...]:
+        if self._name is None:
+            return ()
+        if self._is_in_doubt:
+            return tuple(replace(worker, state=State.DRAINING) for worker in workers)
+        return tuple(replace(worker, model=self._name) for worker in workers)
+
+    async def _ask(self, worker: Worker) -> str | None:
+        """Empty if it names no model, and None if it does not answer."""
         try:
             async with asyncio.timeout(ASKING_SECONDS):
                 return (await InfoClient(self._client, worker.url).model_card()).id
         except (DetectionError, TimeoutError):
-            return ""
+            return None
 
-    def _adopt(self, name: str) -> None:
-        if name != self._name:
-            self._name = name
-            named = tuple(replace(worker, model=name) for worker in self._nameless.values())
-            self._on_update(Update(revision=self._revision, workers=named))
+    def _adopt(self, answer: str | None) -> None:
+        if (outcome := (answer or "", answer is None)) != (self._name, self._has_failed):
+            self._name, self._has_failed = outcome
+            workers = self._with_name(self._nameless.values())
+            self._on_update(Update(revision=self._revision, workers=workers))
 
 
 def _is_nameless(worker: Worker) -> bool:

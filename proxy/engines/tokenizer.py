@@ -18,7 +18,7 @@ from proxy.engines.transcript import TokenId
 from proxy.protocol.errors import ApiError, detach
 from proxy.protocol.fields import Fields, serialize
 from proxy.upstream.exchange import Progress
-from proxy.upstream.faults import WorkerFault
+from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pool import ConnectionPool
 from proxy.upstream.pools import WorkerPools
 
@@ -91,5 +91,7 @@ async def _post(pool: ConnectionPool, path: bytes, fields: Fields, account: Acco
                 exchange.discard()
     except (WorkerFault, TimeoutError) as fault:
         detach(fault)
+        if isinstance(fault, WorkerFault) and fault.cause in (Cause.ERROR, Cause.STALE):
+            return b""  # It may be this one request that the worker cannot read.
     pool.tokenizes_from = monotonic() + REST_SECONDS
     return b""

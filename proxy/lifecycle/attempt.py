@@ -23,7 +23,7 @@ from proxy.lifecycle.states import DECODING, PREFILLING, TRANSITIONS, StreamStat
 from proxy.placement import Booking, Placement
 from proxy.protocol.errors import detach
 from proxy.protocol.fields import Fields, serialize
-from proxy.request import RequestFor, Sequence
+from proxy.request import Sequence
 from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import WorkerFault
@@ -99,16 +99,10 @@ class Attempt:
 
     def hand_off(self) -> Awaitable[WorkerResponse]:
         """Have the engine's adapter send the legs."""
-        request_for = self.sequence.request_for
-        return self._send_legs() if request_for is None else self._send_rest(request_for)
-
-    async def _send_rest(self, request_for: RequestFor) -> WorkerResponse:
-        self.sequence.path, self.sequence.fields = await request_for(self.decode.worker)
-        return await self._send_legs()
-
-    def _send_legs(self) -> Awaitable[WorkerResponse]:
         prefill, decode = self.placement.prefill, self.placement.decode
         adapter, sequence = ADAPTERS[decode.worker.engine], self.sequence
+        if sequence.continuation is not None:
+            sequence.path, sequence.fields = sequence.continuation.request_for(decode.worker)
         if name := sequence.routing.lora:
             sequence.fields = lora.spelled_for(decode.worker, sequence.fields, name)
         if prefill is None:

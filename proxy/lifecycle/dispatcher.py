@@ -27,8 +27,8 @@ from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt, StartHedge
 from proxy.lifecycle.hedges import Hedges
 from proxy.lifecycle.relays import ProbeRelay, Relay
-from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.safety import CannotResume
+from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.retries import (
     MAX_RESUMES,
     WAIT_FOR_WORKER,
@@ -69,7 +69,7 @@ class Dispatcher:
         self._budget_of = lru_cache(MAX_MODELS)(lambda _model: RetryBudget(monotonic()))
         self._hedges = Hedges(settings, pools.settings.silence_timeout, self._try_until_done)
         self._on_end = on_end
-        self._audit = TokenAudit(placer, pools)
+        self._audit = TokenAudit(pools)
         placer.engine_tokens = self._audit.engine_tokens
         self._witnesses = Witnesses(placer, EngineTokenizer(pools), self._probe)
 
@@ -102,9 +102,7 @@ class Dispatcher:
                 placement = await self._placer.place(
                     request.model, sequence.routing, request.account
                 )
-                if retry_state is not None and retry_state.has_busy_worker(placement):
-                    placement.release()
-                    await asyncio.sleep(retry_state.after_all_busy(monotonic()))
+                if retry_state is not None and await _turn_down(placement, sequence, retry_state):
                     continue
                 with (attempt := self._attempt(sequence, placement, start_hedge, retry_state)):
                     await relay.carry(attempt, await attempt.hand_off())
@@ -116,8 +114,6 @@ class Dispatcher:
                 retry_state = retry_state or self._retry_state(sequence, relay)
                 pause = retry_state.after_refusal(client_error_for(refusal), monotonic())
                 await asyncio.sleep(pause)
-            except CannotResume as reason:
-                raise _not_resumed(sequence.timeline.faults[-1], reason) from None
             except ApiError as error:
                 await self._go_longer(error, attempt, retry_state)
             except WorkerFault as fault:
@@ -188,6 +184,23 @@ def client_error_for(refusal: Refusal) -> ApiError:
         case _:
             message = f"Cluster is not ready: {refusal}"
             return ApiError(503, message, code="not_ready", retry_after=1)
+
+
+async def _turn_down(placement: Placement, sequence: Sequence, retry_state: RetryState) -> bool:
+    """Release a later try's placement if it will not do. The sequence may then be placed again."""
+    worker, continuation = placement.decode.worker, sequence.continuation
+    if retry_state.has_busy_worker(placement):
+        placement.release()
+        await asyncio.sleep(retry_state.after_all_busy(monotonic()))
+    elif continuation is not None and not continuation.suits(worker):
+        placement.release()
+        try:
+            await continuation.prepare_for(worker, retry_state.deadline)
+        except CannotResume as reason:
+            raise _not_resumed(sequence.timeline.faults[-1], reason) from None
+    else:
+        return False
+    return True
 
 
 async def _recover(

@@ -13,9 +13,9 @@ from proxy.engines.adapter import WorkerResponse
 from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.pump import EventPump, EventSink
-from proxy.lifecycle.resume.authority import Witnesses
 from proxy.lifecycle.resume.resumption import Resumption
 from proxy.lifecycle.resume.safety import CannotResume
+from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import FINISHED
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED

@@ -13,7 +13,7 @@ from msgspec import Raw
 from controlplane.workers import Worker
 from proxy.budget import MIB, Account
 from proxy.engines.tokenizer import EngineTokenizer
-from proxy.placement import Model, Placer
+from proxy.placement import Model
 from proxy.prompts.bodies import prompt_field
 from proxy.prompts.media import is_all_text
 from proxy.prompts.tokenizer import DECODING_BYTES
@@ -36,19 +36,18 @@ _PROMPT_EDITS = frozenset(
 
 
 class TokenAudit:
-    def __init__(self, placer: Placer, pools: WorkerPools) -> None:
-        self._placer = placer
+    def __init__(self, pools: WorkerPools) -> None:
         self._pools = pools
         self._tokenizer = EngineTokenizer(pools)
 
     async def engine_tokens(
-        self, model: Model, fields: Mapping[str, Raw], account: Account
+        self, workers: list[Worker], fields: Mapping[str, Raw], account: Account
     ) -> list[int] | None:
         """A prompt's tokens, for routing. None if no worker tells them."""
         name, prompt = prompt_field(fields)
         if not 0 < len(prompt) <= MAX_ASKED_BYTES:
             return None
-        workers = [w for w in self._placer.workers_of(model) if w.engine.can.tokenize]
+        workers = [worker for worker in workers if worker.engine.can.tokenize]
         fields = dict(fields)
         if name != "messages":
             fields = only(fields, "add_special_tokens") | {"prompt": prompt}

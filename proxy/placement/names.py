@@ -39,8 +39,10 @@ class NameResolver:
         self._catalog = router.catalog
         self._models = models
         self._usual: dict[str | None, Selection] = {}  # For the names that only one model has.
+        self._listing: list[ListedName] | None = None  # Until the next change in membership.
 
     def update(self) -> None:
+        self._listing = None
         self._usual = {
             name: Selection(self._models.named(models[0]), name)
             for name, models in self._catalog.models_by_name.items()
@@ -55,6 +57,11 @@ class NameResolver:
         aliases, adapters = sorted(catalog.models_by_name), sorted(catalog.models_by_adapter)
         return list(dict.fromkeys([catalog.usual_names[m] for m in models] + aliases + adapters))
 
+    def listing(self) -> list[ListedName]:
+        if self._listing is None:
+            self._listing = list(filter(None, map(self.describe, self.names)))
+        return self._listing
+
     def describe(self, name: str) -> ListedName | None:
         catalog, routers = self._catalog, self._router.models
         if models := catalog.models_by_name.get(name):
@@ -64,7 +71,7 @@ class NameResolver:
         else:
             return None
         # A name that several models share may go to any of them.
-        lengths = (routers[model].serving.having(*wanted).longest_request for model in models)
+        lengths = (routers[model].serving.longest_request(*wanted) for model in models)
         return ListedName(name, parent, min(filter(None, lengths), default=None))
 
     def select(self, name: str | None, lora_path: str = "") -> Selection:

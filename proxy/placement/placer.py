@@ -44,8 +44,8 @@ from proxy.routing.settings import RoutingSettings
 
 TIMER_RESOLUTION = 0.001  # The event loop's. A timer that fired early would only be set again.
 
-EngineTokens = Callable[[Model, Fields, Account], Awaitable[list[int] | None]]
-"""Asks one of a model's workers for the tokens of a body's prompt."""
+EngineTokens = Callable[[list[Worker], Fields, Account], Awaitable[list[int] | None]]
+"""Asks one of these workers for the tokens of a body's prompt."""
 
 
 class Placer:
@@ -125,7 +125,7 @@ class Placer:
 
     def listed_names(self) -> list[ListedName]:
         """Every name that a worker lists: models, aliases and adapters."""
-        return list(filter(None, map(self._names.describe, self._names.names)))
+        return self._names.listing()
 
     def listed_name(self, name: str) -> ListedName | None:
         return self._names.describe(name)
@@ -134,12 +134,13 @@ class Placer:
         """The model that `select` finds. For an adapter, that is its base model."""
         return self.select(name).model
 
-    def workers_of(self, model: Model) -> list[Worker]:
-        """Those that are present, in any state."""
+    def workers_of(self, model: Model, name: str = "") -> list[Worker]:
+        """Those that are present, in any state, and know the model by `name` if that is given."""
         try:
-            return [each.worker for each in self._router.for_model(model.name).workers.values()]
+            tracked = self._router.for_model(model.name).workers.values()
         except NotReady:
             return []
+        return [each.worker for each in tracked if each.worker.serves(name)]
 
     def engines_of(self, model: Model) -> frozenset[Engine]:
         """Of its serving workers."""
@@ -185,7 +186,9 @@ class Placer:
             ask.own_tokens = prompt.tokens
         if self.engine_tokens and model.needs_engine_to_tokenize(is_chat="messages" in ask.fields):
             account = account or Account.uncounted()
-            if ids := await self.engine_tokens(model, ask.fields, account):
+            if ids := await self.engine_tokens(
+                self.workers_of(model, ask.name), ask.fields, account
+            ):
                 ask.prompt = of_engine_ids(ids, fields, account) or prompt
 
     def suspect(self, worker_id: str, finding: str | None) -> None:

@@ -36,6 +36,7 @@ class Tokenizers:
         self._name_for_all = name_for_all
         self._workers_of = workers_of
         self._mixed: set[Model] = set()  # Their workers have several styles, as in a rollout.
+        self._rolling: set[Model] = set()  # Their workers name several tokenizers.
         self._served: list[Model] = []
         self._loading: dict[Model, asyncio.Task[None]] = {}
 
@@ -45,22 +46,37 @@ class Tokenizers:
         for model in self._loading.keys() - self._served:
             if self._stop_loading(model):
                 model.tokenizer_name = ""
+        for model in self._served:
+            self._choose(model, changed.get(model, []))
         for model, workers in changed.items():
-            name = self._name_for_all or _tokenizer_named_by(workers, model)
-            if name and name != model.tokenizer_name:
-                self._stop_loading(model)
-                model.tokenizer_name = name
-                model.tokenizer_is_loading = model.tokenizer is None
-                self._loading[model] = asyncio.create_task(self._load(model))
             if model.tokenizer and any(ChatStyle.of(w) != model.tokenizer.style for w in workers):
                 self._mixed.add(model)
         self._mixed.intersection_update(self._served)
+        self._rolling.intersection_update(self._served)
         for model in list(self._mixed):
             self._restyle(model)
 
     def close(self) -> None:
         for model in list(self._loading):
             self._stop_loading(model)
+
+    def _choose(self, model: Model, changed: list[Worker]) -> None:
+        """A tokenizer that has loaded is kept until a rollout has left only workers of another."""
+        if any(worker.tokenizer != model.tokenizer_name for worker in changed):
+            self._rolling.add(model)
+        if model not in self._rolling:
+            return
+        named = [w.tokenizer for w in self._workers_of(model) if w.tokenizer]
+        if len({*named}) <= 1:
+            self._rolling.discard(model)
+        name = named[-1] if named else model.tokenizer_name or model.name
+        if model.tokenizer is not None and model.tokenizer_name in named:
+            name = model.tokenizer_name
+        if (name := self._name_for_all or name) and name != model.tokenizer_name:
+            self._stop_loading(model)
+            model.tokenizer_name = name
+            model.tokenizer_is_loading = model.tokenizer is None
+            self._loading[model] = asyncio.create_task(self._load(model))
 
     def _restyle(self, model: Model) -> None:
         """Render chats as most of the model's workers do. A tie changes nothing."""
@@ -96,18 +112,11 @@ class Tokenizers:
                 await asyncio.sleep(backoff.next_delay())
             else:
                 model.tokenizer_error, model.tokenizer_is_loading = None, False
+                model.count_check = CountCheck()
                 self._share_cache()
                 self._restyle(model)
                 log.info("Loaded the tokenizer %r", model.tokenizer_name)
                 return
-
-
-def _tokenizer_named_by(workers: list[Worker], model: Model) -> str:
-    """The one that a record names, or else the model's name. One that has loaded is kept."""
-    if model.tokenizer is not None:
-        return model.tokenizer_name
-    named = (worker.tokenizer for worker in reversed(workers) if worker.tokenizer)
-    return next(named, model.tokenizer_name or model.name)
 
 
 async def _load_in_thread(name: str) -> ChatTokenizer:

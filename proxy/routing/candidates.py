@@ -74,9 +74,29 @@ class ServingRanks:
             return None
         return f"{f'model {self._model}' if self._model else 'the cluster'} has {self.shortage}"
 
+    def longest_request(self, name: str, lora: str) -> int | None:
+        """Of the workers that have this name and adapter."""
+        if not self.lengths_differ:
+            return self.workers[0].worker.max_model_len if self.workers else None
+        able = (worker for worker, adapters in self._kinds if not lora or lora in adapters)
+        return lengths.longest_request([worker for worker in able if worker.serves(name)])
+
     @cached_property
-    def longest_request(self) -> int | None:
-        return lengths.longest_request([tracked.worker for tracked in self.workers])
+    def _kinds(self) -> list[tuple[Worker, frozenset[str]]]:
+        """One of each kind of worker, since `/v1/models` may ask about thousands of adapters."""
+        kinds = {
+            (
+                w.roles,
+                tracked.pairing,
+                w.max_model_len,
+                w.model,
+                w.aliases,
+                frozenset(w.adapters),
+            ): w
+            for tracked in self.workers
+            for w in [tracked.worker]
+        }
+        return [(worker, kind[-1]) for kind, worker in kinds.items()]
 
     def fit_for(self, request: RoutingRequest) -> "ServingRanks":
         """Those that meet what the request requires. There may be none."""
@@ -215,8 +235,7 @@ class ServingRanks:
 
 
 def _serves(worker: Worker, name: str, lora: str) -> bool:
-    has_name = not worker.model or name in ("", worker.model) or name in worker.aliases
-    return has_name and (not lora or lora in worker.adapters)
+    return worker.serves(name) and (not lora or lora in worker.adapters)
 
 
 def _suits(rank: Rank, engines: frozenset[Engine] | None, aggregated_only: bool) -> bool:

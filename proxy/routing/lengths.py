@@ -21,11 +21,11 @@ def with_room(workers: list[Worker], needed: int) -> list[Worker]:
     if _longest_routes(able):
         return able
     # A prefill worker may need no room for the answer, so it is the others that set the limit.
-    longest = max((_told(w) for w in workers if w.role is not Role.PREFILL), default=0)
+    longest = max((_told(w) for w in workers if w.roles != (Role.PREFILL,)), default=0)
     prefill = _longest_by_pairing(workers, Role.PREFILL)
 
     def least(worker: Worker) -> int:
-        is_prefill = worker.role is Role.PREFILL
+        is_prefill = worker.roles == (Role.PREFILL,)
         return min(needed, _told(prefill[pairing_of(worker)])) if is_prefill else longest
 
     return [worker for worker in workers if _told(worker) >= least(worker)]
@@ -48,7 +48,7 @@ def _longest_routes(workers: list[Worker]) -> list[list[Worker]]:
 
 
 def _longest_by_pairing(workers: list[Worker], role: Role) -> dict[Pairing, Worker]:
-    return {pairing_of(w): w for w in sorted(workers, key=_told) if w.role is role}
+    return {pairing_of(w): w for w in sorted(workers, key=_told) if role in w.roles}
 
 
 def _told(worker: Worker) -> int:

@@ -3,14 +3,16 @@
 The proxies are told of neither, so they have to take the engine's word.
 """
 
+import asyncio
 import json
 import os
 import shutil
 
 import pytest
 
-from tests.harness import Cluster, Route, wait_until
-from tests.proxy.streams import ask, await_first_token, finish_stream, open_request, stream
+from muster.doctor.cutter import cutter_before
+from tests.harness import Cluster, Route, Worker, wait_until
+from tests.proxy.streams import ask, stream
 from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 240)
@@ -66,31 +68,31 @@ def test_routing_notices_the_template_and_asks_the_engine(tmp_path, weights, fla
         assert "an old sailor" in proxy.post("/detokenize", {"tokens": tokens}).json()["prompt"]
 
 
-def test_sglangs_chats_go_on_from_the_same_prompt_with_the_same_sampling(tmp_path, weights, flags):
+@pytest.mark.parametrize("built_in", [(), ("--chat-template", "chatml")], ids=["jinja", "built-in"])
+async def test_sglangs_chats_go_on_from_the_same_prompt_with_the_same_sampling(
+    tmp_path, weights, flags, built_in
+):
     greedy = shutil.copytree(weights, tmp_path / "greedy", copy_function=os.symlink)
     (greedy / "generation_config.json").unlink(missing_ok=True)
     (greedy / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    flags = (*flags, "--max-total-tokens", 384, "--reasoning-parser", "qwen3")
-    victim, survivor = (start_sglang("aggregated", greedy, tmp_path, *flags) for _ in "ab")
-    requests = [
-        {"max_tokens": 60, "min_tokens": 60},
-        {"max_tokens": 60, "min_tokens": 60, "logprobs": True},
-        {"max_tokens": None},
-    ]
-    options = {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}}
-    with victim.process, survivor.process, Cluster(tmp_path) as cluster:
-        register(cluster, victim, "sglang", weights)
-        survivor.wait_healthy(START_TIMEOUT)
-        expected = [stream(survivor, STORY, **options | fields) for fields in requests]
-        proxy = cluster.add_proxy()
-        sockets = [open_request(proxy, STORY, **options | fields) for fields in requests]
-        for sock in sockets:
-            await_first_token(sock)
-        victim.process.kill()
-        register(cluster, survivor, "sglang", weights)
+    flags = (*(built_in or flags), "--max-total-tokens", 160)
+    worker = start_sglang("aggregated", greedy, tmp_path, *flags)
+    requests = [{"max_tokens": 24}, {"max_tokens": 24, "logprobs": True}, {"max_tokens": None}]
 
-        for resumed, unbroken in zip(map(finish_stream, sockets), expected, strict=True):
+    def compare(cluster, cutter):
+        worker.wait_healthy(START_TIMEOUT)
+        register(
+            cluster, Worker(cutter.url, worker.process, record=worker.record), "sglang", weights
+        )
+        proxy = cluster.add_proxy("--silence-timeout", 60)
+        for fields in requests:
+            unbroken = stream(worker, STORY, model=MODEL, **fields)
+            cutter.arm()
+            resumed = stream(proxy, STORY, model=MODEL, **fields)
+            assert cutter.has_cut
             assert (resumed.text(), resumed.done) == (unbroken.text(), True)
-            assert len(resumed.text()) > 100
-            assert resumed.usage()[0] == unbroken.usage()[0]
-        assert proxy.process.log.count(f"{victim.id} closed the connection") == len(requests)
+            assert resumed.usage() == unbroken.usage()
+
+    with worker.process, Cluster(tmp_path) as cluster:
+        async with cutter_before(worker.url) as cutter:
+            await asyncio.to_thread(compare, cluster, cutter)

@@ -12,11 +12,12 @@ from proxy.api.lightllm.shapes import PassThroughWriter, StreamWriter, Style, Va
 from proxy.api.lightllm.workers import NATIVE_ENGINES, ModelWorkers
 from proxy.api.sglang.generate import parse_generate
 from proxy.budget import Account
+from proxy.engines import lora
 from proxy.engines.lightllm import GenerateStreamTranscript
 from proxy.placement import Placer
 from proxy.protocol.chunks import COMPLETIONS
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import NULL, TRUE, Fields, is_long, is_text, raw, read
+from proxy.protocol.fields import NULL, TRUE, Fields, is_long, is_text, only, raw, read
 
 
 class GenerateRoutes:
@@ -82,6 +83,7 @@ class GenerateRoutes:
             prompt_tokens=len(ids or ()),
             tokenizer=workers.model.tokenizer,
         )
+        common |= only(body, lora.FIELD)
         common |= {"max_tokens": raw(limit)} | _extras(parameters, style, engines, stream=stream)
         return ParsedRequest(
             COMPLETIONS,

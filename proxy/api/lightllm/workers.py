@@ -11,6 +11,7 @@ from proxy.placement import Model, Placer
 from proxy.prompts import Untokenizable
 from proxy.protocol.errors import NoRoom, detach
 from proxy.protocol.fields import Fields
+from proxy.routing import lengths
 from proxy.routing.errors import Refusal
 
 NATIVE_ENGINES = Engine.which(lambda can: can.native_api == "lightllm")
@@ -24,11 +25,11 @@ class ModelWorkers:
     @classmethod
     def of(cls, placer: Placer, name: str | None) -> Self:
         try:
-            model = placer.resolve(name)
+            model, name, *_ = placer.select(name)
         except Refusal as refusal:
             raise client_error_for(refusal) from None
-        serving = (worker for worker in placer.workers.values() if worker.state is State.SERVING)
-        return cls(model, [worker for worker in serving if worker.model in ("", model.name)])
+        workers = placer.workers_of(model, name)
+        return cls(model, [worker for worker in workers if worker.state is State.SERVING])
 
     @property
     def engines(self) -> frozenset[Engine]:
@@ -46,7 +47,7 @@ class ModelWorkers:
 
     @property
     def max_model_len(self) -> int | None:
-        return min(filter(None, (worker.max_model_len for worker in self.all)), default=None)
+        return lengths.longest_request(self.all)
 
     async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:
         """None if that cannot be done here, for want of a tokenizer or of memory."""

@@ -38,7 +38,9 @@ def token_limit(sequence: Sequence, worker: Worker) -> int | None:
 
 
 class Continuation:
-    def __init__(self, sequence: Sequence, output: Output, limit: int | None) -> None:
+    def __init__(
+        self, sequence: Sequence, output: Output, limit: int | None, began_on: Worker
+    ) -> None:
         """`sequence` is the client's own, and `limit` that of the whole answer."""
         self._sequence = sequence
         ids, prompt = output.context_ids, sequence.fields.get("prompt", NULL)
@@ -59,6 +61,9 @@ class Continuation:
         if minimum := read(fields, "min_tokens", int):
             fields["min_tokens"] = raw(max(0, minimum - output.tokens))
         self._fields = fields
+        # An engine that is given ids applies no template, and so none of a template's stops.
+        has_template_stops = sequence.path == CHAT and not given(fields, "ignore_eos")
+        self._template_stops = began_on.template_stops if has_template_stops else ()
         self._asks_for_counts = self._confirmed = False
 
     @property
@@ -73,6 +78,8 @@ class Continuation:
             return COMPLETIONS, self._fields | {"prompt": self._text}
         assert self._ids is not None
         fields = without(self._fields, *_TEXT_FIELDS)
+        if self._template_stops:
+            fields["stop"] = raw(self._template_stops)
         if self._sequence.path != CHAT:
             return COMPLETIONS, fields | {"prompt": self._ids}
         if by_ids := ADAPTERS[worker.engine].chat_from_ids(worker, self._ids):

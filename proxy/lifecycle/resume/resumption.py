@@ -6,16 +6,17 @@ from time import monotonic
 import msgspec
 from msgspec import Raw
 
-from controlplane.workers import Worker
+from controlplane.workers import Role, Worker
 from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
-from proxy.lifecycle.resume.authority import Authority, Witnesses
+from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.continuation import Continuation, token_limit
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume, needs_token_ids, why_not_resumable
 from proxy.lifecycle.resume.stops import StopStrings
+from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
 from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
@@ -37,6 +38,7 @@ class Resumption:
         keeps_stop = any(given(sequence.fields, name) for name in ANY_DIALECT.keep_stop)
         sent = "".join(transcript.pieces)
         self._sequence = sequence
+        self._began_on = transcript.worker
         self._authority = Authority(witnesses, sequence, transcript.worker)
         self._limit = token_limit(sequence, transcript.worker)
         self._envelope: Json = {}
@@ -122,21 +124,41 @@ class Resumption:
             return None, events + self._usage()
 
         sequence = self._sequence
-        continuation = self._continuation = Continuation(sequence, self._output, self._limit)
+        continuation = Continuation(sequence, self._output, self._limit, self._began_on)
+        self._continuation = continuation
         sequence.timeline.resumes += 1
         sequence.resumes_left -= 1
         rest = sequence.continued(COMPLETIONS, continuation.routed_fields, continuation.max_tokens)
-        rest.request_for = self._request_for
+        rest.continuation = self
         rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, events
 
-    async def _request_for(self, worker: Worker) -> tuple[bytes, Fields]:
-        output = self._output
-        if output.prompt_ids is not None and not await self._authority.shares_vocabulary(worker):
-            if needs_token_ids(self._sequence):
-                raise CannotResume("the next worker has another tokenizer or chat template")
-            output.prompt_ids = None  # From here on, it goes on from its text.
-            self._continuation = Continuation(self._sequence, output, self._limit)
+    # The dispatcher's side, which `Continues` describes
+
+    def suits(self, worker: Worker) -> bool:
+        return self._output.prompt_ids is None or self._authority.trusts(worker)
+
+    async def prepare_for(self, worker: Worker, deadline: float) -> None:
+        sequence, authority = self._sequence, self._authority
+        if await authority.vet(worker):
+            return
+        if not needs_token_ids(sequence):
+            self._output.prompt_ids = None  # From here on, it goes on from its text.
+            self._continuation = Continuation(sequence, self._output, self._limit, self._began_on)
+            return
+        trusted, avoid = authority.trusted_workers(), sequence.routing.avoid
+        can_decode = any(each.roles != (Role.PREFILL,) for each in trusted)
+        # A worker that has failed the stream is still a better choice than this one.
+        wanted = (avoid | {worker.id}) - {each.id for each in trusted}
+        if not can_decode or (wanted == avoid and monotonic() > deadline):
+            raise CannotResume("no worker is left that is known to have its vocabulary")
+        if wanted == avoid:
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            avoid.clear()  # The sequence and its continuations share this set.
+            avoid |= wanted
+
+    def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
         assert self._continuation is not None
         return self._continuation.request_for(worker)
 

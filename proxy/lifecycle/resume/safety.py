@@ -15,6 +15,7 @@ _BLOCKING_FIELDS = {
     **dict.fromkeys(("response_format", *ANY_DIALECT.grammar), "its output is structured"),
     **dict.fromkeys(("tools", "functions"), "tool calls are being parsed"),
     "echo": "it echoes the prompt",
+    "suffix": "the engine builds another prompt around its suffix",
     "prompt_embeds": "its prompt is not made of tokens",
 }
 

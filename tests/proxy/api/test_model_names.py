@@ -141,3 +141,27 @@ def test_a_broken_stream_waits_for_a_worker_as_long_as_its_own(cluster):
         await_first_token(sock)
         cluster.etcd.delete(long.key)
         assert finish_stream(sock).text() == expected_text(LONG, 12)
+
+
+def test_lightllms_routes_keep_the_adapter(stage, proxy):
+    [worker] = stage.cast("vllm", aggregated=1, **LORA)
+    body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4}, "lora_path": "sql"}
+    assert proxy.post("/generate", body).is_success
+    assert worker.last_request()["body"]["model"] == "sql"
+
+
+def test_lightllms_routes_keep_a_limit_that_the_longer_worker_has_room_for(stage, proxy):
+    for length in (256, 2048):
+        sized(stage, "vllm", length, aggregated=1)
+    body = {"inputs": "Hello", "parameters": {"max_new_tokens": 300, "ignore_eos": True}}
+    for _ in range(2):
+        assert proxy.post("/generate", body).json()["count_output_tokens"] == 300
+
+
+def test_a_listed_worker_that_does_not_tell_its_model_serves_no_other(stage, proxy, scripted):
+    nameless = scripted(lambda _: [answer("Its own")], model="", engine="trtllm", source="static")
+    assert text_of(ask(proxy, "Hello", model="any")) == "Its own"
+    nameless.received.clear()
+    stage.cast("vllm", aggregated=1)
+    assert all(ask(proxy, "Hello").is_success for _ in range(4))
+    assert not nameless.received

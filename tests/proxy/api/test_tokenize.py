@@ -1,9 +1,12 @@
 """`/tokenize` and `/detokenize` give the engine's tokens, whether or not it has those routes."""
 
+import json
+
 import pytest
 
 from devengine.simulated import prompt_ids
 from tests.harness import wait_until
+from tests.proxy.scripted import Status
 from tests.proxy.streams import HELLO
 
 
@@ -48,3 +51,12 @@ def test_the_engines_own_template_decides(stage, proxy, tmp_path_factory):
     assert proxy.post("/v1/tokenize", {"messages": HELLO}).json()["tokens"] == list(
         prompt_ids("Hello")
     )
+
+
+def test_a_request_that_a_worker_cannot_read_costs_others_nothing(proxy, scripted):
+    def script(body):
+        return [Status(500), "{}"] if body["prompt"] == "odd" else [json.dumps({"tokens": [1]})]
+
+    scripted(script)
+    proxy.post("/tokenize", {"prompt": "odd"})
+    assert proxy.post("/tokenize", {"prompt": "plain"}).json()["tokens"] == [1]

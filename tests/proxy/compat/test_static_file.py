@@ -1,5 +1,6 @@
 """`muster proxy -c FILE` with static `urls`, and no other process but the workers."""
 
+import json
 import subprocess
 
 import psutil
@@ -67,6 +68,19 @@ def test_a_url_in_both_roles_takes_either_leg(launch, pools):
     assert pairs == {(first, first), (first, second)}
     lists = proxy.get("/cluster_info").json()["server_lists"]
     assert sorted(lists["generation"]) == sorted([address(both), address(other)])
+
+
+def test_status_counts_the_workers_under_the_name_that_they_gave(launch, pools):
+    proxy = launch.from_file(**sections(*pools))
+    proxy.wait_healthy()
+
+    def names():
+        command = muster("status", "--store", proxy.admin.url, "--json")
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["names"]
+
+    assert wait_until(names) == [
+        {"name": "simulated", "kind": "model", "workers": sum(map(len, pools))}
+    ]
 
 
 def test_a_wildcard_hostname_needs_no_secret_and_keeps_the_admin_port_private(launch, pools):

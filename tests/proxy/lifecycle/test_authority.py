@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from devengine import SIMULATED_TOKENIZER
+from devengine.simulated import expected_text
 from tests.harness import wait_until
 from tests.proxy.lifecycle.test_resume import assert_seamless
-from tests.proxy.scripted import DONE
+from tests.proxy.scripted import DONE, token
 from tests.proxy.streams import HELLO, PROMPTS, Stream, request_for, stream
 
 # Unlike the simulated model's own, it does not loop over a message's parts.
@@ -155,6 +156,30 @@ def test_tensorrt_llm_keeps_the_fields_that_only_its_chats_take(stage, proxy, co
     assert [c.get("logprobs") for c in resumed.choices()] == [
         c.get("logprobs") for c in unbroken.choices()
     ]
+
+
+def test_a_chat_goes_on_with_the_stops_of_a_built_in_template(stage, proxy):
+    (worker,) = stage.cast("sglang", record={"template_stops": ["User:"]}, aggregated=1)
+    assert_resumes(proxy, worker, HELLO)
+    assert worker.last_request()["body"]["stop"] == ["User:"]
+
+
+def test_a_completion_with_a_suffix_is_not_resumed(proxy, scripts):
+    scripts.append([token("def f():")])
+    assert "suffix" in stream(proxy, "Hello", suffix="return x").error["message"]
+
+
+def test_the_tokenizer_follows_a_rollout(stage, proxy, files):
+    def tokens():
+        return proxy.post("/tokenize", {"model": "rolled", "prompt": text}).json()["tokens"]
+
+    text = expected_text("Hello", 5)
+    old = cast_model(stage, "trtllm", "rolled", files / "other", aggregated=1)
+    before = tokens()
+    cast_model(stage, "trtllm", "rolled", SIMULATED_TOKENIZER, aggregated=1)
+    assert tokens() == before
+    stage.cluster.etcd.delete(old.key)
+    wait_until(lambda: tokens() != before)
 
 
 def chunk(delta, finish_reason=None, **more):

@@ -6,22 +6,22 @@ import pytest
 
 from tests.proxy.lifecycle.test_resume import assert_seamless
 from tests.proxy.scripted import DONE, token
-from tests.proxy.streams import HELLO, stream
+from tests.proxy.streams import HELLO, await_first_token, finish_stream, open_request, stream
 
 
 def other_model(body):
     if not body.get("stream"):  # It is asked to tokenize.
-        return [json.dumps({"tokens": [9, 9]})]
+        return [json.dumps({"tokens": [9] * (2 + len(body.get("prompt", "")))})]
     kind = "ids" if isinstance(body.get("prompt"), list) else "text"
     return [token(f"<from {kind}>", "stop"), DONE]
 
 
-def broken_on(worker, proxy, prompt):
+def broken_on(worker, proxy, prompt, **fields):
     """A stream that this worker begins and cuts. Others may take the first few."""
     worker.inject(cut_after=3, times=1)
     for _ in range(8):
         before = worker.stats()["requests"]
-        streamed = stream(proxy, prompt)
+        streamed = stream(proxy, prompt, **fields)
         if worker.stats()["requests"] > before:
             return streamed
     raise AssertionError("the worker got no request")
@@ -37,14 +37,29 @@ def test_a_stream_stays_with_its_weights_while_some_worker_has_them(stage, proxy
     assert not any(b"[" in body for worker in new for body in worker.received)
 
 
-def test_ids_never_reach_a_worker_with_another_vocabulary(stage, proxy, scripted):
-    (old,) = stage.cast("vllm", aggregated=1)
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_chat_goes_back_to_its_worker_rather_than_to_another_vocabulary(
+    stage, proxy, scripted, engine
+):
+    (old,) = stage.cast(engine, aggregated=1)
     unbroken = stream(proxy, HELLO)
-    scripted(other_model, tokenizer="/models/new")
+    scripted(other_model, engine=engine, tokenizer="/models/new")
 
-    broken = broken_on(old, proxy, HELLO)
-    assert "another tokenizer" in broken.error["message"]
-    assert unbroken.text().startswith(broken.text())
+    moved = broken_on(old, proxy, HELLO, stream_options=None)
+    assert (moved.error, moved.text(), moved.done) == (None, unbroken.text(), True)
+
+
+def test_a_chat_ends_in_an_error_once_only_another_vocabulary_is_left(stage, proxy, scripted):
+    (old,) = stage.cast("vllm", flags=("--decode-seconds-per-token", 0.05), aggregated=1)
+    old.inject(cut_after=40, times=1)
+    sock = open_request(proxy, HELLO, stream=True, max_tokens=100)
+    await_first_token(sock)
+    scripted(other_model, tokenizer="/models/new")
+    stage.cluster.etcd.delete(old.key)
+
+    broken = finish_stream(sock)
+    assert "vocabulary" in broken.error["message"]
+    assert "<from" not in broken.text()
 
 
 def test_a_completion_goes_on_there_from_its_text(stage, proxy, scripted):
@@ -63,4 +78,22 @@ def test_the_same_vocabulary_in_another_folder_serves(stage, proxy, engines):
     stage.cast(engines[1], record={"tokenizer": "/models/copy"}, aggregated=1)
 
     moved = broken_on(old, proxy, HELLO)
-    assert (moved.text(), moved.done) == (unbroken.text(), True)
+    assert (moved.error, moved.text(), moved.done) == (None, unbroken.text(), True)
+
+
+def test_a_worker_that_only_counts_is_vetted_by_a_sample(stage, proxy):
+    _, old = stage.cast("trtllm")
+    unbroken = stream(proxy, HELLO)
+    elsewhere = {"flags": ("--max-model-len", 9999), "record": {"tokenizer": "/models/copy"}}
+    (new,) = stage.cast("trtllm", generation=1, **elsewhere)
+
+    assert_seamless(broken_on(old, proxy, HELLO), unbroken)
+    assert "prompt_token_ids" in new.last_request()["body"]
+
+
+def test_each_name_is_tokenized_by_its_own_workers(proxy, scripted):
+    for version in (1, 2):
+        reply = [json.dumps({"tokens": [version]})]
+        scripted(lambda _, reply=reply: reply, model="prod", aliases=[f"v{version}"])
+    for _ in range(8):
+        assert proxy.post("/tokenize", {"model": "v1", "prompt": "x"}).json()["tokens"] == [1]

@@ -86,7 +86,7 @@ def test_what_fits_nowhere_goes_to_the_longest():
     rig = Rig(policy="round_robin")
     rig.join(*sized(c0=256, c1=512, g0=256, g1=4096, a0=1024))
     assert routes(rig, tokens=2000) == {("c1", "g1")}
-    assert rig.router.for_model("m").serving.longest_request == 1024
+    assert rig.router.for_model("m").serving.longest_request("", "") == 1024
 
 
 def test_only_workers_with_the_same_weights_pair_and_an_old_record_pairs_with_both():
