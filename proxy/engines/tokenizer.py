@@ -46,8 +46,8 @@ class EngineTokenizer:
     ) -> list[int] | None:
         """The tokens that these workers would see for a completion or a chat, if one tells."""
         for pool in self._choose(workers):
-            body = ADAPTERS[pool.worker.engine].tokenize_fields(fields)
             try:
+                body = ADAPTERS[pool.worker.engine].tokenize_fields(fields)
                 if reply := await _post(pool, TOKENIZE, body, account):
                     account.afford(len(reply) * DECODED_BYTES_PER_BYTE)
                     return msgspec.json.decode(reply, type=_Tokens).tokens

@@ -24,7 +24,9 @@ from proxy.engines.adapter import (
 )
 from proxy.engines.prefill_first import DecodeRequest, PrefillFirst, as_whole_answer
 from proxy.protocol.chunks import CHAT, COMPLETIONS
-from proxy.protocol.fields import NULL, TRUE, Fields, given, only, raw, read, without
+from proxy.protocol.errors import bad_field
+from proxy.protocol.fields import NULL, TRUE, Fields, check_copied, given, only, raw, read, without
+from proxy.protocol.outline import has_more_items
 from proxy.request import Sequence
 from proxy.upstream.exchange import Exchange
 
@@ -32,13 +34,16 @@ PARAMS = "kv_transfer_params"
 RETURN_IDS = "return_token_ids"
 _PREFILL = {"max_tokens": raw(1), PARAMS: raw({"do_remote_decode": True})}
 _TOKENIZED_FIELDS = (
-    *("messages", "tools", "chat_template"),
+    *("tools", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
 )
 _IMPLIED_ARGUMENTS = ("documents", "reasoning_effort")
+_OLD_REASONING = "reasoning_content"
+_MAX_EDITED_MESSAGES = 16_384  # More than fit a context, and about a megabyte once decoded.
 # Inside JSON text a quote is escaped, so these match fields and never what the model wrote.
 _ID_FIELDS = re.compile(rb',\s*"(?:prompt_)?token_ids":\s*(?:\[[^\]]*\]|null)')
 _CACHED_TOKENS = re.compile(rb'("prompt_tokens_details":\s*\{[^{}]*?"cached_tokens":\s*)\d+')
+_OLD_REASONING_FIELD = re.compile(rb'"reasoning_content"\s*:')
 _REQUEST_ID = re.compile(rb"^x-request-id: .*\n", re.MULTILINE)
 
 
@@ -106,7 +111,10 @@ class Adapter(EngineAdapter):
         arguments = (read(fields, "chat_template_kwargs", Fields) or {}) | implied
         if effort := implied.get("reasoning_effort"):
             arguments.setdefault("enable_thinking", raw(effort != raw("none")))
-        return only(fields, *_TOKENIZED_FIELDS) | {"chat_template_kwargs": raw(arguments)}
+        return only(fields, *_TOKENIZED_FIELDS) | {
+            "messages": _with_reasoning_renamed(fields["messages"]),
+            "chat_template_kwargs": raw(arguments),
+        }
 
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         _name_attempt(legs.sequence, prefill.worker)
@@ -211,3 +219,20 @@ def _id_request(sequence: Sequence) -> Fields:
 
 def _hide_ids(data: bytes) -> bytes:
     return _ID_FIELDS.sub(b"", data)
+
+
+def _with_reasoning_renamed(messages: Raw) -> Raw:
+    """The chat route takes `reasoning_content` for `reasoning`, and `/tokenize` drops it."""
+    if not _OLD_REASONING_FIELD.search(memoryview(messages)):
+        return messages
+    check_copied("messages", len(messages))
+    if has_more_items(messages, _MAX_EDITED_MESSAGES):
+        raise bad_field("messages", f"has more than {_MAX_EDITED_MESSAGES} items")
+
+    def renamed(message: Raw) -> Raw:
+        fields = read({"messages": message}, "messages", Fields) or {}
+        if _OLD_REASONING not in fields or fields.get("reasoning", NULL) != NULL:
+            return message
+        return raw(without(fields, _OLD_REASONING) | {"reasoning": fields[_OLD_REASONING]})
+
+    return raw([renamed(each) for each in msgspec.json.decode(messages, type=list[Raw])])
