@@ -66,10 +66,17 @@ class GenerateRoutes:
         common: Fields = {"prompt": body["inputs"], "stream": raw(stream)}
         limit, max_len = parameters.max_new_tokens, workers.max_model_len or math.inf
         may_not_fit = (limit or 0) + len(body["inputs"]) >= max_len  # No token is under a byte.
-        ids = await workers.tokenize(common, account) if may_not_fit or workers.servers else None
+        # These engines take a null limit for their small default, or refuse it.
+        needs_limit = any(engine.can.default_max_tokens for engine in engines)
+        needs_ids = may_not_fit or workers.servers or (needs_limit and not limit)
+        ids = await workers.tokenize(common, account) if needs_ids else None
         clips = all(engine.can.clip_max_tokens for engine in engines) and not workers.servers
         if limit and limit + len(ids or ()) >= max_len and not clips:
             limit = None  # LightLLM would cut it to fit, and these workers would refuse it.
+        if needs_limit and not limit:
+            limit = workers.room_after(len(ids or body["inputs"]))
+        if limit or not needs_limit:
+            common["max_tokens"] = raw(limit)
         if ids and workers.servers:  # Their completions would add no special tokens to a text.
             common["prompt"] = raw(ids)
 
@@ -84,7 +91,7 @@ class GenerateRoutes:
             tokenizer=workers.model.tokenizer,
         )
         common |= only(body, lora.FIELD)
-        common |= {"max_tokens": raw(limit)} | _extras(parameters, style, engines, stream=stream)
+        common |= _extras(parameters, style, engines, stream=stream)
         return ParsedRequest(
             COMPLETIONS,
             read(body, "model", str),

@@ -49,6 +49,15 @@ class ModelWorkers:
     def max_model_len(self) -> int | None:
         return lengths.longest_request(self.all)
 
+    def room_after(self, prompt_tokens: int) -> int | None:
+        """The longest answer that all the workers take, if that is known."""
+        if self.max_model_len is None:
+            return None
+        pools = filter(None, (worker.cache_tokens for worker in self.all))
+        # SGLang's KV pool limits a request too, and some releases keep the last position free.
+        room = min([self.max_model_len, *pools]) - prompt_tokens - 1
+        return room if room > 0 else None
+
     async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:
         """None if that cannot be done here, for want of a tokenizer or of memory."""
         tokenizer = self.model.tokenizer
