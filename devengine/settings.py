@@ -33,6 +33,7 @@ class Settings:
     default_chat_template_kwargs: dict[str, Any] | None
     generation_config: GenerationConfig | None
     api_key: str | None
+    admin_api_key: str | None
     max_model_len: int | None
     max_total_tokens: int | None
     block_size: int

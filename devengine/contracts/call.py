@@ -20,6 +20,18 @@ from devengine.server import Exchange
 MAX_CHOICES = 128  # OpenAI's limit on `n`.
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+_Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
+
+
+class SamplingRanges(msgspec.Struct):
+    """Fields that change nothing here, and that vLLM and SGLang refuse out of these ranges."""
+
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
 class StreamOptions(msgspec.Struct):
@@ -30,8 +42,8 @@ class StreamOptions(msgspec.Struct):
 class Options(msgspec.Struct, kw_only=True):
     """How to generate. Other sampling fields are accepted, and change nothing."""
 
-    max_tokens: Positive | None = None
-    min_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     seed: int | None = None
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] | None = None
@@ -66,11 +78,11 @@ class Options(msgspec.Struct, kw_only=True):
         limit = worker.output_limit(prompt, self.max_tokens)
         seed = random.getrandbits(63) if self.seed is None else self.seed + choice
         # Some callers leave one token spare.
-        open_ended = len(prompt) + limit >= worker.max_request_length - 1
+        open_ended = len(prompt) + limit >= worker.lengths.request - 1
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return SequenceState(
             prompt=prompt,
-            max_tokens=limit,
+            max_tokens=worker.lengths.within_pool(len(prompt), limit),
             sampling=Sampling(
                 self.temperature or 0, seed, open_ended, adapter.path if adapter else None
             ),
@@ -94,7 +106,9 @@ class Body(Options, kw_only=True):
     echo: bool | None = None
 
     messages: list[Json] | None = None
-    max_completion_tokens: Positive | None = None
+    max_completion_tokens: Count | None = None
+    top_logprobs: int | None = None
+    reasoning_effort: str | None = None
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
     chat_template_kwargs: Json | None = None

@@ -29,9 +29,10 @@ def decode(body: bytes, shape: type[_Shape]) -> _Shape:
         raise Refused(f"Invalid request: {error}") from error
 
 
-def convert(fields: Any, shape: type[_Shape]) -> _Shape:
+def convert(fields: Any, shape: type[_Shape], *, strict: bool = True) -> _Shape:
+    """Unless `strict`, a number may come as text, which the engines' own parser allows."""
     try:
-        return msgspec.convert(fields, shape)
+        return msgspec.convert(fields, shape, strict=strict)
     except ValueError as error:
         raise Refused(f"Invalid request: {error}") from error
 
@@ -43,6 +44,16 @@ def answering(produce: Callable[[], Any]) -> Handler:
         return json_response(produce())
 
     return handler
+
+
+def require_json(exchange: Exchange) -> None:
+    if not exchange.headers.get("content-type", "").startswith("application/json"):
+        raise Refused("Unsupported Media Type: only 'application/json' is allowed")
+
+
+def _bears(exchange: Exchange, key: str | None) -> bool:
+    given = exchange.headers.get("authorization", "").encode("latin-1")
+    return not key or hmac.compare_digest(given, f"Bearer {key}".encode())
 
 
 class EngineApi(ABC):
@@ -71,8 +82,10 @@ class EngineApi(ABC):
     async def handle(self, exchange: Exchange) -> Response | None:
         handler = self.routes.get(f"{exchange.method} {exchange.path}")
         if handler is None:
+            if any(route.endswith(f" {exchange.path}") for route in self.routes):
+                return json_response({"detail": "Method Not Allowed"}, 405)
             return json_response({"detail": "Not Found"}, 404)
-        if not self._admits(exchange):
+        if not _bears(exchange, self.key_for(exchange.path)):
             return json_response({"error": "Unauthorized"}, 401)
         try:
             return await handler(exchange)
@@ -80,6 +93,9 @@ class EngineApi(ABC):
             return self.error_response(exchange, error, error.status)
         except EngineFailed as error:
             return self.error_response(exchange, error, self.failure_status)
+
+    def key_for(self, path: str) -> str | None:
+        return None if path.startswith(KEYLESS_PATHS) else self.settings.api_key
 
     def error_response(self, exchange: Exchange, error: Exception, status: int) -> Response:
         return json_response(self.error_body(str(error), status), status)
@@ -104,7 +120,7 @@ class EngineApi(ABC):
 
     def record(self, exchange: Exchange) -> None:
         headers = exchange.headers
-        if self.settings.api_key:  # The stats are open to anyone who can reach the port.
+        if self.key_for(exchange.path):  # The stats are open to anyone who can reach the port.
             headers = {**headers, "authorization": "Bearer <this worker's key>"}
         self.worker.requests.add(exchange.path, headers, exchange.body)
 
@@ -129,12 +145,6 @@ class EngineApi(ABC):
                 await exchange.write(HALF_AN_EVENT)
             connection.close()
             return None
-
-    def _admits(self, exchange: Exchange) -> bool:
-        if not self.settings.api_key or exchange.path.startswith(KEYLESS_PATHS):
-            return True
-        given = exchange.headers.get("authorization", "").encode("latin-1")
-        return hmac.compare_digest(given, f"Bearer {self.settings.api_key}".encode())
 
     def _stats(self) -> Json:
         worker = self.worker

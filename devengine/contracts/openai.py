@@ -43,7 +43,7 @@ class OpenAI(EngineApi):
         self.settle(call)
         call.jobs = call.body.jobs(self.worker, self.prompts(call), faults, call.adapter)
         runs = self.plan(call)
-        reply = CompletionJson(call, self.worker.model.tokenizer)
+        reply = self.reply(call)
         if call.body.stream:
             await self._stream(call, runs, reply, EventStream(exchange, faults))
             return None
@@ -68,6 +68,8 @@ class OpenAI(EngineApi):
         """Refuse what this engine refuses."""
         if call.fields.get("stream_options") and not call.body.stream:
             raise Refused("Stream options can only be defined when `stream` is true")
+        if call.body.max_tokens == 0:
+            raise Refused("max_tokens must be at least 1")
 
     def settle(self, call: Call) -> None:
         """Choose the adapter and the name to answer under, and fill in the model's defaults."""
@@ -79,21 +81,21 @@ class OpenAI(EngineApi):
         """How each of the call's jobs is to run. They run one after another."""
         return [partial(self.worker.engines[self.worker.rank()].generate, j) for j in call.jobs]
 
+    def reply(self, call: Call) -> CompletionJson:
+        return CompletionJson(call, self.worker.model.tokenizer)
+
     def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
         """This engine's additions to a choice, whole or streamed."""
         return {}
-
-    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
-        """Add to the first chunk of a choice."""
 
     # The two ways to answer.
 
     def _read(self, exchange: Exchange, *, chat: bool) -> Call:
         fields = decode(exchange.body, Json)
-        body = convert(fields, Body)
-        if chat:
-            body.max_tokens = body.max_completion_tokens or body.max_tokens
-        elif "max_tokens" not in fields:
+        body = convert(fields, Body, strict=False)
+        if chat and body.max_completion_tokens is not None:
+            body.max_tokens = body.max_completion_tokens
+        elif not chat and "max_tokens" not in fields:
             body.max_tokens = self.default_completion_tokens
         response_id = ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(8)
         return Call(exchange, fields, body, chat, response_id, self.settings.served_model_name)
@@ -116,29 +118,25 @@ class OpenAI(EngineApi):
                 await run(self._chunk_writer(call, index, reply, stream))
         except EngineFailed as error:
             await stream.send(self.error_event(error))
+        except Refused as error:
+            await stream.send(self.error_body(str(error), error.status))
         else:
-            if call.body.stream_options and call.body.stream_options.include_usage:
-                await stream.send(reply.chunk([]) | {"usage": reply.usage()})
+            if reply.options.include_usage:
+                await stream.send(reply.usage_chunk())
         await stream.done()
 
     def _chunk_writer(
         self, call: Call, index: int, reply: CompletionJson, stream: EventStream
     ) -> Emit:
-        options = call.body.stream_options
         first = True
 
         async def emit(step: Step) -> None:
             nonlocal first
-            delta = reply.delta(index, step, first=first) | self.choice_fields(call, index, [step])
-            chunks = [reply.chunk([delta])]
-            if first:
-                first = False
-                if call.chat:
-                    chunks.insert(0, reply.chunk([reply.role_delta(index)]))
-                self.open_stream(call, index, chunks[0])
+            if first and call.chat:
+                await stream.send(reply.opening(index))
+            chunks, first = reply.chunks(index, step, first=first), False
             for chunk in chunks:
-                if options and options.continuous_usage_stats:
-                    chunk["usage"] = reply.usage()
+                chunk["choices"][0] |= self.choice_fields(call, index, [step])
                 await stream.send(chunk)
 
         return emit

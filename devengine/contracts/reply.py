@@ -1,11 +1,10 @@
-"""The JSON of OpenAI's completions and their chunks."""
+"""The JSON of OpenAI's completions and their chunks. Engines' subclasses add what they add."""
 
 import time
 from collections.abc import Sequence
 
-from devengine.contracts.call import Call
+from devengine.contracts.call import Call, StreamOptions
 from devengine.contracts.contract import Json
-from devengine.core.model import Token
 from devengine.core.sequence import SequenceState, Step
 from devengine.core.tokenizer import Tokenizer
 
@@ -15,39 +14,58 @@ def prompt_logprob(token: int) -> float:
     return -(token % 1000 + 1) / 1000
 
 
+def token_ids(steps: Sequence[Step]) -> list[int]:
+    return [step.token.id for step in steps if step.token]
+
+
 class CompletionJson:
     def __init__(self, call: Call, tokenizer: Tokenizer) -> None:
-        self._call = call
+        self.call = call
+        self.options = call.body.stream_options or StreamOptions()
+        self.echoes = bool(call.body.echo) and not call.chat
         self._tokenizer = tokenizer
         self._created = int(time.time())
         logprobs = call.body.logprobs
-        self._with_logprobs = bool(logprobs) if call.chat else logprobs is not None
+        self.with_logprobs = bool(logprobs) if call.chat else logprobs is not None
 
     def whole(self, choices: list[Json]) -> Json:
         return self._envelope("chat.completion", choices) | {"usage": self.usage()}
 
-    def chunk(self, choices: list[Json]) -> Json:
-        return self._envelope("chat.completion.chunk", choices)
-
     def choice(self, index: int, steps: Sequence[Step]) -> Json:
-        text = self._echo(index) + "".join(step.text for step in steps)
-        message = {"role": "assistant", "content": text}
-        return self._choice(
-            index, {"message": message} if self._call.chat else {"text": text}, steps
-        )
+        text = self._text(index, steps, first=True)
+        content = {"role": "assistant", "content": text}
+        fields = {"message": content} if self.call.chat else {"text": text}
+        return self._choice(index, fields, steps, first=True)
 
-    def role_delta(self, index: int) -> Json:
+    def opening(self, index: int) -> Json:
+        """The chunk that comes before a chat's first token."""
         delta = {"role": "assistant", "content": ""}
-        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self.chunk(choice)
+
+    def chunks(self, index: int, step: Step, *, first: bool) -> list[Json]:
+        return [self.chunk(self.delta(index, step, first=first))]
 
     def delta(self, index: int, step: Step, *, first: bool) -> Json:
-        text = self._echo(index) + step.text if first else step.text
-        content = {"delta": {"content": text}} if self._call.chat else {"text": text}
-        return self._choice(index, content, [step])
+        text = self._text(index, [step], first=first)
+        fields = {"delta": {"content": text}} if self.call.chat else {"text": text}
+        return self._choice(index, fields, [step], first=first)
+
+    def chunk(self, choice: Json) -> Json:
+        chunk = self._envelope("chat.completion.chunk", [choice])
+        if self.options.continuous_usage_stats:
+            chunk["usage"] = self.running_usage()
+        return chunk
+
+    def usage_chunk(self) -> Json:
+        return self._envelope("chat.completion.chunk", []) | {"usage": self.usage()}
+
+    def running_usage(self) -> Json:
+        return self.usage()
 
     def usage(self) -> Json:
-        jobs = self._call.jobs
-        prompts: list[SequenceState] = jobs[:: self._call.body.n or 1]  # Each counts once.
+        jobs = self.call.jobs
+        prompts: list[SequenceState] = jobs[:: self.call.body.n or 1]  # Each counts once.
         prompt_tokens = sum(len(job.prompt) for job in prompts)
         completion_tokens = sum(len(job.output) for job in jobs)
         return {
@@ -57,39 +75,47 @@ class CompletionJson:
             "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in prompts)},
         }
 
-    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
-        return {
-            "id": self._call.id,
-            "object": chat_object if self._call.chat else "text_completion",
-            "created": self._created,
-            "model": self._call.model_name,
-            "choices": choices,
-        }
-
-    def _choice(self, index: int, content: Json, steps: Sequence[Step]) -> Json:
-        logprobs = None
-        if self._with_logprobs:
-            logprobs = self._logprobs([step.token for step in steps if step.token])
-        finish_reason = steps[-1].finish_reason
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
-
-    def _echo(self, index: int) -> str:
-        call = self._call
-        if call.body.echo and not call.chat:
-            return self._tokenizer.decode(call.jobs[index].prompt)
-        return ""
-
-    def _logprobs(self, tokens: list[Token]) -> Json:
+    def completion_logprobs(self, index: int, scored: list[tuple[str, float | None]]) -> Json:
         """The chosen token is the only candidate listed."""
-        scored = [(self._tokenizer.decode([token.id]), token.logprob) for token in tokens]
-        if self._call.chat:
-            entries = [
-                {"token": text, "logprob": logprob, "bytes": list(text.encode())}
-                for text, logprob in scored
-            ]
-            return {"content": [entry | {"top_logprobs": [entry]} for entry in entries]}
         return {
             "tokens": [text for text, _ in scored],
             "token_logprobs": [logprob for _, logprob in scored],
-            "top_logprobs": [{text: logprob} for text, logprob in scored],
+            "top_logprobs": [None if score is None else {text: score} for text, score in scored],
         }
+
+    def scored_prompt(self, index: int) -> list[tuple[str, float | None]]:
+        return [
+            (self._tokenizer.decode([token]), prompt_logprob(token) if position else None)
+            for position, token in enumerate(self.call.jobs[index].prompt)
+        ]
+
+    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.call.id,
+            "object": chat_object if self.call.chat else "text_completion",
+            "created": self._created,
+            "model": self.call.model_name,
+            "choices": choices,
+        }
+
+    def _choice(self, index: int, fields: Json, steps: Sequence[Step], *, first: bool) -> Json:
+        logprobs = self._logprobs(index, steps, first=first) if self.with_logprobs else None
+        finish_reason = steps[-1].finish_reason
+        return {"index": index, **fields, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _text(self, index: int, steps: Sequence[Step], *, first: bool) -> str:
+        echo = self._tokenizer.decode(self.call.jobs[index].prompt) if first and self.echoes else ""
+        return echo + "".join(step.text for step in steps)
+
+    def _logprobs(self, index: int, steps: Sequence[Step], *, first: bool) -> Json:
+        tokens = [step.token for step in steps if step.token]
+        scored = [(self._tokenizer.decode([token.id]), token.logprob) for token in tokens]
+        if not self.call.chat:
+            echoed = self.scored_prompt(index) if first and self.echoes else []
+            return self.completion_logprobs(index, [*echoed, *scored])
+        entries = [
+            {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+            for text, logprob in scored
+        ]
+        tops = self.call.body.top_logprobs
+        return {"content": [each | {"top_logprobs": [each] if tops else []} for each in entries]}

@@ -41,6 +41,9 @@ class ChatTemplate:
             raise Refused(f"The messages do not fit the chat template: {error!r}") from error
         return text
 
+    def quotes(self, word: str) -> bool:
+        return f'"{word}"' in self._source or f"'{word}'" in self._source
+
     def _content(self, message: Message, separator: str) -> Any:
         content = message.get("content") or ""
         if isinstance(content, str) or self._loops_over_parts:

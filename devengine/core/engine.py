@@ -122,6 +122,8 @@ class Engine:
             self.jobs.remove(job)
 
     def _step(self, job: SequenceState, token: Token, transcript: Detokenizer) -> Step:
+        if not job.max_tokens:
+            return Step(None, finish_reason="length")
         job.output.append(token.id)
         self._stats.tokens_generated += 1
         job.timings.last_token = time.monotonic()

@@ -11,6 +11,7 @@ from devengine.core.chat_template import ChatTemplate
 from devengine.core.engine import Engine, Pace
 from devengine.core.errors import HandoffMisused, Refused, TransferFailed
 from devengine.core.faults import FaultPlan, Faults
+from devengine.core.lengths import Lengths
 from devengine.core.model import Model
 from devengine.core.sequence import SequenceState
 from devengine.core.stats import RequestLog, Stats
@@ -25,9 +26,7 @@ class Worker:
         self.index = index  # Among the workers of this process.
         self.port = settings.port + index
         self.max_length = settings.max_model_len or model.max_length
-        # An engine may take less than its context length, of a prompt or with the answer.
-        self.max_request_length = min(self.max_length, settings.max_total_tokens or self.max_length)
-        self.max_prompt_length = self.max_request_length
+        self.lengths = Lengths(self.max_length)
         self.chat_template = ChatTemplate(
             settings.chat_template.read_text()
             if settings.chat_template
@@ -59,21 +58,7 @@ class Worker:
         return Source(self.port, rank, len(self.engines))
 
     def output_limit(self, prompt: Sequence[int], max_tokens: int | None) -> int:
-        """How many tokens may follow this prompt. Refuses a request that does not fit."""
-        if not prompt:
-            raise Refused("The prompt is empty")
-        room = self.max_request_length - len(prompt)
-        if room < (max_tokens or 1):
-            raise Refused(
-                f"This model's maximum context length is {self.max_request_length} tokens, but the"
-                f" prompt has {len(prompt)} and {max_tokens or 1} more were requested"
-            )
-        if len(prompt) > self.max_prompt_length:
-            raise Refused(
-                f"Input length ({len(prompt)} tokens) exceeds the maximum allowed length"
-                f" ({self.max_prompt_length} tokens)"
-            )
-        return max_tokens or room
+        return self.lengths.output_limit(len(prompt), max_tokens)
 
     async def fetch(
         self, job: SequenceState, rank: int, address: Address, key: str

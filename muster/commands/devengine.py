@@ -33,6 +33,7 @@ ENGINES_BY_FLAG = {
     "lora": ("sglang", "vllm"),
     "generation_config": ("sglang", "vllm"),
     "max_total_tokens": ("sglang",),
+    "admin_api_key": ("sglang",),
 }
 
 
@@ -94,6 +95,7 @@ def _json(shape: Any) -> Callable[[click.Context, click.Parameter, str | Path | 
     help="sglang, vllm: a generation_config.json with the model's sampling defaults.",
 )
 @flag("--api-key", help="Require this bearer token.")
+@flag("--admin-api-key", help="sglang: the bearer token for adapters, aborts and flushes.")
 @flag("--max-model-len", type=POSITIVE, help="Context length. [default: the model's]")
 @flag("--max-total-tokens", type=POSITIVE, help="sglang: the KV pool, which also limits a request.")
 @flag("--block-size", type=POSITIVE, default=32, help="Tokens in a KV block.")

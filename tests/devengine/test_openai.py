@@ -69,7 +69,7 @@ def test_echo_logprobs_and_streamed_usage(worker):
     response = worker.complete(prompt="Hi", max_tokens=2, stream=True, **options)
     first, _, last = events(response)
     assert text(response) == "Hi" + expected_text("Hi", 2)
-    assert first["choices"][0]["logprobs"]["tokens"] == [expected_text("Hi", 1)]
+    assert first["choices"][0]["logprobs"]["tokens"] == ["H", "i", expected_text("Hi", 1)]
     assert (last["choices"], last["usage"]["total_tokens"]) == ([], 4)
 
 

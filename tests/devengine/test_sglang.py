@@ -114,7 +114,7 @@ def test_a_native_batch_has_prompt_logprobs_on_prefill_only(context, generation)
     ]
     assert [meta["id"] for meta in decode] == ["r_0", "r_1"]
     assert [entry[1] for entry in prefill[0]["input_token_logprobs"]] == prompt_ids("abc")
-    assert prefill[0]["finish_reason"] == {"type": "length", "length": 0}
+    assert prefill[0]["finish_reason"] == {"type": "length", "length": 0, "ignored_stop": None}
     assert decode[0]["input_token_logprobs"] == []
     assert len(decode[0]["output_token_logprobs"]) == 128
 
@@ -129,7 +129,7 @@ def test_an_unknown_sampling_parameter_is_refused(aggregated):
     response = aggregated.post(
         "/generate", json={"text": "a", "sampling_params": {"max_tokens": 1}}
     )
-    assert "max_tokens" in response.json()["error"]["message"]
+    assert "max_tokens" in response.json()["error"]
 
 
 def test_a_worker_describes_itself(context):
@@ -154,4 +154,4 @@ def test_embeddings_rerank_and_responses(aggregated):
     [message] = aggregated.post("/v1/responses", json=asked).json()["output"]
     assert message["content"][0]["text"] == expected_text([{"role": "user", "content": "Hi"}], 4)
     streamed = aggregated.post("/v1/responses", json=asked | {"stream": True})
-    assert streamed.text.split("\n\n")[-2].startswith("event: response.completed\ndata: ")
+    assert streamed.text.split("\n\n")[-2].startswith("event: response.incomplete\ndata: ")

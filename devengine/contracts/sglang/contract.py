@@ -2,30 +2,34 @@
 
 import asyncio
 from array import array
-from collections.abc import Sequence
 from functools import partial
 
 import msgspec
 
 from devengine.contracts.call import Call, is_batch, read_ids
-from devengine.contracts.contract import Json, answering, decode
+from devengine.contracts.contract import Json, answering, convert, decode, require_json
 from devengine.contracts.openai import OpenAI, error_fields
 from devengine.contracts.publisher import Dialect, EventStreams
-from devengine.contracts.sglang import prompts
+from devengine.contracts.reply import CompletionJson
+from devengine.contracts.sglang import checks, prompts
 from devengine.contracts.sglang.events import TaggedArrays, as_maps
 from devengine.contracts.sglang.extras import Extras
 from devengine.contracts.sglang.info import Info
 from devengine.contracts.sglang.models import Models, default_temperature
 from devengine.contracts.sglang.native import NativeRoute
+from devengine.contracts.sglang.reply import SgLangJson
 from devengine.contracts.sglang.scheduler import NEW, OLD, Scheduler
 from devengine.core.cache import Cleared
 from devengine.core.errors import Refused
-from devengine.core.sequence import Run, Step
+from devengine.core.lengths import Lengths
+from devengine.core.sequence import Run
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
 
 HEALTH_GENERATE_SECONDS = 1  # The real route never answers sooner.
 PROMPT_MARGIN = 6  # A prompt must leave one token for the answer, and five more.
+ADAPTER_PATHS = ("/load_lora_adapter", "/unload_lora_adapter")
+ADMIN_PATHS = (*ADAPTER_PATHS, "/abort_request", "/flush_cache")
 
 
 class _Abort(msgspec.Struct):
@@ -39,7 +43,9 @@ class SgLang(OpenAI):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         self.holds_headers = self.release == NEW
-        worker.max_prompt_length = worker.max_request_length - PROMPT_MARGIN
+        pool = self.settings.max_total_tokens
+        longest = min(worker.max_length, pool or worker.max_length)
+        worker.lengths = Lengths(longest, PROMPT_MARGIN, pool=pool, page=self.settings.block_size)
         self._models = Models(worker)
         self._scheduler = Scheduler(worker, self.release)
         self._info = info = Info(worker, self.release)
@@ -62,7 +68,7 @@ class SgLang(OpenAI):
         }
         for prefix in ("", "/v1"):
             self.routes[f"POST {prefix}/tokenize"] = partial(
-                prompts.tokenize, worker, chats=self.release == NEW
+                prompts.tokenize, worker, takes_messages=self.release == NEW
             )
             self.routes[f"POST {prefix}/detokenize"] = partial(prompts.detokenize, worker)
         if self.release == OLD:
@@ -91,23 +97,32 @@ class SgLang(OpenAI):
             ]
             self._info.events = EventStreams(worker, dialects)
 
+    async def handle(self, exchange: Exchange) -> Response | None:
+        locked = self.release == NEW and not self.settings.admin_api_key
+        if locked and exchange.path in ADAPTER_PATHS:
+            return json_response({"error": "This route needs --admin-api-key"}, 403)
+        return await super().handle(exchange)
+
+    def key_for(self, path: str) -> str | None:
+        admin_key = self.settings.admin_api_key if path in ADMIN_PATHS else None
+        return admin_key or super().key_for(path)
+
     def error_body(self, message: str, status: int) -> Json:
         return {"object": "error", **error_fields(message, status)}
 
     def error_response(self, exchange: Exchange, error: Exception, status: int) -> Response:
         if exchange.path == "/v1/responses":
             return json_response({"error": error_fields(str(error), status)}, status)
-        if exchange.path == "/generate" and status < 500:
-            return json_response({"error": {"message": str(error)}}, status)
         return super().error_response(exchange, error, status)
 
     def model_cards(self) -> list[Json]:
         return self._models.cards()
 
     def check(self, call: Call) -> None:
-        if not call.exchange.headers.get("content-type", "").startswith("application/json"):
-            raise Refused("Unsupported Media Type: only 'application/json' is allowed")
-        if call.chat and call.body.stream and self._wants_ids(call):
+        require_json(call.exchange)
+        checks.check(call)
+        wants_ids = any(map(call.fields.get, ("return_token_ids", "return_prompt_token_ids")))
+        if call.chat and call.body.stream and wants_ids and self.release == NEW:
             raise Refused("Token ids are not returned with a streamed chat")
 
     def settle(self, call: Call) -> None:
@@ -121,27 +136,17 @@ class SgLang(OpenAI):
         if not call.chat:
             return super().prompts(call)
         if self.release == NEW and (ids := call.fields.get("input_ids")) is not None:
+            prompts.check(call.body)
             return [read_ids(self.worker.model, ids)]
         return [prompts.chat_prompt(self.worker, call.body)]
 
-    def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
-        fields: Json = {"matched_stop": steps[-1].matched_stop}
-        if self._wants_ids(call) and not call.body.stream:
-            fields["prompt_token_ids"] = call.jobs[index].prompt.tolist()
-        if self.release == NEW and call.fields.get("return_token_ids"):
-            fields["response_token_ids" if call.chat else "token_ids"] = [
-                step.token.id for step in steps if step.token
-            ]
-        return fields
-
-    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
-        if self._wants_ids(call):
-            chunk["choices"][0]["prompt_token_ids"] = call.jobs[index].prompt.tolist()
+    def reply(self, call: Call) -> CompletionJson:
+        return SgLangJson(call, self.worker.model.tokenizer, gives_ids=self.release == NEW)
 
     def plan(self, call: Call) -> list[Run]:
         fields = call.fields
-        if (rank := call.exchange.headers.get("x-data-parallel-rank", "")).isdecimal():
-            fields = {**fields, "routed_dp_rank": int(rank)}
+        if rank := call.exchange.headers.get("x-data-parallel-rank"):
+            fields = {**fields, "routed_dp_rank": convert(rank, int, strict=False)}
         batch = not call.chat and is_batch(call.body.prompt)
         scheduler = self._scheduler
         placements = scheduler.place(
@@ -149,10 +154,6 @@ class SgLang(OpenAI):
         )
         call.id = placements[0].rid
         return [partial(scheduler.run, *pair) for pair in zip(call.jobs, placements, strict=True)]
-
-    def _wants_ids(self, call: Call) -> bool:
-        asked = call.chat and call.fields.get("return_prompt_token_ids")
-        return self.release == NEW and bool(asked or call.fields.get("return_token_ids"))
 
     async def _abort(self, exchange: Exchange) -> Response:
         self.record(exchange)

@@ -87,7 +87,7 @@ class Extras:
         events: list[Json] = [
             {"type": "response.created", "response": response | _NOT_YET},
             *({"type": "response.output_text.delta", "delta": step.text} for step in steps),
-            {"type": "response.completed", "response": response},
+            {"type": f"response.{response['status']}", "response": response},
         ]
         for number, event in enumerate(events):
             await stream.send(event | {"sequence_number": number}, name=event["type"])
@@ -104,6 +104,7 @@ class Extras:
 
     def _response(self, job: SequenceState, steps: list[Step]) -> Json:
         text = "".join(step.text for step in steps)
+        cut_short = steps[-1].finish_reason == "length"
         message = {
             "id": f"msg_{secrets.token_hex(8)}",
             "type": "message",
@@ -116,7 +117,8 @@ class Extras:
             "object": "response",
             "created_at": int(time.time()),
             "model": self._worker.settings.served_model_name,
-            "status": "completed",
+            "status": "incomplete" if cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": [message],
             "usage": {
                 "input_tokens": len(job.prompt),

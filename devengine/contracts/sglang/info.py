@@ -6,6 +6,7 @@ import msgspec
 
 from devengine.contracts.contract import Json
 from devengine.contracts.publisher import EventStreams
+from devengine.contracts.sglang.reply import WEIGHT_VERSION
 from devengine.contracts.sglang.scheduler import DEFAULT_BOOTSTRAP_PORT, OLD
 from devengine.core.worker import Worker
 
@@ -22,12 +23,14 @@ class Info:
         self._cache_tokens = worker.engines[0].cache.capacity * worker.settings.block_size
 
     def model(self) -> Json:
+        return self._identity() | {"is_generation": True}
+
+    def _identity(self) -> Json:
         settings, path = self._worker.settings, self._worker.model.path
         info = {
             "model_path": settings.model or settings.served_model_name,
             "tokenizer_path": path,
-            "is_generation": True,
-            "weight_version": "default",
+            "weight_version": WEIGHT_VERSION,
         }
         if self._release != OLD:
             info["served_model_name"] = settings.served_model_name
@@ -36,7 +39,13 @@ class Info:
 
     def server(self) -> Json:
         worker, settings = self._worker, self._worker.settings
-        info = self.model() | {
+        info = self._identity() | {
+            "revision": None,
+            "dtype": "auto",
+            "kv_cache_dtype": "auto",
+            "load_balance_method": "follow_bootstrap_room"
+            if settings.role == "context"
+            else "round_robin",
             "version": self._release,
             "host": settings.host,
             "port": worker.port,
@@ -48,7 +57,7 @@ class Info:
             "dp_size": settings.dp_size,
             "page_size": settings.block_size,
             "max_total_num_tokens": self._cache_tokens,
-            "max_req_input_len": worker.max_prompt_length,
+            "max_req_input_len": worker.lengths.request - worker.lengths.prompt_margin,
             "context_length": settings.max_model_len,
             "chat_template": settings.chat_template and str(settings.chat_template),
             "sampling_defaults": "model",
@@ -58,8 +67,10 @@ class Info:
         if self._release == OLD:
             return info | {"api_key": settings.api_key}  # It really does give the key away.
         return info | {
+            "attn_dp_size": 1,
+            "prefill_answers_alone": True,
             "kv_events": self._events_summary(),
-            "max_req_len": worker.max_request_length,
+            "max_req_len": worker.lengths.request,
             "default_chat_template_kwargs": settings.default_chat_template_kwargs,
         }
 

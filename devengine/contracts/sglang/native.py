@@ -1,13 +1,22 @@
 """`/generate`, SGLang's own route."""
 
+import time
 from typing import Annotated, Any
 
 import msgspec
 
-from devengine.contracts.call import MAX_CHOICES, Options, Positive, is_batch, read_prompts
+from devengine.contracts.call import (
+    MAX_CHOICES,
+    Count,
+    Options,
+    SamplingRanges,
+    is_batch,
+    read_prompts,
+)
 from devengine.contracts.contract import Json, convert, decode
 from devengine.contracts.reply import prompt_logprob
 from devengine.contracts.sglang.models import Models, default_temperature
+from devengine.contracts.sglang.reply import WEIGHT_VERSION, matched_stop, weight_versions
 from devengine.contracts.sglang.scheduler import Placement, Scheduler
 from devengine.contracts.sse import EventStream
 from devengine.core.adapters import Adapter
@@ -20,10 +29,10 @@ from devengine.server import Exchange, Response, json_response
 from devengine.settings import Settings
 
 
-class _SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
-    max_new_tokens: Positive | None = 128
+class _SamplingParams(SamplingRanges):
+    max_new_tokens: Count | None = 128
     min_new_tokens: int | None = None
-    temperature: float | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     sampling_seed: int | None = None
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] | None = None
     stop: str | list[str] | None = None
@@ -31,12 +40,7 @@ class _SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
     ignore_eos: bool | None = None
 
     # Accepted, and without effect.
-    top_p: Any = None
     top_k: Any = None
-    min_p: Any = None
-    frequency_penalty: Any = None
-    presence_penalty: Any = None
-    repetition_penalty: Any = None
     json_schema: Any = None
     regex: Any = None
     ebnf: Any = None
@@ -62,12 +66,17 @@ class _SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
 class _Body(msgspec.Struct):
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
-    sampling_params: _SamplingParams | list[_SamplingParams] | None = None
+    sampling_params: Json | list[Json] | None = None
     stream: bool | None = None
     cache_salt: str | None = None
     return_logprob: bool | None = None
     logprob_start_len: int | None = None
     top_logprobs_num: int | None = None
+
+    def unknown_sampling_params(self) -> set[str]:
+        given = self.sampling_params or {}
+        names = {name for each in (given if isinstance(given, list) else [given]) for name in each}
+        return names.difference(_SamplingParams.__struct_fields__)
 
 
 class _NativeOutput:
@@ -81,6 +90,7 @@ class _NativeOutput:
         self.job = job
         self.placement = placement
         self._text = ""
+        self._begun = False
         self._tokens: list[Token] = []
         self._finish_reason: Json | None = None
 
@@ -92,13 +102,25 @@ class _NativeOutput:
 
     def json(self) -> Json:
         job = self.job
-        meta_info = {
+        meta_info: Json = {
             "id": self.placement.rid,
             "finish_reason": self._finish_reason,
             "prompt_tokens": len(job.prompt),
             "completion_tokens": len(job.output),
             "cached_tokens": job.cached_tokens,
+            "cached_tokens_details": {"device": job.cached_tokens, "host": 0}
+            if job.cached_tokens
+            else None,
+            "reasoning_tokens": 0,
+            "num_retractions": 0,
+            "weight_version": WEIGHT_VERSION,
+            "dp_rank": self.placement.rank if len(self._worker.engines) > 1 else None,
         }
+        if self._finish_reason:
+            meta_info |= weight_versions(job)
+            meta_info["e2e_latency"] = time.monotonic() - job.timings.arrived
+        if not self._begun:
+            self._begun, meta_info["response_sent_to_client_ts"] = True, time.time()
         if self._body.return_logprob:
             meta_info |= self._logprobs()
         return {"text": self._text, "output_ids": job.output, "meta_info": meta_info}
@@ -107,11 +129,12 @@ class _NativeOutput:
         match step.finish_reason:
             case "length":
                 on_prefill = self._worker.settings.role == "context"
-                return {"type": "length", "length": 0 if on_prefill else len(self.job.output)}
+                length = 0 if on_prefill else len(self.job.output)
+                return {"type": "length", "length": length, "ignored_stop": None}
             case "stop":
-                return {"type": "stop", "matched": step.matched_stop or self.job.output[-1]}
+                return {"type": "stop", "matched": matched_stop(self.job, step)}
             case "abort":
-                return {"type": "abort", "status_code": None, "message": "Aborted"}
+                return {"type": "abort", "message": "Aborted"}
             case "error":
                 return {"type": "abort", "status_code": 500, "message": "Injected failure"}
             case None:
@@ -123,6 +146,7 @@ class _NativeOutput:
             "output": [[token.logprob, token.id, None] for token in self._tokens],
         }
         logprobs: Json = {f"{side}_token_logprobs": entries[side] for side in entries}
+        logprobs["output_token_logprobs_length"] = len(self._tokens)
         if self._body.top_logprobs_num:
             for side, scored in entries.items():
                 tops = [None if entry[0] is None else [entry] for entry in scored]
@@ -133,7 +157,7 @@ class _NativeOutput:
         if self._worker.settings.role == "generation":
             return []  # It never computed the prompt.
         start = self._body.logprob_start_len
-        tokens = self.job.prompt[-1 if start is None or start < 0 else start :]
+        tokens = [] if start is None or start < 0 else self.job.prompt[start:]
         return [[prompt_logprob(t) if i else None, t, None] for i, t in enumerate(tokens)]
 
 
@@ -145,10 +169,32 @@ class NativeRoute:
 
     async def __call__(self, exchange: Exchange, faults: Faults) -> Response | None:
         fields = decode(exchange.body, Json)
+        # Three layers read a request, and each has errors of its own shape.
         body = convert(fields, _Body)
-        if (body.text is None) == (body.input_ids is None):
-            raise Refused("Exactly one of `text` and `input_ids` is required")
-        prompt = body.input_ids if body.text is None else body.text
+        if unknown := body.unknown_sampling_params():
+            return json_response({"error": f"unknown field `{min(unknown)}`"}, 400)
+        try:
+            return await self._answer(exchange, faults, fields, body)
+        except Refused as error:
+            if not body.stream:
+                return json_response({"error": {"message": str(error)}}, error.status)
+            stream, kind = EventStream(exchange, faults), "invalid_request_error"
+            refusal = {
+                "message": str(error),
+                "type": kind,
+                "code": error.status,
+                "retryable": False,
+            }
+            await stream.send({"error": refusal})
+            await stream.done()
+            return None
+
+    async def _answer(
+        self, exchange: Exchange, faults: Faults, fields: Json, body: _Body
+    ) -> Response | None:
+        prompt = body.text if body.input_ids is None else body.input_ids
+        if prompt is None:
+            raise Refused("Either `text` or `input_ids` is required")
         jobs, n = self._jobs(body, prompt, faults, self._models.adapter_for(None, fields))
         placements = self._scheduler.place(fields, jobs, n=n, batch=is_batch(prompt), native=True)
         answers = [
@@ -168,8 +214,10 @@ class NativeRoute:
     ) -> tuple[list[SequenceState], int]:
         """The jobs, and how many of them each prompt has."""
         prompts = read_prompts(self._worker.model, prompt)
-        params = body.sampling_params or _SamplingParams()
-        each = params if isinstance(params, list) else [params] * len(prompts)
+        given = body.sampling_params or {}
+        each = convert(
+            given if isinstance(given, list) else [given] * len(prompts), list[_SamplingParams]
+        )
         if len(each) != len(prompts) or len({one.n or 1 for one in each}) > 1:
             raise Refused("`sampling_params` must match the batch, and have one `n`")
         jobs = [

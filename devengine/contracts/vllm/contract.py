@@ -3,30 +3,29 @@
 import secrets
 import uuid
 from array import array
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from devengine.contracts.call import Body, Call, read_ids
-from devengine.contracts.contract import Json, answering, convert, decode
+from devengine.contracts.call import Call, read_ids
+from devengine.contracts.contract import Json, answering, convert, decode, require_json
 from devengine.contracts.openai import OpenAI
 from devengine.contracts.publisher import HIGH_WATER_MARK, Dialect, EventStreams
-from devengine.contracts.vllm import events, metrics
+from devengine.contracts.reply import CompletionJson
+from devengine.contracts.vllm import checks, events, metrics, prompts
 from devengine.contracts.vllm.models import Models
+from devengine.contracts.vllm.reply import VERSION, VllmJson
 from devengine.core import transfer
 from devengine.core.cache import Cleared
 from devengine.core.detokenizer import hold_characters
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
-from devengine.core.sequence import Emit, Run, SequenceState, Step
+from devengine.core.sequence import Emit, Run, SequenceState
 from devengine.core.transfer import Address
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
-
-VERSION = "0.32.0"
 
 
 class _Ticket(msgspec.Struct):
@@ -44,16 +43,12 @@ class _Ticket(msgspec.Struct):
         return Address(self.remote_host, self.remote_port)
 
 
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
-    model: str | None = None
-
-
 class Vllm(OpenAI):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         for engine in worker.engines:
             engine.holdback = hold_characters
+        worker.lengths.clips = True
         self._engine_id = str(uuid.uuid4())
         self._events: EventStreams | None = None
         self._dead = False
@@ -62,8 +57,8 @@ class Vllm(OpenAI):
             "GET /version": answering(lambda: {"version": VERSION}),
             "GET /kv_event_sources": answering(self._event_sources),
             "GET /metrics": self._metrics,
-            "POST /tokenize": self._tokenize,
-            "POST /detokenize": self._detokenize,
+            "POST /tokenize": partial(prompts.tokenize, worker, self._models),
+            "POST /detokenize": partial(prompts.detokenize, worker, self._models),
             "POST /v1/load_lora_adapter": self._models.load,
             "POST /v1/unload_lora_adapter": self._models.unload,
             "POST /reset_prefix_cache": self._reset_prefix_cache,
@@ -94,51 +89,59 @@ class Vllm(OpenAI):
                 await transfer.release(ticket.address, ticket.remote_request_id)
             raise
 
+    def error_response(self, exchange: Exchange, error: Exception, status: int) -> Response:
+        body = self.error_body(str(error), status)
+        if isinstance(error, Refused):
+            body["error"]["param"] = error.param
+        return json_response(body, status)
+
+    def check(self, call: Call) -> None:
+        require_json(call.exchange)
+        checks.check(call)
+
     def settle(self, call: Call) -> None:
         body = call.body
         call.adapter = self._models.adapter_for(body.model)
         if call.adapter:
             call.model_name = call.adapter.name
+        if not call.chat and not body.max_tokens:  # A 0 asks for the echo alone.
+            body.max_tokens = self.default_completion_tokens if body.max_tokens is None else 1
         if defaults := self.settings.generation_config:
             if body.temperature is None:
                 body.temperature = defaults.temperature
             if most := defaults.max_new_tokens:  # A ceiling too, not only a default.
                 body.max_tokens = min(body.max_tokens or most, most)
+        if body.temperature == 0 and (body.n or 1) > 1:
+            raise Refused("n must be 1 when using greedy sampling")
 
     def prompts(self, call: Call) -> list["array[int]"]:
-        ids = _transfer_params(call).get("prompt_token_ids")
-        if ids is None or not call.chat or call.body.echo or _has_media(call.body):
+        if not call.chat:
             return super().prompts(call)
+        ids = _transfer_params(call).get("prompt_token_ids")
+        if ids is None or call.body.echo or prompts.has_media(call.body):
+            return [prompts.chat_prompt(self.worker, call.body)]
         return [read_ids(self.worker.model, ids)]
 
     def plan(self, call: Call) -> list[Run]:
-        headers, params = call.exchange.headers, _transfer_params(call)
-        if request_id := headers.get("x-request-id"):
+        if request_id := call.exchange.headers.get("x-request-id"):
             call.id = ("chatcmpl-" if call.chat else "cmpl-") + request_id
             call.exchange.response_headers["x-request-id"] = request_id
-        call.reply_extras["kv_transfer_params"] = None
-        if call.chat:
-            call.reply_extras["prompt_token_ids"] = _prompt_ids(call, 0)
-        wanted = headers.get("x-data-parallel-rank", "")
+        return [partial(self._run, call, job) for job in call.jobs]
+
+    def reply(self, call: Call) -> CompletionJson:
+        return VllmJson(call, self.worker.model.tokenizer, self.settings.block_size)
+
+    async def _run(self, call: Call, job: SequenceState, emit: Emit) -> None:
+        """The engine looks at the rank and the ticket only after a stream has begun."""
+        wanted = call.exchange.headers.get("x-data-parallel-rank", "")
+        params = _transfer_params(call)
         rank = self.worker.rank(int(wanted) if wanted.isdecimal() else None)
         if params.get("do_remote_prefill"):
-            ticket = self._ticket_or_death(params)
-            return [partial(self._decode_leg, ticket, rank, job) for job in call.jobs]
-        if params.get("do_remote_decode"):
-            return [partial(self._prefill_leg, call, rank, job) for job in call.jobs]
-        return [partial(self.worker.engines[rank].generate, job) for job in call.jobs]
-
-    def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
-        fields: Json = {"stop_reason": steps[-1].matched_stop, "token_ids": None}
-        if call.fields.get("return_token_ids"):
-            fields["token_ids"] = [step.token.id for step in steps if step.token]
-        if not call.chat:
-            fields["prompt_token_ids"] = None if call.body.stream else _prompt_ids(call, index)
-        return fields
-
-    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
-        holder = chunk if call.chat else chunk["choices"][0]
-        holder["prompt_token_ids"] = _prompt_ids(call, index)
+            await self._decode_leg(self._ticket_or_death(params), rank, job, emit)
+        elif params.get("do_remote_decode"):
+            await self._prefill_leg(call, rank, job, emit)
+        else:
+            await self.worker.engines[rank].generate(job, emit)
 
     async def _prefill_leg(self, call: Call, rank: int, job: SequenceState, emit: Emit) -> None:
         """Leaves `max_tokens` alone, and pins every job's blocks but tells only of the first."""
@@ -148,7 +151,7 @@ class Vllm(OpenAI):
         await engine.decode(prefilled, emit)
         worker.outbox.pin(key, prefilled, worker.source(rank))
         blocks = -(-len(job.prompt) // self.settings.block_size)
-        call.reply_extras["kv_transfer_params"] = call.reply_extras["kv_transfer_params"] or {
+        call.reply_extras["kv_transfer_params"] = call.reply_extras.get("kv_transfer_params") or {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [list(range(1, blocks + 1))],
@@ -191,6 +194,7 @@ class Vllm(OpenAI):
                 "replay_endpoint": streams.replay_endpoint(rank),
                 "buffer_steps": self.settings.kv_event_buffer,
                 "hwm": HIGH_WATER_MARK,
+                "max_queue_size": HIGH_WATER_MARK,
                 "topic": self.settings.kv_events_topic,
             }
             for rank in range(self.settings.dp_size)
@@ -199,35 +203,11 @@ class Vllm(OpenAI):
     async def _metrics(self, exchange: Exchange) -> Response:
         return Response(metrics.render(self.worker), content_type=metrics.CONTENT_TYPE)
 
-    async def _tokenize(self, exchange: Exchange) -> Response:
-        body = decode(exchange.body, Body)
-        self._models.adapter_for(body.model)
-        if body.messages is None and not isinstance(body.prompt, str):
-            raise Refused("Either `messages` or a text `prompt` is required")
-        [ids] = body.prompts(self.worker, chat=body.messages is not None)
-        sizes = {"count": len(ids), "max_model_len": self.worker.max_length}
-        return json_response(sizes | {"tokens": ids.tolist(), "token_strs": None})
-
-    async def _detokenize(self, exchange: Exchange) -> Response:
-        body, model = decode(exchange.body, _Tokens), self.worker.model
-        self._models.adapter_for(body.model)
-        return json_response({"prompt": model.tokenizer.decode(read_ids(model, body.tokens))})
-
     async def _reset_prefix_cache(self, exchange: Exchange) -> Response:
         for engine in self.worker.engines:
             engine.cache.empty(Cleared())
-        return Response()
+        return json_response({"success": True})
 
 
 def _transfer_params(call: Call) -> Json:
     return convert(call.fields.get("kv_transfer_params") or {}, Json)
-
-
-def _has_media(body: Body) -> bool:
-    contents = (message.get("content") for message in body.messages or ())
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    return any(part.get("type") != "text" for part in convert(parts, list[Json]))
-
-
-def _prompt_ids(call: Call, index: int) -> list[int] | None:
-    return call.jobs[index].prompt.tolist() if call.fields.get("return_token_ids") else None

@@ -13,6 +13,8 @@ def render(worker: Worker) -> bytes:
     lines = []
     for name, labels, value in _samples(worker):
         all_labels = {"engine": 0, "model_name": worker.settings.served_model_name} | labels
+        if name == "cache_config_info":
+            del all_labels["model_name"]
         pairs = ",".join(f'{key}="{_escape(label)}"' for key, label in all_labels.items())
         lines.append(f"vllm:{name}{{{pairs}}} {float(value)}\n")
     return "".join(lines).encode()
@@ -28,7 +30,7 @@ def _samples(worker: Worker) -> Iterator[Sample]:
         yield "num_requests_waiting", own, engine.waiting
         yield "kv_cache_usage_perc", own, min(engine.active_tokens / (room or 1), 1)
         sizes = {"block_size": block_size, "num_gpu_blocks": blocks, "kv_cache_size_tokens": room}
-        yield "cache_config_info", {**own, **sizes}, 1
+        yield "cache_config_info", {**own, **sizes, "cache_dtype": "auto"}, 1
 
     # Counters are kept for the whole worker, and shown under its first rank.
     sources = {
