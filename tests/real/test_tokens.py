@@ -7,16 +7,18 @@ import asyncio
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from muster.doctor.cutter import cutter_before
-from tests.harness import Cluster, Route, Worker, wait_until
+from tests.harness import Cluster, Route, wait_until
 from tests.proxy.streams import ask, stream
 from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 240)
 
+PAGE_TOKENS = 16
 TEMPLATE = (
     "<|im_start|>system\nYou are {{ persona }}. You answer at length.<|im_end|>\n"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -75,23 +77,26 @@ async def test_sglangs_chats_go_on_from_the_same_prompt_with_the_same_sampling(
     greedy = shutil.copytree(weights, tmp_path / "greedy", copy_function=os.symlink)
     (greedy / "generation_config.json").unlink(missing_ok=True)
     (greedy / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    flags = (*(built_in or flags), "--max-total-tokens", 160)
+    flags = (*(built_in or flags), "--max-total-tokens", 112)
     worker = start_sglang("aggregated", greedy, tmp_path, *flags)
     requests = [{"max_tokens": 24}, {"max_tokens": 24, "logprobs": True}, {"max_tokens": None}]
 
     def compare(cluster, cutter):
         worker.wait_healthy(START_TIMEOUT)
-        register(
-            cluster, Worker(cutter.url, worker.process, record=worker.record), "sglang", weights
-        )
+        register(cluster, replace(worker, url=cutter.url), "sglang", weights)
         proxy = cluster.add_proxy("--silence-timeout", 60)
         for fields in requests:
             unbroken = stream(worker, STORY, model=MODEL, **fields)
             cutter.arm()
             resumed = stream(proxy, STORY, model=MODEL, **fields)
             assert cutter.has_cut
-            assert (resumed.text(), resumed.done) == (unbroken.text(), True)
-            assert resumed.usage() == unbroken.usage()
+            assert (resumed.finish_reasons(), resumed.done) == (unbroken.finish_reasons(), True)
+            if fields["max_tokens"]:
+                assert (resumed.text(), resumed.usage()) == (unbroken.text(), unbroken.usage())
+            else:  # SGLang rounds a prompt up to whole pages before it gives the answer the rest.
+                shorter, longer = sorted([resumed.text(), unbroken.text()], key=len)
+                assert longer.startswith(shorter)
+                assert abs(unbroken.usage()[1] - resumed.usage()[1]) < PAGE_TOKENS
 
     with worker.process, Cluster(tmp_path) as cluster:
         async with cutter_before(worker.url) as cutter:
