@@ -20,6 +20,9 @@ from proxy.upstream.control import fetch
 # A worker that fails to answer costs seconds, and a client should not wait for a thousand.
 MAX_WORKERS_ASKED = 3
 MAX_CONCURRENT_FLUSHES = 16
+# SGLang flushes only when idle, and each health probe has it generate a token. So it is asked to
+# wait for a pause, for less time than we wait for its answer. Old releases ignore that.
+_FLUSH_PATH = "/flush_cache?timeout=3"
 
 # Secrets, internal addresses, and the free-form settings and command lines that may hold either.
 _PRIVATE = re.compile(
@@ -67,7 +70,7 @@ class SglangInfo:
         async def flush(worker: Worker) -> str | None:
             try:
                 async with turns:
-                    response = await self._client.post(worker.url + "/flush_cache")
+                    response = await self._client.post(worker.url + _FLUSH_PATH)
             except httpx.HTTPError as error:
                 return type(error).__name__
             return None if response.is_success else f"{response.status_code}: {response.text[:200]}"
