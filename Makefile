@@ -8,7 +8,7 @@ BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
-.PHONY: bench-overhead bench-scale bench-routing
+.PHONY: test-mooncake bench-overhead bench-scale bench-routing
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,12 @@ test-real: setup ## Run against real vLLM and SGLang on the CPU; installs about 
 	scripts/get-vllm
 	scripts/get-sglang
 	$(BIN)/pytest -rA --show-capture=stdout tests/real $(ARGS)
+
+test-mooncake: setup ## Run their hand-offs over Mooncake on TCP; needs Linux and libibverbs
+	scripts/get-vllm
+	scripts/get-sglang
+	$(BIN)/python -c 'from devengine import DEFAULT_MODEL as m, download as d; d.download(m)'
+	scripts/loopback-only $(BIN)/pytest -rA --show-capture=stdout tests/real -k mooncake $(ARGS)
 
 test-upgrade: setup ## Run the last release beside this tree, under load; needs git history
 	$(BIN)/pytest -rA --show-capture=stdout tests/release/upgrade $(ARGS)

@@ -1,8 +1,11 @@
 """Real engines on the CPU, from the environments that `scripts/get-vllm` and `get-sglang` make."""
 
+import ctypes
 import json
+import socket
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import Process, Worker, free_port, free_ports
@@ -86,6 +89,15 @@ def start_transformers(weights: Path, logs: Path) -> Worker:
     command = [BIN / "transformers", "serve", weights, "--host", "127.0.0.1", "--port", port]
     command += ["--device", "cpu", "--dtype", "float32"]
     return _worker(port, "aggregated", Process(command, logs, name="transformers", env=_QUIET))
+
+
+def require_mooncake():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("Mooncake listens on every address, so run it with `make test-mooncake`")
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        pytest.fail("Mooncake needs libibverbs even for TCP: install libibverbs1 or rdma-core")
 
 
 def transferred_tokens(worker: Worker) -> float:
