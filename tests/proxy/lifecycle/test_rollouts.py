@@ -20,9 +20,9 @@ def broken_on(worker, proxy, prompt, **fields):
     """A stream that this worker begins and cuts. Others may take the first few."""
     worker.inject(cut_after=3, times=1)
     for _ in range(8):
-        before = worker.stats()["requests"]
+        before = worker.stats()["received"]
         streamed = stream(proxy, prompt, **fields)
-        if worker.stats()["requests"] > before:
+        if worker.stats()["received"] > before:
             return streamed
     raise AssertionError("the worker got no request")
 
