@@ -1,4 +1,4 @@
-"""What vLLM and SGLang both demand of a chat, and do to it before their template sees it."""
+"""What several engines demand of a chat, and do to it before their template sees it."""
 
 import json
 from contextlib import suppress
@@ -55,6 +55,12 @@ def as_tool(function: Json) -> Json:
         known.pop("strict", None)
     missing = {key: None for key in ("description", "parameters") if key not in known}
     return {"type": "function", "function": known | missing}
+
+
+def as_declared(tools: list[Json]) -> list[Json]:
+    """Each function's fields take the order of the engine's own class, whatever the client's."""
+    convert(tools, list[_Tool])
+    return [as_tool({key: tool["function"].get(key) for key in FUNCTION_FIELDS}) for tool in tools]
 
 
 def with_parsed_calls(message: Json, *, forgiving: bool = False) -> Json:

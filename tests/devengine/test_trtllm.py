@@ -239,3 +239,9 @@ def test_offloaded_blocks_are_announced_and_still_hit(devengine):
     [data] = [event["data"] for event in drain(worker)]
     assert (data["type"], data["block_hash"]) == ("updated", block["block_hash"])
     assert cached_tokens(worker.complete(prompt="abcde", max_tokens=1)) == 4
+
+
+def test_a_template_gets_a_tools_missing_fields_as_null(context):
+    whole = TOOL | {"function": {"name": "f", "description": None, "parameters": None}}
+    answer = text(context.complete(**HELLO, tools=[TOOL], max_tokens=4))
+    assert answer == expected_text(HELLO["messages"], 4, tools=[whole])

@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from devengine.contracts import chats
 from devengine.contracts.call import Call, is_batch, read_ids
 from devengine.contracts.contract import Json, answering, convert
 from devengine.contracts.openai import OpenAI, error_fields
@@ -88,7 +89,11 @@ class TensorRtLlm(OpenAI):
                 ids = array("I", base64.b64decode(packed))
             except (TypeError, ValueError) as error:
                 raise Refused("`prompt_token_ids_b64` is not packed token ids") from error
-        return super().prompts(call) if ids is None else [read_ids(self.worker.model, ids)]
+        if ids is not None:
+            return [read_ids(self.worker.model, ids)]
+        if call.body.tools:
+            call.body.tools = chats.as_declared(call.body.tools)
+        return super().prompts(call)
 
     def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
         return {"stop_reason": steps[-1].matched_stop}

@@ -29,10 +29,7 @@ def chat_prompt(worker: Worker, body: Body) -> "array[int]":
     ]
     if any(each["role"] == "developer" for each in messages) and not template.quotes("developer"):
         messages = _with_one_system_message(messages)
-    tools = [
-        chats.as_tool({key: tool["function"].get(key) for key in chats.FUNCTION_FIELDS})
-        for tool in body.tools or ()
-    ]
+    tools = chats.as_declared(body.tools or [])
     arguments = chats.template_arguments(body, tools, opens_turn=body.add_generation_prompt)
     text = template.render(messages, arguments, continue_final_message=body.continue_final_message)
     return worker.model.tokenizer.encode(text)

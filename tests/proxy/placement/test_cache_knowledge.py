@@ -9,7 +9,8 @@ from tests.proxy.placement.clients import Conversation, client, complete, inform
 
 BLOCK = 32
 CACHE_BLOCKS = 400
-TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+LOOK_UP = {"name": "look_up", "description": "Finds a word.", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": LOOK_UP}]  # In full, as the template will get them.
 
 
 @pytest.fixture(scope="module")
