@@ -217,6 +217,8 @@ async def _recover(
         sequence = await relay.remainder(attempt, witnesses, retry_state.deadline)
     except CannotResume as reason:
         raise _not_resumed(fault, reason) from None
+    except ApiError as error:  # No worker came that could be asked about its tokens.
+        raise error.saying(f"{fault.client_error.message} {error.message}") from None
     if sequence is not None:
         timeline.retries += not attempt.has_output
         await asyncio.sleep(pause)

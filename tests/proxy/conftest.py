@@ -30,8 +30,8 @@ def scripted(stage):
     """Puts a `Scripted` worker on the stage. Further arguments go into its record."""
     with ExitStack() as workers:
 
-        def cast(script_for, *, pages=None, **record):
-            worker = workers.enter_context(Scripted(script_for, pages=pages))
+        def cast(script_for, *, pages=None, tokenizes=False, **record):
+            worker = workers.enter_context(Scripted(script_for, pages=pages, tokenizes=tokenizes))
             workers.callback(worker.leave, stage.cluster)
             return worker.join(stage.cluster, **{"tokenizer": str(SIMULATED_TOKENIZER)} | record)
 

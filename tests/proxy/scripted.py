@@ -35,6 +35,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError, ValueError):
             text = self.rfile.read(int(self.headers["content-length"]))
             body = json.loads(text)
+            if self.path.endswith("tokenize") and not self.server.tokenizes:
+                self.play([Status(404), ""], streamed=False)
+                return
             self.server.received.append(text[:200])
             self.play(self.server.script_for(body), body.get("stream") or "_stream" in self.path)
 
@@ -65,14 +68,16 @@ class _Handler(BaseHTTPRequestHandler):
 class Scripted(ThreadingHTTPServer):
     """`script_for(body)` gives an answer's steps: text to write, or seconds or an event to await.
 
-    A `GET` is answered from `pages`, or with an empty 200.
+    A `GET` is answered from `pages`, or with an empty 200. `/tokenize` is missing, unless it
+    `tokenizes`.
     """
 
     request_queue_size = 1024
 
-    def __init__(self, script_for, *, pages=None, tls=None):
+    def __init__(self, script_for, *, pages=None, tls=None, tokenizes=False):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script_for = script_for
+        self.tokenizes = tokenizes
         self.pages = pages or {}
         self.received = []  # The start of each body.
         self.closing = threading.Event()

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from controlplane.workers import State, Worker
+from proxy.lifecycle.resume.safety import needs_token_ids
 from proxy.lifecycle.resume.witnesses import IsWitness, Witnesses
 from proxy.prompts import ChatStyle, ChatTokenizer, Untokenizable
 from proxy.protocol.chunks import CHAT, COMPLETIONS
@@ -156,8 +157,10 @@ class Authority:
     async def _ids_by_count(self) -> list[int] | None:
         """For a prompt that no worker has tokenized: our ids, if the engine counts as many."""
         sequence, fields = self._sequence, self._sequence.fields
-        ours, only_counts = await self._our_ids(fields), not self._worker.engine.can.tokenize
-        if only_counts and ours is None:
+        only_counts = not self._worker.engine.can.tokenize
+        if not (only_counts or needs_token_ids(sequence)):
+            return None  # Its text will do, and that is not worth a request.
+        if (ours := await self._our_ids(fields)) is None and only_counts:
             return None
         count = self._counted if only_counts else None
         if count is None:

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from controlplane.workers import Worker
 from proxy.engines import ADAPTERS, ANY_DIALECT
+from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume
 from proxy.lifecycle.resume.translation import text_of
@@ -30,11 +31,13 @@ _CHAT_FIELDS = (
 _TEXT_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "stop")
 
 
-def token_limit(sequence: Sequence, worker: Worker) -> int | None:
-    """How many tokens the whole answer may have. `worker` began it."""
-    if sequence.path == CHAT or "max_tokens" in sequence.fields:  # An explicit null is no limit.
-        return sequence.routing.max_tokens
-    return worker.engine.can.default_max_tokens
+def token_limit(sequence: Sequence, transcript: OpenAiTranscript) -> int | None:
+    """How many tokens the whole answer may have. `transcript` is that of its start."""
+    limit, default = sequence.routing.max_tokens, transcript.worker.engine.can.default_max_tokens
+    if sequence.path == CHAT or limit is not None or default is None:
+        return limit
+    # Older releases take an explicit null for no limit, which shows once they pass the default.
+    return default if len(transcript.pieces) <= default else None
 
 
 class Continuation:
@@ -110,6 +113,8 @@ class Continuation:
             fields["logprobs"] = raw(read(chat, "top_logprobs", int) or 0)
         if self.max_tokens is None:  # It may fill the context, which a completion does if told to.
             room = min(filter(None, (worker.max_model_len, worker.cache_tokens)), default=None)
+            if room is None and worker.engine.can.default_max_tokens:
+                raise CannotResume("it has no limit, and the next worker's context is not known")
             # Some releases keep the last position free.
             fields["max_tokens"] = raw(room and max(1, room - self._length - 1))
         tokenizer = self._sequence.request.model.tokenizer

@@ -40,7 +40,7 @@ class Resumption:
         self._sequence = sequence
         self._began_on = transcript.worker
         self._authority = Authority(witnesses, sequence, transcript.worker)
-        self._limit = token_limit(sequence, transcript.worker)
+        self._limit = token_limit(sequence, transcript)
         self._envelope: Json = {}
         self._prompt_tokens: int | None = None
         self._output = Output(None)

@@ -57,6 +57,6 @@ def test_a_request_that_a_worker_cannot_read_costs_others_nothing(proxy, scripte
     def script(body):
         return [Status(500), "{}"] if body["prompt"] == "odd" else [json.dumps({"tokens": [1]})]
 
-    scripted(script)
+    scripted(script, tokenizes=True)
     proxy.post("/tokenize", {"prompt": "odd"})
     assert proxy.post("/tokenize", {"prompt": "plain"}).json()["tokens"] == [1]

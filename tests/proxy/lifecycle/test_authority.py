@@ -131,6 +131,11 @@ def test_a_chat_without_a_limit_goes_on_where_the_cache_is_shorter_than_the_cont
     assert_resumes(proxy, worker, HELLO, max_tokens=None)
 
 
+def test_vllm_takes_a_completions_null_limit_for_its_default_across_a_break(stage, proxy):
+    (worker,) = stage.cast("vllm", aggregated=1)
+    assert_resumes(proxy, worker, "Hello", max_tokens=None)
+
+
 def test_a_release_that_ignores_the_ids_does_not_start_the_answer_again(stage, proxy):
     (worker,) = stage.cast("sglang", flags=OLD_SGLANG["flags"], aggregated=1)
     assert_ends_in_an_error(proxy, worker, HELLO, "ignored its token ids")

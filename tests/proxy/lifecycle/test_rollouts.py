@@ -31,7 +31,9 @@ def broken_on(worker, proxy, prompt, **fields):
 def test_a_stream_stays_with_its_weights_while_some_worker_has_them(stage, proxy, scripted, engine):
     old, _ = stage.cast(engine, record={"kv_traits": {"weight_version": "1"}}, aggregated=2)
     unbroken = stream(proxy, "Hello")
-    new = [scripted(other_model, kv_traits={"weight_version": "2"}) for _ in range(3)]
+    new = [
+        scripted(other_model, tokenizes=True, kv_traits={"weight_version": "2"}) for _ in range(3)
+    ]
 
     assert_seamless(broken_on(old, proxy, "Hello"), unbroken)
     assert not any(b"[" in body for worker in new for body in worker.received)
@@ -43,7 +45,7 @@ def test_a_chat_goes_back_to_its_worker_rather_than_to_another_vocabulary(
 ):
     (old,) = stage.cast(engine, aggregated=1)
     unbroken = stream(proxy, HELLO)
-    scripted(other_model, engine=engine, tokenizer="/models/new")
+    scripted(other_model, tokenizes=True, engine=engine, tokenizer="/models/new")
 
     moved = broken_on(old, proxy, HELLO, stream_options=None)
     assert (moved.error, moved.text(), moved.done) == (None, unbroken.text(), True)
@@ -54,7 +56,7 @@ def test_a_chat_ends_in_an_error_once_only_another_vocabulary_is_left(stage, pro
     old.inject(cut_after=40, times=1)
     sock = open_request(proxy, HELLO, stream=True, max_tokens=100)
     await_first_token(sock)
-    scripted(other_model, tokenizer="/models/new")
+    scripted(other_model, tokenizes=True, tokenizer="/models/new")
     stage.cluster.etcd.delete(old.key)
 
     broken = finish_stream(sock)
@@ -64,7 +66,7 @@ def test_a_chat_ends_in_an_error_once_only_another_vocabulary_is_left(stage, pro
 
 def test_a_completion_goes_on_there_from_its_text(stage, proxy, scripted):
     (old,) = stage.cast("vllm", aggregated=1)
-    scripted(other_model, tokenizer="/models/new")
+    scripted(other_model, tokenizes=True, tokenizer="/models/new")
 
     moved = broken_on(old, proxy, "Hello")
     assert moved.done
@@ -94,6 +96,8 @@ def test_a_worker_that_only_counts_is_vetted_by_a_sample(stage, proxy):
 def test_each_name_is_tokenized_by_its_own_workers(proxy, scripted):
     for version in (1, 2):
         reply = [json.dumps({"tokens": [version]})]
-        scripted(lambda _, reply=reply: reply, model="prod", aliases=[f"v{version}"])
+        scripted(
+            lambda _, reply=reply: reply, tokenizes=True, model="prod", aliases=[f"v{version}"]
+        )
     for _ in range(8):
         assert proxy.post("/tokenize", {"model": "v1", "prompt": "x"}).json()["tokens"] == [1]
