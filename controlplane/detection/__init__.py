@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
-from controlplane.detection import lightllm, sglang, sglang_templates, trtllm, vllm
+from controlplane.detection import lightllm, sglang, trtllm, vllm
 from controlplane.detection.client import MODELS, InfoClient, ModelCard
 from controlplane.detection.info import (
     DetectionError,
@@ -154,8 +154,6 @@ def override(info: EngineInfo, overrides: Mapping[str, Any]) -> EngineInfo:
         changes["aliases"] = tuple(name for name in listed if keep and name != model)
     if "pairing" in changes:
         changes["kv_traits"] = {}
-    if "chat_template" in changes and info.engine is sglang.ENGINE:
-        changes["chat_template"] = sglang_templates.as_loaded(changes["chat_template"])
     return replace(info, **changes)
 
 

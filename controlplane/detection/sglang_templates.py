@@ -40,13 +40,7 @@ class _JsonTemplate(msgspec.Struct):
 
 
 def text_of(name: str) -> str | None:
-    text = launch.read_file(name) if name.endswith(".jinja") else None
-    return text and as_loaded(text)
-
-
-def as_loaded(template: str) -> str:
-    """What SGLang makes of the text of a Jinja file."""
-    return template.strip("\n").replace("\\n", "\n")
+    return launch.read_file(name) if name.endswith(".jinja") else None
 
 
 def stops_of(name: str) -> tuple[str, ...]:

@@ -11,7 +11,9 @@ from urllib.parse import unquote
 
 import msgspec
 
-from controlplane.tokens.chat_template import Json
+from controlplane.tokens.chat_template import Json, Untokenizable
+
+MAX_GROWTH = 4  # A definition is copied with all those inside it, which could multiply a schema.
 
 _SUFFIX = r"(?:[0-9\[< \t].*)?"  # As in `int32` and `list[str]`.
 _SPELLINGS = {
@@ -50,7 +52,7 @@ def repair_schema(schema: object) -> None:
                 case list(names):
                     each["type"] = list(dict.fromkeys(map(_json_type, names)))
     if b'"$ref"' in text:
-        _lift_definitions(schema)
+        _lift_definitions(schema, room=MAX_GROWTH * len(text))
 
 
 def _json_type(name: str) -> str:
@@ -70,12 +72,13 @@ def _children(schema: Json, by_name: tuple[str, ...]) -> Iterator[Json]:
 
 
 def _walk(schema: Json) -> Iterator[Json]:
-    yield schema
-    for child in _children(schema, _BY_NAME + _DEFINITIONS):
-        yield from _walk(child)
+    pending = [schema]
+    while pending:
+        yield (schema := pending.pop())
+        pending += reversed(list(_children(schema, _BY_NAME + _DEFINITIONS)))
 
 
-def _lift_definitions(root: Json) -> None:
+def _lift_definitions(root: Json, room: int) -> None:
     buried: dict[str, Json] = {key: {} for key in _DEFINITIONS if key not in root}
     for schema in _walk(root):
         if schema is not root and ("$id" in schema or "id" in schema):
@@ -87,6 +90,9 @@ def _lift_definitions(root: Json) -> None:
     used = _references(root, root | buried)
     for key, pool in buried.items():
         if needed := {name: each for name, each in pool.items() if (key, name) in used}:
+            for definition in needed.values():
+                if (room := room - len(msgspec.json.encode(definition))) < 0:
+                    raise Untokenizable("a tool's definitions are nested in each other too often")
             root[key] = needed
 
 

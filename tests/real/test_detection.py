@@ -91,7 +91,7 @@ def test_sglangs_names_template_and_weights(cluster, weights, template_flags, tm
         cluster.add_agents(worker)
 
         record = registered(cluster.etcd, worker.url)
-        assert (record["chat_template"], record["template_defaults"]) == (TEMPLATE[:-1], DEFAULTS)
+        assert (record["chat_template"], record["template_defaults"]) == (TEMPLATE, DEFAULTS)
         traits = {"weights": str(weights), "dtype": "float32", "cache_dtype": "auto"}
         traits |= {"revision": "main", "quantization": "none"}
         assert record["kv_traits"] == traits | {"weight_version": "default"}

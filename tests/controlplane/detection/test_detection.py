@@ -281,12 +281,11 @@ def template(tmp_path):
     return path
 
 
-async def test_sglangs_template_is_read_as_sglang_reads_it(template):
+async def test_sglangs_template_is_read_from_the_file_that_it_names(template):
     defaults = {"enable_thinking": False}
     routes = sglang(chat_template=str(template), default_chat_template_kwargs=defaults)
     info = await info_from(routes)
-    assert (info.chat_template, info.template_defaults) == ("{{ x }}\n!", defaults)
-    assert override(info, {"chat_template": template.read_text()}) == info
+    assert (info.chat_template, info.template_defaults) == (template.read_text(), defaults)
     for unknowable in ("chatml", "/elsewhere/own.jinja", __file__):
         assert (await info_from(sglang(chat_template=unknowable))).chat_template is None
 

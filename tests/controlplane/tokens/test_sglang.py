@@ -154,3 +154,13 @@ def test_a_template_from_a_file_has_its_escaped_newlines_replaced():
 def test_a_chat_that_brings_its_own_ids_is_not_rendered():
     with pytest.raises(Untokenizable, match="input_ids"):
         render("", chat(ASK, input_ids=[1]))
+
+
+def test_definitions_inside_definitions_do_not_multiply_a_tool():
+    nested = {"description": "x" * 10_000}
+    for number in range(20):
+        nested = {"$defs": {f"d{number}": nested}}
+    schema = {"anyOf": [{"$ref": f"#/$defs/d{number}"} for number in range(20)], "not": nested}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    with pytest.raises(Untokenizable, match="nested"):
+        rendering.render(Engine.SGLANG, "", {"messages": [ASK], "tools": [tool]})
