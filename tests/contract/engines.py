@@ -9,6 +9,7 @@ import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import sentinel
 
 import httpx
 import pytest
@@ -32,7 +33,7 @@ LAST_WORD = "<|endoftext|>"  # After it, every model soon ends its answer.
 
 HI = [{"role": "user", "content": "Hi"}]
 ADMIN = {"authorization": f"Bearer {ADMIN_KEY}"}
-ABSENT = object()  # As a field's value, it leaves the field out.
+ABSENT = sentinel.ABSENT  # As a field's value, it leaves the field out.
 
 
 @dataclass(frozen=True)
