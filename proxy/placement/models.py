@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from controlplane.workers import Worker
 from proxy.placement.count_check import CountCheck
 from proxy.prompts import ChatTokenizer
 from proxy.routing.catalog import ANY_MODEL
@@ -30,8 +31,27 @@ class Model:
     tokenizer_name: str = ""
     tokenizer_error: str | None = None
     tokenizer_is_loading: bool = False  # True during the first try, which is worth waiting for.
+    tokenizer_is_given: bool = False  # By the operator, for all of its workers.
+    # By name: the one in use, and the one before it for the streams that outlast a rollout.
+    loaded_tokenizers: dict[str, ChatTokenizer] = field(default_factory=dict)
     count_check: CountCheck = field(default_factory=CountCheck)
     failures: FailureRun | None = None  # Unless the last request to end was answered.
+
+    def use_tokenizer(self, tokenizer: ChatTokenizer) -> None:
+        """`tokenizer_name` has loaded."""
+        last = dict(list(self.loaded_tokenizers.items())[-1:])
+        last.pop(self.tokenizer_name, None)
+        if self.tokenizer is not None:
+            self.tokenizer.limit_cache(0)
+        self.loaded_tokenizers = last | {self.tokenizer_name: tokenizer}
+        self.tokenizer, self.count_check = tokenizer, CountCheck()
+        self.tokenizer_error, self.tokenizer_is_loading = None, False
+
+    def tokenizer_of(self, worker: Worker) -> ChatTokenizer | None:
+        """The one that stands for this worker's, if it has been loaded."""
+        if self.tokenizer_is_given or worker.tokenizer is None:
+            return self.tokenizer
+        return self.loaded_tokenizers.get(worker.tokenizer)
 
     def needs_engine_to_tokenize(self, *, is_chat: bool) -> bool:
         """Whether our tokens for such a prompt would be missing, or in doubt."""

@@ -74,7 +74,7 @@ class Tokenizers:
             name = model.tokenizer_name
         if (name := self._name_for_all or name) and name != model.tokenizer_name:
             self._stop_loading(model)
-            model.tokenizer_name = name
+            model.tokenizer_name, model.tokenizer_is_given = name, bool(self._name_for_all)
             model.tokenizer_is_loading = model.tokenizer is None
             self._loading[model] = asyncio.create_task(self._load(model))
 
@@ -104,15 +104,13 @@ class Tokenizers:
         backoff = Backoff(FIRST_RETRY, LAST_RETRY)
         while True:
             try:
-                model.tokenizer = await _load_in_thread(model.tokenizer_name)
+                model.use_tokenizer(await _load_in_thread(model.tokenizer_name))
             except TokenizerUnavailable as error:
                 if model.tokenizer_error is None:
                     log.warning("Matching prompts by their text for now: %s", error)
                 model.tokenizer_error, model.tokenizer_is_loading = str(error), False
                 await asyncio.sleep(backoff.next_delay())
             else:
-                model.tokenizer_error, model.tokenizer_is_loading = None, False
-                model.count_check = CountCheck()
                 self._share_cache()
                 self._restyle(model)
                 log.info("Loaded the tokenizer %r", model.tokenizer_name)

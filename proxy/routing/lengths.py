@@ -9,6 +9,7 @@ from controlplane.workers import Role, Worker
 from proxy.routing.ranks import Pairing, pairing_of
 
 UNKNOWN = 1 << 40  # A worker that does not tell its context length is tried with anything.
+POOL_MARGIN = 1024  # Several of the largest pages.
 
 
 def assumed(worker: Worker) -> int:
@@ -36,6 +37,15 @@ def longest_request(workers: list[Worker]) -> int | None:
     routes = _longest_routes(workers) or [[worker] for worker in workers]
     lengths = (min(filter(None, map(_told, route)), default=0) for route in routes)
     return max(lengths, default=0) or None
+
+
+def room_for_answer(worker: Worker, prompt_tokens: int, *, ignores_eos: bool) -> int | None:
+    """The highest `max_tokens` that a worker takes, if it tells its size."""
+    pool = worker.cache_tokens
+    if pool and ignores_eos:  # SGLang never starts such a request if it reaches the pool's end.
+        pool -= min(POOL_MARGIN, pool // 2)
+    size = min(filter(None, (worker.max_model_len, pool)), default=None)
+    return size and size - prompt_tokens - 1  # Some releases keep the last position free.
 
 
 def _longest_routes(workers: list[Worker]) -> list[list[Worker]]:

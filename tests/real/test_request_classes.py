@@ -1,8 +1,8 @@
 """What Muster sends to TensorRT-LLM and to LightLLM, tried on those engines' own request classes.
 
 Neither publishes its current source as a package. So `TRTLLM_SOURCE` and `LIGHTLLM_SOURCE` name a
-checkout of each, of TensorRT-LLM 1.2 or later and of LightLLM 1.2 or later. The classes are loaded
-in vLLM's environment, which has the libraries that they import.
+checkout of each. The classes are loaded in vLLM's environment, which has the libraries that they
+import. Releases differ in what they refuse, so a failure on a new one may show what has changed.
 """
 
 import json

@@ -18,7 +18,7 @@ from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 240)
 
-PAGE_TOKENS = 16
+PAGE_TOKENS, POOL_TOKENS = 16, 112
 TEMPLATE = (
     "<|im_start|>system\nYou are {{ persona }}. You answer at length.<|im_end|>\n"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -77,12 +77,13 @@ async def test_sglangs_chats_go_on_from_the_same_prompt_with_the_same_sampling(
     greedy = shutil.copytree(weights, tmp_path / "greedy", copy_function=os.symlink)
     (greedy / "generation_config.json").unlink(missing_ok=True)
     (greedy / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    flags = (*(built_in or flags), "--max-total-tokens", 112)
+    flags = (*(built_in or flags), "--max-total-tokens", POOL_TOKENS)
     worker = start_sglang("aggregated", greedy, tmp_path, *flags)
     requests = [{"max_tokens": 24}, {"max_tokens": 24, "logprobs": True}, {"max_tokens": None}]
 
     def compare(cluster, cutter):
         worker.wait_healthy(START_TIMEOUT)
+        worker.record["cache_tokens"] = POOL_TOKENS
         register(cluster, replace(worker, url=cutter.url), "sglang", weights)
         proxy = cluster.add_proxy("--silence-timeout", 60)
         for fields in requests:
@@ -97,6 +98,8 @@ async def test_sglangs_chats_go_on_from_the_same_prompt_with_the_same_sampling(
                 shorter, longer = sorted([resumed.text(), unbroken.text()], key=len)
                 assert longer.startswith(shorter)
                 assert abs(unbroken.usage()[1] - resumed.usage()[1]) < PAGE_TOKENS
+        filling = {"inputs": "Once", "parameters": {"ignore_eos": True}}
+        assert proxy.post("/generate", filling).json()["count_output_tokens"] > 16
 
     with worker.process, Cluster(tmp_path) as cluster:
         async with cutter_before(worker.url) as cutter:

@@ -74,7 +74,8 @@ class GenerateRoutes:
         if limit and limit + len(ids or ()) >= max_len and not clips:
             limit = None  # LightLLM would cut it to fit, and these workers would refuse it.
         if needs_limit and not limit:
-            limit = workers.room_after(len(ids or body["inputs"]))
+            ignores_eos = parameters.wants("ignore_eos")
+            limit = workers.room_after(len(ids or body["inputs"]), ignores_eos=ignores_eos)
         if limit or not needs_limit:
             common["max_tokens"] = raw(limit)
         if ids and workers.servers:  # Their completions would add no special tokens to a text.

@@ -49,13 +49,13 @@ class ModelWorkers:
     def max_model_len(self) -> int | None:
         return lengths.longest_request(self.all)
 
-    def room_after(self, prompt_tokens: int) -> int | None:
-        """The longest answer that all the workers take, if that is known."""
-        if self.max_model_len is None:
-            return None
-        pools = filter(None, (worker.cache_tokens for worker in self.all))
-        # SGLang's KV pool limits a request too, and some releases keep the last position free.
-        room = min([self.max_model_len, *pools]) - prompt_tokens - 1
+    def room_after(self, prompt_tokens: int, *, ignores_eos: bool) -> int | None:
+        """The longest answer that the longest workers all take, if that is known."""
+        longest = (w for w in self.all if lengths.assumed(w) >= (self.max_model_len or 0))
+        rooms = [
+            lengths.room_for_answer(w, prompt_tokens, ignores_eos=ignores_eos) for w in longest
+        ]
+        room = min((room for room in rooms if room is not None), default=0)
         return room if room > 0 else None
 
     async def tokenize(self, fields: Fields, account: Account) -> list[int] | None:

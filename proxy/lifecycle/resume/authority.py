@@ -55,7 +55,7 @@ class Authority:
         if told or self._prompt_is_ids:
             ids = told or parse_answer(bytes(self._sequence.fields["prompt"]))
         else:
-            ids = await self._tokenize(self._sequence.fields) or await self._ids_by_count()
+            ids = await self._tokenize(self._sequence.fields) or await self._confirmed_ids()
             if ids and self._counted not in (None, len(ids)):
                 ids = None
         with suppress(TypeError, OverflowError):
@@ -76,7 +76,7 @@ class Authority:
 
     async def tokenizer(self, output: str) -> ChatTokenizer | None:
         """Ours, if it has the engine's vocabulary. If the prompt's ids show it, none is probed."""
-        tokenizer = self._sequence.request.model.tokenizer
+        tokenizer = self._ours
         if tokenizer is not None and self.vocabulary_agrees is None:
             if not self._worker.engine.can.tokenize and await self._agrees_on_prompt():
                 self.vocabulary_agrees = True
@@ -87,6 +87,7 @@ class Authority:
 
     async def output_ids(self, text: str) -> list[int] | None:
         """The engine's ids for a text that goes on from another."""
+        await self._find_witness()
         for run_up in RUN_UPS:
             before = await self._tokenize({"prompt": raw(run_up)})
             ids = before and await self._tokenize({"prompt": raw(run_up + text)})
@@ -98,7 +99,8 @@ class Authority:
 
     def trusts(self, worker: Worker) -> bool:
         """A client that gives ids vouches for them on every worker of the name."""
-        return any(map(worker.has_weights_of, self._trusted)) or self._prompt_is_ids
+        is_alike = worker.id == self._worker.id or any(map(worker.has_weights_of, self._trusted))
+        return is_alike or self._prompt_is_ids
 
     async def vet(self, worker: Worker) -> bool:
         """Find out whether the stream's ids mean the same to this worker, and trust it if so."""
@@ -118,31 +120,34 @@ class Authority:
     async def _has_same_vocabulary(self, worker: Worker) -> bool:
         """The first worker may be dead, so the prompt's ids or our tokenizer must speak for it."""
         sequence, is_alike = self._sequence, worker.has_weights_of
-        if self._prompt_ids is not None:
+        if self._prompt_ids is None:
+            ours_is_the_streams = self._ours_is_the_first_workers
+        else:
             theirs = await self._witnesses.ids(sequence, sequence.fields, is_alike)
             if theirs == self._prompt_ids.tolist():
                 return True
             ours_is_the_streams = await self._agrees_on_prompt()
-        elif worker.tokenizer == self._worker.tokenizer:
-            return True
-        else:
-            ours_is_the_streams = worker.tokenizer != sequence.request.model.tokenizer_name
         return ours_is_the_streams and await self._agrees_on_sample("", is_alike)
 
     async def _find_witness(self) -> None:
         """Vet other workers, if those that are trusted have all failed the stream."""
-        workers = self._witnesses.workers_for(self._sequence)
-        sound = [worker for worker in workers if worker.id not in self._sequence.routing.avoid]
-        for worker in sorted(sound, key=self.trusts, reverse=True):
+        for worker in sorted(self._sound_workers(), key=self.trusts, reverse=True):
             if await self.vet(worker):
                 return
 
-    def _witnesses_for(self, fields: Fields) -> IsWitness:
+    def _sound_workers(self) -> list[Worker]:
+        workers = self._witnesses.workers_for(self._sequence)
+        return [worker for worker in workers if worker.id not in self._sequence.routing.avoid]
+
+    def _witnesses_for(self, fields: Fields, *, any_weights: bool = False) -> IsWitness:
         """Of a chat, only a worker with the same template is one."""
-        if "messages" not in fields:
-            return self.trusts
         style = ChatStyle.of(self._worker)
-        return lambda worker: self.trusts(worker) and ChatStyle.of(worker) == style
+
+        def is_witness(worker: Worker) -> bool:
+            reads_alike = "messages" not in fields or ChatStyle.of(worker) == style
+            return reads_alike and (any_weights or self.trusts(worker))
+
+        return is_witness
 
     # The engine's tokens and ours
 
@@ -150,25 +155,49 @@ class Authority:
     def _prompt_is_ids(self) -> bool:
         return self._sequence.path != CHAT and is_list(self._sequence.fields.get("prompt", NULL))
 
+    @property
+    def _ours(self) -> ChatTokenizer | None:
+        model = self._sequence.request.model
+        return model.tokenizer_of(self._worker) or model.tokenizer
+
+    @property
+    def _ours_is_the_first_workers(self) -> bool:
+        """By its name, and by the counts so far."""
+        model = self._sequence.request.model
+        return model.tokenizer_of(self._worker) is not None and not model.count_check.mismatch
+
     async def _tokenize(self, fields: Fields) -> list[int] | None:
-        await self._find_witness()
         return await self._witnesses.ids(self._sequence, fields, self._witnesses_for(fields))
 
-    async def _ids_by_count(self) -> list[int] | None:
-        """For a prompt that no worker has tokenized: our ids, if the engine counts as many."""
+    async def _confirmed_ids(self) -> list[int] | None:
+        """For a prompt that no trusted worker has tokenized: our ids, if the engine agrees."""
         sequence, fields = self._sequence, self._sequence.fields
         only_counts = not self._worker.engine.can.tokenize
         if not (only_counts or needs_token_ids(sequence)):
             return None  # Its text will do, and that is not worth a request.
         if (ours := await self._our_ids(fields)) is None and only_counts:
             return None
-        count = self._counted if only_counts else None
-        if count is None:
-            is_witness = self._witnesses_for(fields)
+        if only_counts and self._counted:
+            agrees = len(ours or ()) == self._counted
+        elif not (agrees := await self._others_make(ours)):
+            is_witness = self._witnesses_for(fields, any_weights=only_counts and self._needs_others)
             count = await self._witnesses.count(sequence, sequence.path, fields, is_witness)
-            if theirs := await self._tokenize(fields):  # That has waited for workers to come.
+            if theirs := await self._tokenize(fields):  # The count has waited for workers to come.
                 return theirs
-        return ours if ours and len(ours) == count and await self.tokenizer("") else None
+            agrees = len(ours or ()) == count or await self._others_make(ours)
+        return ours if agrees and await self.tokenizer("") else None
+
+    @property
+    def _needs_others(self) -> bool:
+        """Other weights may have another template. So they give no ids, but may confirm ours."""
+        return self._ours_is_the_first_workers and not any(map(self.trusts, self._sound_workers()))
+
+    async def _others_make(self, ours: list[int] | None) -> bool:
+        if not (ours and self._needs_others):
+            return False
+        fields = self._sequence.fields
+        anyone = self._witnesses_for(fields, any_weights=True)
+        return await self._witnesses.ids(self._sequence, fields, anyone) == ours
 
     async def _agrees_on_prompt(self) -> bool:
         if self._prompt_ids is None or self._prompt_is_ids:
@@ -190,7 +219,7 @@ class Authority:
 
     async def _our_ids(self, fields: Fields) -> list[int] | None:
         request = self._sequence.request
-        if (tokenizer := request.model.tokenizer) is None:
+        if (tokenizer := self._ours) is None:
             return None
         try:
             styled = _in_style(tokenizer, ChatStyle.of(self._worker))

@@ -16,6 +16,7 @@ from proxy.lifecycle.resume.translation import text_of
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, wants_running_usage, wants_usage
 from proxy.protocol.fields import NULL, Fields, encode, given, is_text, raw, read, without
 from proxy.request import Sequence
+from proxy.routing.lengths import room_for_answer
 
 # A completion has no use for these, and some engines refuse strangers. Any other field goes along,
 # since dropping one that we do not know might change the text.
@@ -36,7 +37,7 @@ def token_limit(sequence: Sequence, transcript: OpenAiTranscript) -> int | None:
     limit, default = sequence.routing.max_tokens, transcript.worker.engine.can.default_max_tokens
     if sequence.path == CHAT or limit is not None or default is None:
         return limit
-    # Older releases take an explicit null for no limit, which shows once they pass the default.
+    # A release may take an explicit null for no limit, which shows once it passes the default.
     return default if len(transcript.pieces) <= default else None
 
 
@@ -112,11 +113,10 @@ class Continuation:
         if given(chat, "logprobs"):
             fields["logprobs"] = raw(read(chat, "top_logprobs", int) or 0)
         if self.max_tokens is None:  # It may fill the context, which a completion does if told to.
-            room = min(filter(None, (worker.max_model_len, worker.cache_tokens)), default=None)
+            room = room_for_answer(worker, self._length, ignores_eos=given(chat, "ignore_eos"))
             if room is None and worker.engine.can.default_max_tokens:
                 raise CannotResume("it has no limit, and the next worker's context is not known")
-            # Some releases keep the last position free.
-            fields["max_tokens"] = raw(room and max(1, room - self._length - 1))
+            fields["max_tokens"] = raw(None if room is None else max(1, room))
         tokenizer = self._sequence.request.model.tokenizer
         if tokenizer is not None and worker.engine.can.sample_only_chats_by_model:
             for name, default in tokenizer.sampling_defaults.items():

@@ -1,9 +1,12 @@
 """Streams that break while one name stands for old weights and new."""
 
 import json
+import shutil
 
 import pytest
 
+from devengine import SIMULATED_TOKENIZER
+from tests.proxy.lifecycle.test_authority import TEMPLATE, cast_model
 from tests.proxy.lifecycle.test_resume import assert_seamless
 from tests.proxy.scripted import DONE, token
 from tests.proxy.streams import HELLO, await_first_token, finish_stream, open_request, stream
@@ -101,3 +104,30 @@ def test_each_name_is_tokenized_by_its_own_workers(proxy, scripted):
         )
     for _ in range(8):
         assert proxy.post("/tokenize", {"model": "v1", "prompt": "x"}).json()["tokens"] == [1]
+
+
+def test_other_weights_never_say_what_the_prompt_was(stage, proxy, tmp_path):
+    (old,) = stage.cast("sglang", aggregated=1)
+    unbroken = stream(proxy, HELLO)
+    (own := tmp_path / "template.jinja").write_text(TEMPLATE)  # As if it came with the weights.
+    stage.cast("sglang", flags=("--chat-template", own), record={"tokenizer": "/v2"}, aggregated=1)
+
+    moved = broken_on(old, proxy, HELLO, stream_options=None)
+    assert (moved.text(), moved.done) == (unbroken.text(), True)
+
+
+@pytest.mark.parametrize("engine", ["sglang", "trtllm"])
+def test_a_chat_outlasts_the_last_worker_from_the_old_folder(stage, proxy, tmp_path, engine):
+    name, slow = f"moved-{engine}", ("--decode-seconds-per-token", 0.03)
+    old = cast_model(stage, engine, name, SIMULATED_TOKENIZER, flags=slow, aggregated=1)
+    fields = {"model": name, "max_tokens": 20}
+    unbroken = stream(proxy, HELLO, **fields)
+    old.inject(stall_after=3, times=1)
+    sock = open_request(proxy, HELLO, stream=True, **fields)
+    await_first_token(sock)
+    copy = shutil.copytree(SIMULATED_TOKENIZER, tmp_path / "copy")
+    cast_model(stage, engine, name, copy, flags=slow, aggregated=1)
+    stage.cluster.etcd.delete(old.key)
+
+    moved = finish_stream(sock)
+    assert (moved.error, moved.text()) == (None, unbroken.text())
