@@ -28,6 +28,8 @@ MODULES = {
         "lightllm.server.req_id_generator",
     ],
 }
+# LightLLM imports this to decode audio, and vLLM's environment does not have it.
+UNUSED_LIBRARIES = {"librosa"}
 CLASSES = {"/v1/completions": "CompletionRequest", "/v1/chat/completions": "ChatCompletionRequest"}
 
 
@@ -98,6 +100,8 @@ def read_frame(frame):
 def main(folder, engine):
     sys.meta_path.append(Finder(folder, MODULES[engine]))
     requests, verdicts = importlib.import_module(MODULES[engine][0]), []
+    # Only now, or `transformers` would take them to be installed.
+    sys.modules.update({name: StandIn(name) for name in UNUSED_LIBRARIES})
     for kind, request in json.load(sys.stdin):
         try:
             verdicts.append(
