@@ -114,7 +114,7 @@ def test_completions_refuse_fields_that_chats_take(generation, field):
     "body",
     [
         HELLO | {"max_tokens": 1, "max_completion_tokens": 1},
-        HELLO | {"top_logprobs": 0},
+        HELLO | {"top_logprobs": 1},
         HELLO | {"stream_options": {}},
         HELLO | {"stream": True, "stream_options": {"include_obfuscation": False}},
         HELLO | {"tool_choice": TOOL},
@@ -128,6 +128,12 @@ def test_completions_refuse_fields_that_chats_take(generation, field):
 )
 def test_what_upstreams_request_classes_refuse_is_refused(generation, body):
     assert generation.complete(**body).status_code == 400
+
+
+@pytest.mark.parametrize(("release", "status"), [("mid", 400), ("late", 200)])
+def test_only_a_late_release_takes_top_logprobs_0_without_logprobs(devengine, release, status):
+    worker = devengine(f"--release {release}")
+    assert worker.complete(**HELLO, max_tokens=1, top_logprobs=0).status_code == status
 
 
 def test_a_completion_with_logprobs_0_gets_none(generation):

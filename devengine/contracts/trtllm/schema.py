@@ -123,7 +123,8 @@ def _chat_problem(fields: Mapping[str, Any], release: str) -> str | None:
         return "`messages` is required, even beside `prompt_token_ids`"
     if fields.get("stream_options") is not None and not fields.get("stream"):
         return "`stream_options` needs `stream`"
-    if fields.get("top_logprobs") is not None and not fields.get("logprobs"):
+    needs_no_logprobs = (None, 0) if release == "late" else (None,)
+    if fields.get("top_logprobs") not in needs_no_logprobs and not fields.get("logprobs"):
         return "`top_logprobs` needs `logprobs`"
     needs_no_tools = ("none", "auto") if release == "late" else ("none",)
     if fields.get("tool_choice", "none") not in needs_no_tools and not fields.get("tools"):
