@@ -88,6 +88,9 @@ class OpenAI(EngineApi):
         """This engine's additions to a choice, whole or streamed."""
         return {}
 
+    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
+        """Add to the first chunk of a choice."""
+
     # The two ways to answer.
 
     def _read(self, exchange: Exchange, *, chat: bool) -> Call:
@@ -132,11 +135,15 @@ class OpenAI(EngineApi):
 
         async def emit(step: Step) -> None:
             nonlocal first
-            if first and call.chat:
-                await stream.send(reply.opening(index))
-            chunks, first = reply.chunks(index, step, first=first), False
+            opening = [reply.opening(index)] if first and call.chat else []
+            chunks = reply.chunks(index, step, first=first)
             for chunk in chunks:
                 chunk["choices"][0] |= self.choice_fields(call, index, [step])
+            for chunk in opening + chunks:
+                if first:
+                    self.open_stream(call, index, chunk)
+                first = False
                 await stream.send(chunk)
+            first = False
 
         return emit

@@ -64,8 +64,8 @@ class RoutingRequest:
     avoid: set[str] = field(default_factory=set)  # Ids of workers to use only as a last resort.
 
     prompt: Prompt = UNREAD
-    own_tokens: int = 0  # The prompt's length by our tokenizer, if that has read it.
     first_asked: float | None = None  # When it first reached routing. A retry is queued by this.
+    own_tokens: int = 0  # The prompt's length by our tokenizer, if that has read it.
 
     name: str = ""  # If set, only workers that know the model by this name may serve it.
     lora: str = ""  # Its adapter.

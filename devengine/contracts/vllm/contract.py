@@ -143,6 +143,11 @@ class Vllm(OpenAI):
         else:
             await self.worker.engines[rank].generate(job, emit)
 
+    def open_stream(self, call: Call, index: int, chunk: Json) -> None:
+        is_told = call.fields.get("return_token_ids") or (not call.chat and call.fields.get("echo"))
+        holder = chunk if call.chat else chunk["choices"][0]
+        holder["prompt_token_ids"] = call.jobs[index].prompt.tolist() if is_told else None
+
     async def _prefill_leg(self, call: Call, rank: int, job: SequenceState, emit: Emit) -> None:
         """Leaves `max_tokens` alone, and pins every job's blocks but tells only of the first."""
         worker, engine = self.worker, self.worker.engines[rank]

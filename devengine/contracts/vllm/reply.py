@@ -47,7 +47,7 @@ class VllmJson(CompletionJson):
         return choice | self._prompt_ids(index) | {"prompt_logprobs": scores}
 
     def opening(self, index: int) -> Json:
-        chunk = super().opening(index) | self._prompt_ids(index) | {"prompt_text": None}
+        chunk = super().opening(index) | {"prompt_text": None}
         if usage := chunk.get("usage"):  # The first token exists by now, and is not yet counted.
             usage |= {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]}
         return chunk
@@ -56,8 +56,7 @@ class VllmJson(CompletionJson):
         [shown] = self._shown([step])
         choice = self.delta(index, shown, first=first) | self._ending([step])
         if not self.call.chat:
-            told = first and (self._with_ids or self.echoes)
-            choice["prompt_token_ids"] = self.call.jobs[index].prompt.tolist() if told else None
+            choice["prompt_token_ids"] = None
         else:
             if not step.text:
                 if not (step.finish_reason or self._with_ids or self.with_logprobs):

@@ -38,11 +38,11 @@ def can_move(attempt: Attempt, transcript: Transcript, *, has_prompt_ids: bool) 
         needs_tokenizer = given(sequence.fields, "stop")
     else:
         needs_tokenizer = needs_token_ids(sequence)
-    if not needs_tokenizer or model.tokenizer_is_loading or transcript.worker.engine.can.tokenize:
+    if not needs_tokenizer or model.tokenizer_is_loading:
         return True
-    if model.tokenizer is None:
+    if model.tokenizer is None:  # A worker may tokenize, but that is too unsure to move on.
         return False
-    if has_prompt_ids or transcript.token_ids:
+    if has_prompt_ids or transcript.token_ids or transcript.worker.engine.can.tokenize:
         return True
     return not model.count_check.mismatch and model.tokenizer.can_encode(sequence.fields)
 

@@ -14,7 +14,7 @@ from controlplane.feeds import Feed, follow, load, wire
 from controlplane.feeds.cache import MAX_RANKS, CacheChanges, RankChanges, unpack_keys
 from controlplane.feeds.load import Claim, LoadReport, Pace, RankLoad, Routed, WorkerLoad
 from controlplane.kv_events import CacheRelay, batches
-from controlplane.kv_events.events import MalformedEvent, Stored
+from controlplane.kv_events.events import MalformedEvent, Stored, Unreadable
 from controlplane.kv_events.trtllm import EventDecoder
 from controlplane.tasks import alongside
 from controlplane.workers import Replica
@@ -149,11 +149,16 @@ async def test_damaged_trtllm_replies_leave_a_reader_with_just_what_the_mirror_h
     assert relay.stats.events and not copy.broken_promises
 
 
-@pytest.mark.parametrize("limit", ["events", "bytes"])
-def test_a_batch_that_would_fill_memory_is_malformed(limit):
-    events = [[]] * (batches.MAX_EVENTS + 1) if limit == "events" else [[bytes(8 << 20)]]
+def test_a_batch_that_would_fill_memory_is_malformed():
+    events = [[]] * (batches.MAX_EVENTS + 1)
     with pytest.raises(MalformedEvent):
         batches.decode_batch(msgspec.msgpack.encode([0.0, events]), Engine.VLLM)
+
+
+def test_an_event_that_would_fill_memory_is_not_read():
+    payload = msgspec.msgpack.encode([0.0, [[bytes(8 << 20)]]])
+    [event] = batches.decode_batch(payload, Engine.VLLM)
+    assert isinstance(event, Unreadable)
 
 
 async def test_a_rank_with_another_block_size_than_the_feeds_claims_nothing():

@@ -199,7 +199,9 @@ def test_a_preempted_stream_is_not_held_against_its_worker(cluster, messages, fl
         time.sleep(4)  # Longer than any stream may be silent on a worker that makes no progress.
         worker.inject()
     assert finish_stream(preempted).text() == expected_text(messages, 12)
-    assert worker.stats()["received"] == 2 + moves
+    streams = [seen for seen in worker.stats()["requests"] if seen["body"].get("stream")]
+    assert len(streams) == 2 + moves
+    assert worker.stats()["received"] - len(streams) == 2 * moves  # To count a prompt and a sample.
     assert status_of(proxy, worker)["breaker"] == "closed"
     flowing.close()
 
