@@ -44,8 +44,8 @@ def lora(weights, tmp_path_factory):
     return folder
 
 
-def complete(server, **fields):
-    return ask(server, PROMPT, **{"model": MODEL, "temperature": 0} | fields)
+def complete(server, prompt=PROMPT, **fields):
+    return ask(server, prompt, **{"model": MODEL, "temperature": 0} | fields)
 
 
 def join(cluster, stack, weights, *workers):
@@ -66,7 +66,8 @@ def parents(proxy):
 def load(proxy, workers, path, lora):
     for worker in workers:
         worker.post(path, {"lora_name": ADAPTER, "lora_path": str(lora)}).raise_for_status()
-    wait_until(lambda: parents(proxy).get(ADAPTER) == MODEL)
+    # Where workers differ in which of a model's names comes first, either may be the parent.
+    wait_until(lambda: parents(proxy).get(ADAPTER) in (MODEL, "alias"))
     wait_until(lambda: complete(proxy, model=ADAPTER).is_success)
 
 
