@@ -41,9 +41,8 @@ class Model:
         """`tokenizer_name` has loaded."""
         last = dict(list(self.loaded_tokenizers.items())[-1:])
         last.pop(self.tokenizer_name, None)
-        if self.tokenizer is not None:
-            self.tokenizer.limit_cache(0)
-        self.loaded_tokenizers = last | {self.tokenizer_name: tokenizer}
+        # Routing never reads with these, so they keep no chats alive.
+        self.loaded_tokenizers = last | {self.tokenizer_name: tokenizer.with_empty_cache()}
         self.tokenizer, self.count_check = tokenizer, CountCheck()
         self.tokenizer_error, self.tokenizer_is_loading = None, False
 

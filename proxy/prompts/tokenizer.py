@@ -95,8 +95,12 @@ class ChatTokenizer:
 
         Compiling the style's own template may take a tenth of a second.
         """
-        if style == self.style:
-            return self
+        return self if style == self.style else self._sibling(style)
+
+    def with_empty_cache(self) -> "ChatTokenizer":
+        return self._sibling(self.style)
+
+    def _sibling(self, style: ChatStyle) -> "ChatTokenizer":
         styled = ChatTokenizer(self._tokenizer, self._templates, self._special_tokens, style)
         styled.sampling_defaults = self.sampling_defaults
         return styled

@@ -48,6 +48,7 @@ class Authority:
         # These two have one worker for each set of weights that the stream has met.
         self._trusted = [worker]
         self._distrusted: list[Worker] = []
+        self._checked: ChatTokenizer | None = None  # The model may load another meanwhile.
         self.vocabulary_agrees: bool | None = None  # None until it has been checked.
 
     async def prompt_ids(self, told: list[int] | None) -> "array[int] | None":
@@ -76,7 +77,7 @@ class Authority:
 
     async def tokenizer(self, output: str) -> ChatTokenizer | None:
         """Ours, if it has the engine's vocabulary. If the prompt's ids show it, none is probed."""
-        tokenizer = self._ours
+        tokenizer = self._checked = self._ours
         if tokenizer is not None and self.vocabulary_agrees is None:
             if not self._worker.engine.can.tokenize and await self._agrees_on_prompt():
                 self.vocabulary_agrees = True
@@ -158,7 +159,7 @@ class Authority:
     @property
     def _ours(self) -> ChatTokenizer | None:
         model = self._sequence.request.model
-        return model.tokenizer_of(self._worker) or model.tokenizer
+        return self._checked or model.tokenizer_of(self._worker) or model.tokenizer
 
     @property
     def _ours_is_the_first_workers(self) -> bool:
