@@ -92,6 +92,10 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
         return (self.role, Role.DECODE) if self.also_decodes else (self.role,)
 
     @property
+    def only_prefills(self) -> bool:
+        return self.roles == (Role.PREFILL,)
+
+    @property
     def host(self) -> str:
         """The name or address, without the brackets that an IPv6 address has in a URL."""
         return urlsplit(self.url).hostname or ""

@@ -10,9 +10,9 @@ from msgspec import Raw
 
 from controlplane.workers import Worker
 from proxy.engines.adapter import Destination, Dialect, LegSender, WorkerResponse, unstreamed
-from proxy.engines.prefill_first import DecodeRequest, PrefillFirst
+from proxy.engines.prefill_first import DecodeRequest, PrefillFirst, as_whole_answer
 from proxy.protocol import outline
-from proxy.protocol.chunks import CHAT, as_event_stream
+from proxy.protocol.chunks import CHAT
 from proxy.protocol.errors import ApiError, detach
 from proxy.protocol.fields import (
     NULL,
@@ -89,7 +89,7 @@ class Adapter(PrefillFirst):
         (choice,) = reply.choices
         params = choice.disaggregated_params or {}
         if choice.finish_reason not in _GOES_ON and params.get("remote_tail_start", NULL) == NULL:
-            return _ended_at_first_token(sequence, prefill.worker, body)
+            return _ended_at_first_token(sequence, prefill, body)
         sequence.timeline.handoff_id = msgspec.json.decode(params["ctx_request_id"], type=int)
         # The object is opaque, but a key that is present shows that this release knows it.
         params["request_type"] = raw("generation_only")
@@ -165,14 +165,11 @@ def _prompt_fields(sequence: Sequence, reply: _PrefillReply) -> Fields:
     return {name: ids for name in PROMPT_IDS if (ids := getattr(reply, name)) != NULL}
 
 
-def _ended_at_first_token(sequence: Sequence, worker: Worker, body: bytes) -> WorkerResponse:
-    request = sequence.request
+def _ended_at_first_token(sequence: Sequence, prefill: Exchange, body: bytes) -> WorkerResponse:
     if len(body) > SMALL_BYTES:
-        request.account.afford(2 * len(body) + outline.decoded_size(body))
+        sequence.request.account.afford(2 * len(body) + outline.decoded_size(body))
     body = _hide_handoff(encode(without(decode_fields(body), *PROMPT_IDS)))
-    if request.stream:
-        body = as_event_stream(sequence.path, sequence.fields, body)
-    return WorkerResponse(Exchange.answered(worker, body, is_event_stream=request.stream))
+    return as_whole_answer(sequence, prefill, body)
 
 
 def _hide_handoff(body: bytes) -> bytes:

@@ -84,19 +84,12 @@ class ServingRanks:
     @cached_property
     def _kinds(self) -> list[tuple[Worker, frozenset[str]]]:
         """One of each kind of worker, since `/v1/models` may ask about thousands of adapters."""
-        kinds = {
-            (
-                w.roles,
-                tracked.pairing,
-                w.max_model_len,
-                w.model,
-                w.aliases,
-                frozenset(w.adapters),
-            ): w
-            for tracked in self.workers
-            for w in [tracked.worker]
-        }
-        return [(worker, kind[-1]) for kind, worker in kinds.items()]
+        kinds = {}
+        for tracked in self.workers:
+            worker, adapters = tracked.worker, frozenset(tracked.worker.adapters)
+            names = worker.model, worker.aliases, adapters
+            kinds[worker.roles, tracked.pairing, worker.max_model_len, names] = worker, adapters
+        return list(kinds.values())
 
     def fit_for(self, request: RoutingRequest) -> "ServingRanks":
         """Those that meet what the request requires. There may be none."""

@@ -22,12 +22,11 @@ def with_room(workers: list[Worker], needed: int) -> list[Worker]:
     if _longest_routes(able):
         return able
     # A prefill worker may need no room for the answer, so it is the others that set the limit.
-    longest = max((_told(w) for w in workers if w.roles != (Role.PREFILL,)), default=0)
+    longest = max((_told(w) for w in workers if not w.only_prefills), default=0)
     prefill = _longest_by_pairing(workers, Role.PREFILL)
 
     def least(worker: Worker) -> int:
-        is_prefill = worker.roles == (Role.PREFILL,)
-        return min(needed, _told(prefill[pairing_of(worker)])) if is_prefill else longest
+        return min(needed, _told(prefill[pairing_of(worker)])) if worker.only_prefills else longest
 
     return [worker for worker in workers if _told(worker) >= least(worker)]
 

@@ -45,7 +45,7 @@ _CONSTRAINING = Engine.which(lambda can: not can.need_bridge)
 
 
 def _taking(field: str) -> frozenset[Engine]:
-    return frozenset(engine for engine in Engine if field in engine.can.extra_fields)
+    return Engine.which(lambda can: field in can.extra_fields)
 
 
 # Those that only some completions have: by which name, and on which engines.

@@ -6,7 +6,7 @@ from time import monotonic
 import msgspec
 from msgspec import Raw
 
-from controlplane.workers import Role, Worker
+from controlplane.workers import Worker
 from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript
@@ -147,7 +147,7 @@ class Resumption:
             self._continuation = Continuation(sequence, self._output, self._limit, self._began_on)
             return
         trusted, avoid = authority.trusted_workers(), sequence.routing.avoid
-        can_decode = any(each.roles != (Role.PREFILL,) for each in trusted)
+        can_decode = not all(each.only_prefills for each in trusted)
         # A worker that has failed the stream is still a better choice than this one.
         wanted = (avoid | {worker.id}) - {each.id for each in trusted}
         if not can_decode or (wanted == avoid and monotonic() > deadline):
