@@ -6,6 +6,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from proxy.engines.transcript import Usage
 from proxy.protocol.sse import DONE, EventScanner, data_of
 
 MAX_ANSWER_BYTES = 1 << 20  # We ask for a few tokens, though a worker may repeat the prompt's ids.
@@ -49,15 +50,6 @@ class _Choice(msgspec.Struct):
     delta: _Message | None = None
 
 
-class _PromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-
-
 class _Error(msgspec.Struct):
     message: str
     code: Any = None
@@ -65,7 +57,7 @@ class _Error(msgspec.Struct):
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: _Error | None = None
 
 
@@ -102,4 +94,4 @@ def _add(answer: Answer, data: bytes, status: int) -> None:
         answer.is_parsed |= any((message.reasoning, message.reasoning_content, message.tool_calls))
     if usage := chunk.usage:
         answer.prompt_tokens = usage.prompt_tokens
-        answer.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
+        answer.cached_tokens = usage.cached_tokens

@@ -1,7 +1,6 @@
 """Three real vLLM instances behind agents and two proxies. The last test kills one of them."""
 
 import time
-from contextlib import ExitStack
 
 import pytest
 
@@ -15,6 +14,7 @@ from tests.proxy.streams import (
     stream,
     text_of,
 )
+from tests.real.clusters import add_proxy, serving
 from tests.real.engines import MODEL, START_TIMEOUT, start_vllm, transferred_tokens
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 120)
@@ -25,19 +25,12 @@ STORY = [{"role": "user", "content": "Write a short story about a lighthouse."}]
 
 @pytest.fixture(scope="module")
 def cluster(module_cluster, weights):
-    with ExitStack() as stack:
-        roles = ("context", "generation", "generation")
-        workers = [start_vllm(role, weights, module_cluster.logs) for role in roles]
-        for worker in workers:
-            stack.enter_context(worker.process)
-        for worker in workers:
-            worker.wait_healthy(START_TIMEOUT)
-        module_cluster.workers += workers
-        module_cluster.add_agents(*workers, flags=("--tokenizer", weights))
+    roles = ("context", "generation", "generation")
+    workers = [start_vllm(role, weights, module_cluster.logs) for role in roles]
+    with serving(module_cluster, workers, weights):
         module_cluster.add_monitor()
         for _ in range(2):
-            proxy = module_cluster.add_proxy()
-            wait_until(lambda p=proxy: p.state()["routing"]["models"][MODEL]["tokenizer"])
+            add_proxy(module_cluster)
         yield module_cluster
 
 
