@@ -181,7 +181,10 @@ def test_the_tokenizer_follows_a_rollout(stage, proxy, files):
     text = expected_text("Hello", 5)
     old = cast_model(stage, "trtllm", "rolled", files / "other", aggregated=1)
     before = tokens()
-    cast_model(stage, "trtllm", "rolled", SIMULATED_TOKENIZER, aggregated=1)
+    # Other flags make it another process. At the same address it would replace the old worker.
+    flags = own_template(files)
+    new = cast_model(stage, "trtllm", "rolled", SIMULATED_TOKENIZER, flags=flags, aggregated=1)
+    assert {old.id, new.id} <= proxy.worker_ids()
     assert tokens() == before
     stage.cluster.etcd.delete(old.key)
     wait_until(lambda: tokens() != before)
