@@ -78,6 +78,7 @@ class ParsedRequest(Struct):
     engines: frozenset[Engine] | None = None  # If only some have the route.
     aggregated_only: bool = False
     copied_bytes: int = 0  # What it holds that is not part of the request's body.
+    cache_key: bytes = b""  # The client's `prompt_cache_key`. `PublicApi` sets it, for every API.
 
 
 # For a route that must tokenize. If that is all that it does, it gives the JSON of its answer.

@@ -1,7 +1,8 @@
-"""Which of a client's headers go on to the workers.
+"""Which of a client's headers go on to the workers, and which name its session.
 
-It is an allow-list, because engines obey headers that say where to connect, and because a client's
-credentials are for us alone. It has what the servers that Muster replaces pass on or act upon.
+The first is an allow-list, because engines obey headers that say where to connect, and because a
+client's credentials are for us alone. It has what the servers that Muster replaces pass on or act
+upon.
 """
 
 from functools import lru_cache
@@ -20,6 +21,13 @@ _SESSIONS = (
 )
 _NAMES = frozenset(_TRACING + _SESSIONS)
 _PREFIX = b"x-request-id-"  # SGLang's routers pass on every such header.
+# The narrowest comes first: the sub-agents of Claude Code and Codex share their parent's session.
+_HINTS = (
+    *(b"x-claude-code-agent-id", b"thread-id"),
+    *_SESSIONS,
+    *(b"x-claude-code-session-id", b"session-id", b"session_id"),
+)
+_HINT_NAMES = frozenset(_HINTS)
 
 
 def for_workers(http: HttpRequest) -> bytes:
@@ -28,6 +36,14 @@ def for_workers(http: HttpRequest) -> bytes:
     for name in _forwarded(tuple(headers)):
         lines += b"%b: %b\r\n" % (name, headers[name])
     return lines
+
+
+def session_of(http: HttpRequest) -> bytes:
+    """The client's name for the conversation, or nothing."""
+    headers = http.headers
+    if _HINT_NAMES.isdisjoint(headers):
+        return b""
+    return next(filter(None, map(headers.get, _HINTS)), b"")
 
 
 @lru_cache(maxsize=32)  # A kind of client always sends the same names. A head is at most 64 KiB.

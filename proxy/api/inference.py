@@ -9,7 +9,7 @@ from time import monotonic
 from msgspec import structs
 
 from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
-from proxy.api.headers import for_workers
+from proxy.api.headers import for_workers, session_of
 from proxy.budget import SEQUENCE_BYTES, Account
 from proxy.engines import lora
 from proxy.http.parser import HttpRequest
@@ -25,6 +25,7 @@ from proxy.protocol.errors import ApiError, detach
 from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
+from proxy.routing.prefix_index import session_key
 
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
 USUAL_FIELDS = 32  # These are part of `SEQUENCE_BYTES`.
@@ -61,6 +62,7 @@ class InferenceHandler:
             parsed.engines,
             parsed.aggregated_only,
         )
+        session = session_of(http) or parsed.cache_key
         sequences = []
         for fields in bodies:
             if lora.FIELD in fields:  # Each prompt of a batch may have an adapter of its own.
@@ -72,6 +74,8 @@ class InferenceHandler:
                 fields = fields | {"model": raw(selection.name)}
             sequence = request.sequence(parsed.path, fields, headers, parsed.max_tokens)
             sequence.routing.name = selection.name
+            if session:
+                sequence.routing.session = session_key(session)
             if selection.lora:
                 self._require_adapter(sequence, selection)
             sequences.append(sequence)

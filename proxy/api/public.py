@@ -110,7 +110,10 @@ class PublicApi:
         fields = parse_body(http.body)
         if not self._allows_templates:
             _refuse_templates(fields)
-        return parse(drop_handoff_fields(fields))
+        parsed = parse(drop_handoff_fields(fields))
+        if "prompt_cache_key" in fields and isinstance(parsed, ParsedRequest):
+            parsed.cache_key = (read(fields, "prompt_cache_key", str) or "").encode()
+        return parsed
 
     async def _answer_otherwise(self, http: HttpRequest, reply: Reply) -> None:
         if allowed := [method for method, path in self._parsers if path == http.path]:

@@ -61,6 +61,9 @@ class Adapter(PrefillFirst):
         choice={"stop_reason", "token_ids"},
     )
 
+    async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
+        return WorkerResponse(await legs.call(to, _accepted(legs.sequence.fields)))
+
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         """Old workers refuse a request id, new ones need it, and only trying tells them apart."""
         if REQUEST_ID not in legs.pools.to(prefill.worker).refused_fields:
@@ -97,7 +100,8 @@ class Adapter(PrefillFirst):
             params["schedule_style"] = raw(_CONTEXT_FIRST)
         if "ctx_usage" in params:
             params["ctx_usage"] = reply.usage
-        fields = sequence.fields | _prompt_fields(sequence, reply) | {PARAMS: raw(params)}
+        fields = _accepted(sequence.fields) | _prompt_fields(sequence, reply)
+        fields[PARAMS] = raw(params)
         key = legs.pools.settings.handoff_key
         prompt_ids = None if reply.prompt_token_ids == NULL else reply.prompt_token_ids
         return DecodeRequest(fields, signature_header(params, key) if key else b"", prompt_ids)
@@ -136,7 +140,13 @@ _WITHOUT_ID = _WithoutRequestId()
 
 
 def _context_only(sequence: Sequence, params: dict[str, object]) -> Fields:
-    return unstreamed(sequence.fields) | {PARAMS: raw({"request_type": "context_only"} | params)}
+    handoff = raw({"request_type": "context_only"} | params)
+    return unstreamed(_accepted(sequence.fields)) | {PARAMS: handoff}
+
+
+def _accepted(fields: Fields) -> Fields:
+    """Workers refuse fields that they do not know, and routing has made use of this one."""
+    return without(fields, "prompt_cache_key") if "prompt_cache_key" in fields else fields
 
 
 def signature_header(params: Fields, key: str) -> bytes:

@@ -190,6 +190,8 @@ class Placer:
                 self.workers_of(model, ask.name), ask.fields, account
             ):
                 ask.prompt = of_engine_ids(ids, fields, account) or prompt
+        if ask.session and not ask.prompt.exact:
+            ask.prompt = bodies.in_session(ask.prompt, fields, ask.session)
 
     def suspect(self, worker_id: str, finding: str | None) -> None:
         """Hold a worker's breaker open for the watchdog's `finding`, or with None let it go."""

@@ -72,6 +72,14 @@ def hashed_text(fields: Fields) -> Prompt:
     return Prompt(tokens, bytes(start), root, exact=False)
 
 
+def in_session(prompt: Prompt, fields: Fields, session: int) -> Prompt:
+    """Have a prompt that could not be tokenized match the ranks that have served its session."""
+    if not prompt.tokens:  # As in a Responses request that is passed on. A hit needs a length.
+        prompt = Prompt(len(fields.get("input", b"")) // BYTES_PER_TOKEN, exact=False)
+    prompt.session = session
+    return prompt
+
+
 def _without_media(text: memoryview) -> list[bytes | memoryview]:
     """Each inline image becomes its digest, padded to the length that its tokens might have."""
     pieces: list[bytes | memoryview] = []

@@ -231,6 +231,8 @@ class ModelRouter:
         if policy.reads_cache or self._settings.max_local_prefill_length:
             booking.predicted_hit = rank.cache.hit(prompt)
             keys, renewed = rank.cache.keys_to_credit(prompt, booking.predicted_hit)
+            if request.session:
+                keys = [*keys, request.session]
             if keys and policy.settings.track_routed_blocks:
                 booking.credit(keys, renewed)
         policy.booked(candidates, rank, prompt, booking.predicted_hit, self._ledger.replicas)

@@ -101,7 +101,7 @@ class KvCacheAware(LoadBalancing):
 
     def _score(self, rank: Rank, prompt: Prompt) -> float:
         block_tokens = rank.cache.block_tokens
-        matched = rank.cache.hit(prompt) // block_tokens
+        matched = rank.cache.likely_hit(prompt) / block_tokens
         if self.settings.load_weight is not None:
             return matched - self.settings.load_weight * rank.active_requests
         prompt_blocks = max(1, -(-prompt.tokens // block_tokens))
@@ -121,7 +121,7 @@ class CacheAware(LoadBalancing):
             and most > least * self.settings.balance_rel_threshold
         ):
             return super().pick(candidates, prompt, now)
-        hits = {rank: rank.cache.hit(prompt) for rank in candidates.shortlist(prompt)}
+        hits = {rank: rank.cache.likely_hit(prompt) for rank in candidates.shortlist(prompt)}
         best = min(hits, key=lambda rank: (-hits[rank], rank.active_requests, rank.turns))
         if hits[best] > self.settings.cache_threshold * prompt.tokens:
             return best

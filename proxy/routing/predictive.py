@@ -119,7 +119,7 @@ class _PrefixSpreading(Policy):
 
     def count_uncached(self, prompt: Prompt, ranks: list[Rank]) -> UncachedTokens:
         tokens, block_tokens = max(prompt.tokens, 1), ranks[0].cache.block_tokens
-        by_rank = {rank: tokens - rank.cache.hit(prompt) for rank in ranks}
+        by_rank = {rank: tokens - rank.cache.likely_hit(prompt) for rank in ranks}
         matched = prompt.last_depth = (tokens - min(by_rank.values())) // block_tokens
         depth, branches = self._hot_prefixes.shared(prompt.keys(block_tokens), matched)
         shared = depth * block_tokens

@@ -11,6 +11,10 @@ with the same prefix can follow it before any KV event arrives. They are kept in
 the older is dropped from time to time, and that stands in for the engine's LRU order. A worker
 without KV events confirms nothing, so there the unconfirmed keys are simply its routing history.
 
+A client may name its session. The name becomes one more unconfirmed key, and so is shared between
+replicas and forgotten like the others. It is credited for every prompt, but consulted only for one
+that could not be tokenized, such as the turn that brings a chat its first image.
+
 In a large cluster it costs too much to ask every rank's cache. So the `PrefixIndex` lists a few
 holders for one key in eight, which is called a landmark. It suggests ranks that are worth asking.
 """
@@ -22,9 +26,11 @@ from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from controlplane.feeds.cache import RankChanges, unpack_keys
 from proxy.routing.requests import Prompt
+from proxy.routing.tuning import SESSION_HIT_SHARE
 
 Owner = TypeVar("Owner")  # A rank. The module that defines ranks imports this one.
 
@@ -39,6 +45,11 @@ HOLDERS_PER_LANDMARK = 4  # A prefix with more holders is soon found among the s
 _BUCKET_BITS = 4  # Sixteen sorted runs keep an insertion's memmove short in the largest caches.
 _SHIFT = 64 - _BUCKET_BITS
 _BOUNDS = np.arange(1, 1 << _BUCKET_BITS, dtype=np.uint64) << np.uint64(_SHIFT)
+
+
+def session_key(name: bytes) -> int:
+    """It is always a landmark, so that a large cluster finds its holders."""
+    return xxh3_64_intdigest(name) & ~LANDMARK_MASK
 
 
 class KeySet:
@@ -161,6 +172,13 @@ class RankCache(Generic[Owner]):
             depth = bisect_left(keys, True, depth + 1, key=lacks)
         prompt.last_depth = depth
         return depth * self.block_tokens
+
+    def likely_hit(self, prompt: Prompt) -> int:
+        """`hit`, and a share of the rest of the prompt if its session has been here."""
+        hit = self.hit(prompt)
+        if prompt.session and not self._lacks(prompt.session):
+            hit += int(SESSION_HIT_SHARE * (prompt.tokens - hit))
+        return hit
 
     def _lacks(self, key: int) -> bool:
         return not (key in self._recent or key in self._older or self._stored.holds(key))

@@ -182,5 +182,8 @@ class RankSet:
         if len(drawn) == len(self.ranks):
             return drawn
         keys = prompt.keys(drawn[0].cache.block_tokens)
-        holders = [rank for rank in self._prefixes.likely_holders(keys) if rank in self.as_set]
+        likely = self._prefixes.likely_holders(keys)
+        if prompt.session:
+            likely += self._prefixes.likely_holders([prompt.session])
+        holders = [rank for rank in likely if rank in self.as_set]
         return list(dict.fromkeys(holders + drawn))

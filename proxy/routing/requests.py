@@ -13,13 +13,14 @@ from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 class Prompt:
     """A prompt's length, and the keys of its blocks at whatever size a worker uses."""
 
-    __slots__ = ("_keys", "_packed", "_root", "exact", "last_depth", "tokens")
+    __slots__ = ("_keys", "_packed", "_root", "exact", "last_depth", "session", "tokens")
 
     def __init__(self, tokens: int, packed: bytes = b"", root: int = 0, exact: bool = True) -> None:
         """Without `packed` tokens, a prompt has a length but matches no cache."""
         self.tokens = tokens
         self.exact = exact  # False if it was not tokenized, so that its length is a guess.
         self.last_depth = 0  # The blocks matched in the last cache. Most others match as many.
+        self.session = 0  # The key of its session, if it is to be matched by that too.
         self._packed = packed
         self._root = root
         self._keys: dict[int, list[int]] = {}
@@ -73,6 +74,7 @@ class RoutingRequest:
     min_context: int = 0  # Raised when a worker refuses it for its length.
     failed_handoffs: tuple[FailedHandoff, ...] = ()
     other_weights: Set[str] = frozenset()  # Ids of workers unlike the one that began its stream.
+    session: int = 0  # The `session_key` of its conversation, if the client has named that.
 
     @property
     def context_needed(self) -> int:

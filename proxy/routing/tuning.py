@@ -127,3 +127,8 @@ MIN_LEAD = 0.005
 # Work counts towards a rank's utilization for about this many mean prefills. Counting in prefills
 # and not in seconds makes it suit fast and slow ranks alike.
 UTILIZATION_WINDOW = 12.0
+
+# A rank that has served a session is taken to hold this share of what it is not known to hold of
+# the session's next prompt. Agents' turns mostly hit more than that. It is less than all, so that
+# a rank which has seen nearly the same text is preferred to one that has only seen the name.
+SESSION_HIT_SHARE = 0.75

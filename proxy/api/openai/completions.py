@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
+from proxy.api.openai.billing import without_billing_line
 from proxy.api.openai.merging import MergingWriter
 from proxy.engines import lora
 from proxy.engines.transcript import PassThroughTranscript
@@ -33,7 +34,12 @@ def parse_completion(fields: Fields) -> ParsedRequest:
 def parse_chat(fields: Fields) -> ParsedRequest:
     if "messages" not in fields:
         raise bad_field("messages", "is required")
-    return _split(CHAT, fields, [fields])
+    if (messages := without_billing_line(fields["messages"])) is None:
+        return _split(CHAT, fields, [fields])
+    fields = fields | {"messages": messages}
+    parsed = _split(CHAT, fields, [fields])
+    parsed.copied_bytes = len(messages)
+    return parsed
 
 
 def parse_embeddings(fields: Fields) -> ParsedRequest:

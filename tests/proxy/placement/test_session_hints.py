@@ -1,0 +1,84 @@
+"""How clients name their sessions, and what else of theirs must not cost them their cache."""
+
+import json
+
+import pytest
+from msgspec import Raw
+
+from devengine.simulated import expected_text
+from proxy.api.openai.billing import without_billing_line
+from tests.harness import Route
+from tests.proxy.placement.clients import informed, words
+from tests.proxy.streams import HELLO, ask, request_for, text_of
+
+BILLING = "x-anthropic-billing-header: cc_version=2.1.9.a1f; cc_entrypoint=cli; cch=7c1e2;"
+HEADERS = ["x-session-id", "x-session-affinity", "session-id", "x-claude-code-session-id"]
+
+
+@pytest.fixture(scope="module")
+def proxy(module_cluster):
+    module_cluster.add_workers("aggregated", 3)
+    return informed(module_cluster.add_proxy())
+
+
+def chat(proxy, text: str, *, tokenizable=False, headers=None, **fields) -> Route:
+    fields |= {} if tokenizable else {"truncate_prompt_tokens": 4096}
+    path, body = request_for([{"role": "user", "content": text}], **fields)
+    return Route.of(proxy.post(path, body, headers=headers).raise_for_status())
+
+
+@pytest.mark.parametrize("carrier", [*HEADERS, "prompt_cache_key"])
+def test_a_session_finds_its_worker_once_its_chat_cannot_be_tokenized(proxy, carrier):
+    name = {carrier: f"by {carrier}"}
+    hint = {"headers": name} if carrier in HEADERS else name
+    home = chat(proxy, words(2000), tokenizable=True, **hint).aggregated
+    assert [chat(proxy, words(2000), **hint).aggregated for _ in range(3)] == [home] * 3
+
+
+def test_a_hint_is_ignored_for_prompts_that_can_be_tokenized(proxy):
+    routes = [chat(proxy, words(2000), tokenizable=True, prompt_cache_key="k") for _ in range(12)]
+    assert len({route.aggregated for route in routes}) > 1
+
+
+def test_a_cache_key_that_is_no_string_is_refused_by_name(proxy):
+    assert ask(proxy, HELLO, prompt_cache_key=[]).json()["error"]["param"] == "prompt_cache_key"
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
+@pytest.mark.parametrize("roles", [{}, {"aggregated": 1}], ids=["pair", "aggregated"])
+def test_no_engine_refuses_a_cache_key_or_is_shown_a_billing_line(stage, engine, roles):
+    stage.cast(engine, **roles)
+    answer = ask(stage.proxy, [system(f"{BILLING}\nBe brief."), *HELLO], prompt_cache_key="k")
+    assert text_of(answer) == expected_text([system("Be brief."), *HELLO], 12)
+
+
+def system(content) -> dict:
+    return {"role": "system", "content": content}
+
+
+def parts(*texts: str) -> list[dict]:
+    return [{"cache_control": {"type": "ephemeral"}, "type": "text", "text": t} for t in texts]
+
+
+@pytest.mark.parametrize("indent", [None, 4])
+@pytest.mark.parametrize(
+    ("sent", "kept"),
+    [
+        ([system(f"{BILLING}\n\nBe brief.\nÉ"), *HELLO], [system("Be brief.\nÉ"), *HELLO]),
+        ([system(f"{BILLING}Be brief.\nNow.")], [system("Be brief.\nNow.")]),
+        ([system("x-anthropic-billing-header: any thing\nBe brief.")], [system("Be brief.")]),
+        ([system(parts(BILLING, "A", "B")), *HELLO], [system(parts("A", "B")), *HELLO]),
+        ([system(parts(f"{BILLING}\nA")), *HELLO], [system(parts("A")), *HELLO]),
+        ([system(BILLING), system("A"), *HELLO], [system("A"), *HELLO]),
+        ([system(parts(BILLING))], []),
+        ([{"role": "user", "content": BILLING}], None),
+        ([system(f'Explain "{BILLING}"')], None),
+        ([system("A"), system(BILLING)], None),
+        ([system([BILLING, 1])], None),
+        ([BILLING], None),
+        (system(BILLING), None),
+    ],
+)
+def test_only_a_billing_line_that_opens_the_system_prompt_is_dropped(sent, kept, indent):
+    result = without_billing_line(Raw(json.dumps(sent, indent=indent).encode()))
+    assert (result and json.loads(bytes(result))) == kept
