@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 
 import pytest
 
@@ -47,3 +48,14 @@ def pytest_runtest_makereport():
             if log := child.log[-LOG_TAIL:]:
                 report.sections.append((str(child.log_path), log))
     return report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # Slow to import, and few tests need it.
+
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if (chromium := next(found, None)) is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

@@ -1,6 +1,7 @@
 """`muster proxy`"""
 
 import logging
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from muster.flags.shared import (
 from proxy.api.lightllm import Variant
 from proxy.app.processes import START_ERRORS, run_many, run_one
 from proxy.app.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT, ProxySettings
+from proxy.http.cors import parse_origins
 from proxy.telemetry.otlp import usable_endpoint
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,14 @@ log = logging.getLogger(__name__)
 )
 @secret_flag
 @flag("--api-key", "api_keys", metavar="KEY", multiple=True, help="Clients need one of these.")
+@flag(
+    "--cors-origins",
+    metavar="ORIGINS",
+    type=parse_origins,
+    multiple=True,
+    callback=lambda _context, _flag, lists: tuple(chain.from_iterable(lists)),
+    help="Let pages of these origins, apart by commas, call the API from a browser. * allows all.",
+)
 @flag("--tls-cert", type=FILE, help="Serve HTTPS with this certificate chain.")
 @flag("--tls-key", type=FILE, help="Its private key, if that is in a file of its own.")
 @flag(

@@ -22,6 +22,7 @@ SYNONYMS = {
     "--health-check-timeout-secs": "--probe-timeout",
     "--prometheus-port": "--admin-port",
     "--otlp-traces-endpoint": "--otlp-endpoint",
+    "--cors-allowed-origins": "--cors-origins",
     "--tls-cert-path": "--tls-cert",
     "--tls-key-path": "--tls-key",
 }
@@ -75,6 +76,8 @@ def respell(words: Sequence[str]) -> tuple[list[str], list[str]]:
             ours += [flag, ",".join(values)]
         elif flag == "--worker-urls":
             ours += [word for url in values for word in (flag, url)]
+        elif SYNONYMS.get(flag, flag) == "--cors-origins" and values:
+            ours += ["--cors-origins", ",".join(values)]
         elif flag in _LOG_LEVEL_FLAGS:
             ours += [flag, *(LOG_LEVELS.get(level.lower(), level) for level in values)]
         else:

@@ -99,6 +99,8 @@ def read_disagg(document: Document, sources: ConfigSources) -> None:
     sources.defaults["host"] = "127.0.0.1" if host == "localhost" else host
     sources.defaults["port"] = DEFAULT_PORT if port is None else port
     sources.take(document, DISAGG_FLAGS)
+    if origins := document.take_list("cors_origins", sources.converter("cors_origins")):
+        sources.defaults["cors_origins"] = [",".join(each) for each in origins]
     if (
         "schedule_style" not in sources.given
         and sources.value("schedule_style") == "generation_first"

@@ -28,6 +28,7 @@ from proxy.budget import Budget
 from proxy.compat import TrtllmServeApi
 from proxy.compat.perf import PerfMetrics
 from proxy.engines.tokenizer import EngineTokenizer
+from proxy.http.cors import Cors
 from proxy.http.server import Server
 from proxy.lifecycle.dispatcher import Dispatcher
 from proxy.lifecycle.watchdog import Watchdog
@@ -107,7 +108,8 @@ class _Process:
             allows_templates=settings.allow_request_chat_template,
             on_refusal=stats.note_refusal,
         )
-        self._server = server = Server(api, settings.clients, budget)
+        cors = Cors(settings.cors_origins) if settings.cors_origins else None
+        self._server = server = Server(api, settings.clients, budget, cors)
 
         membership, unready_reason = discovery.membership, self._unready_reason
         metrics = ProxyMetrics(stats, placer, membership, server, unready_reason)

@@ -35,6 +35,7 @@ class ProxySettings:
     admin_port: int = 0
     cluster_secret: str | None = field(default=None, repr=False)
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    cors_origins: tuple[str, ...] = ()
     allow_request_chat_template: bool = True
     lightllm_api: Variant = Variant.NATIVE
     tls_cert: Path | None = None

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, cast
 
 from proxy.budget import SEQUENCE_BYTES, Account
 from proxy.http import limits, sockets
+from proxy.http.cors import is_preflight
 from proxy.http.parser import HttpRequest, RequestParser
 from proxy.http.reply import Reply
 from proxy.protocol.errors import ApiError, detach
@@ -232,11 +233,16 @@ class ClientConnection(asyncio.Protocol):
             head_only=request.method == "HEAD",
             early_pings=server.limits.early_pings,
         )
+        if cors := server.cors:
+            self._reply.headers += cors.headers_for(request)
         self._task = server.loop.create_task(self._answer(request, self._reply))
 
     async def _answer(self, request: HttpRequest, reply: Reply) -> None:
         try:
-            await self._server.app.handle(request, reply)
+            if (cors := self._server.cors) and is_preflight(request):
+                cors.answer_preflight(request, reply)
+            else:
+                await self._server.app.handle(request, reply)
         except asyncio.CancelledError as cancellation:
             detach(cancellation)  # Only we cancel this task, and nobody awaits it.
         except Exception as error:
@@ -303,8 +309,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, error: ApiError) -> None:
         """Parse no more, and say why unless an answer is under way."""
-        head_only = self.phase is BODY and self._request.method == "HEAD"
-        path = self._request.path if self.phase is BODY else ""  # Unknown until the head has come.
+        request = self._request if self.phase is BODY else None  # Unknown until the head has come.
         self._stop_parsing()
         if self._reply is not None:
             self._reply.keep_alive = False
@@ -317,11 +322,11 @@ class ClientConnection(asyncio.Protocol):
                 self._transport,
                 self._half_close,
                 Account(server.budget),
-                server.date_header,
+                server.date_header + (server.cors.headers_for(request) if server.cors else b""),
                 server.app.error_body,
-                path,
+                request.path if request else "",
                 keep_alive=False,
-                head_only=head_only,
+                head_only=request is not None and request.method == "HEAD",
             )
             self._reply.refuse(error)
             self._release()

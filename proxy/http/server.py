@@ -12,6 +12,7 @@ from typing import NoReturn, Protocol
 from proxy import allocator
 from proxy.budget import Budget
 from proxy.http.client import ClientConnection
+from proxy.http.cors import Cors, is_preflight
 from proxy.http.limits import (
     MAX_FREE_BODY_BYTES,
     PLAIN,
@@ -56,8 +57,11 @@ class Server:
     # A connection that is idle at shutdown may have a request on the wire.
     LAST_CALL_SECONDS = 1.0
 
-    def __init__(self, app: App, limits: ClientLimits, budget: Budget) -> None:
+    def __init__(
+        self, app: App, limits: ClientLimits, budget: Budget, cors: Cors | None = None
+    ) -> None:
         self.app = app
+        self.cors = cors
         self.limits = limits
         self.budget = budget
         self.loop = asyncio.get_running_loop()
@@ -115,8 +119,8 @@ class Server:
     # The connections' side
 
     def admit(self, request: HttpRequest) -> bool:
-        """Count a request in, and say so, or raise. Probes and listings do not count."""
-        counted = self.app.admit(request)
+        """Count a request in, and say so, or raise. Probes, listings and preflights do not count."""
+        counted = not (self.cors and is_preflight(request)) and self.app.admit(request)
         length = int(request.headers.get(b"content-length", 0))
         if length > self.body_limits[counted]:
             raise too_large(self.body_limits[counted])

@@ -1,10 +1,9 @@
 """The monitor's page, in headless Chromium."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from devengine.simulated import expected_text
 from tests.harness import Cluster, wait_until
@@ -13,9 +12,6 @@ from tests.harness.handles import http
 SECRET = "open sesame"
 API_KEY = "a-clients-key"
 MARKUP = "<img/src=x/onerror=alert(1)>"
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 
 expect.set_options(timeout=30_000)
 
@@ -33,14 +29,6 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def monitor(cluster):
     return cluster.add_monitor("--probe-interval", 0.5)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if CHROMIUM is None:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
 @pytest.fixture(scope="module")

@@ -313,3 +313,38 @@ def test_without_files_or_lists_the_proxy_is_one_member_of_a_cluster(parse):
     found = parse("--host 0.0.0.0")
     assert found.store == EtcdSettings((EtcdSettings.LOCAL,))
     assert (found.monitor, found.static, found.admin_host) == (None, None, "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        ("--cors-origins https://a.test,http://[::1]:3000", "https://overruled.test"),
+        ("--cors-origins HTTPS://A.test:443/ --cors-origins=http://[::1]:3000", ""),
+        ("--cors-allowed-origins https://a.test http://[::1]:3000", ""),
+        ("", "[https://a.test, 'http://[::1]:3000']"),
+        ("", "https://a.test, http://[::1]:3000"),
+    ],
+)
+def test_origins_are_spelled_as_a_browser_sends_them(parse, flags, key):
+    settings = parse(flags, c=f"{WORKERS}cors_origins: {key}")
+    assert settings.cors_origins == ("https://a.test", "http://[::1]:3000")
+
+
+@pytest.mark.parametrize(
+    ("origin", "problem"),
+    [
+        ("a.test", "is not an origin"),
+        ("localhost:3000", "is not an origin"),
+        ("null", "is not an origin"),
+        ("http://a.test:99999", "is not an origin"),
+        ("http://a.test:port", "is not an origin"),
+        ("https://a.test/app", "write https://a.test"),
+        ("https://me:secret@a.test", "write https://a.test"),
+        ("https://*.a.test", "has a wildcard"),
+    ],
+)
+def test_what_no_browser_sends_as_an_origin_is_refused(parse, origin, problem):
+    with pytest.raises(click.BadParameter, match=problem):
+        parse(f"--cors-origins {origin}")
+    with pytest.raises(click.ClickException, match=f"line 5: cors_origins: .*{problem}"):
+        parse(c=f"{WORKERS}cors_origins: {origin!r}")
