@@ -8,7 +8,7 @@ BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
-.PHONY: test-mooncake bench-overhead bench-scale bench-routing
+.PHONY: test-mooncake bench-overhead bench-apis bench-scale bench-routing
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -51,8 +51,11 @@ chaos: setup ## Soak a cluster while its parts fail; ARGS="--seed 2 --engine sgl
 
 bench: bench-overhead bench-scale bench-routing ## Reproduce every measured figure, in about an hour
 
-bench-overhead: setup ## CPU and added latency, beside the Rust routers
+bench-overhead: setup bench-apis ## CPU and added latency, beside the Rust routers
 	$(BIN)/python -m benchmarks.overhead --out $(RESULTS)
+
+bench-apis: setup ## Only its CPU for Messages and Responses; ARGS="--beside COMMIT" compares chat
+	$(BIN)/python -m benchmarks.overhead.apis --out $(RESULTS) $(ARGS)
 
 bench-scale: setup ## 100 and 1,000 workers, 10,000 streams, large bodies
 	$(BIN)/python -m benchmarks.scale --out $(RESULTS)

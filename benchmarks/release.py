@@ -10,11 +10,13 @@ MOST_DEARER = 1.05
 _ROOT = Path(__file__).parents[1]
 
 
-def unpacked() -> Path:
-    """Its source, from this repository's history. It runs on the same dependencies."""
-    folder = _ROOT / ".peers" / NAME
+def unpacked(commit: str = COMMIT) -> Path:
+    """Its source, or another commit's, from our history. It runs on the same dependencies."""
+    name = ["git", "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}"]
+    commit = subprocess.check_output(name, cwd=_ROOT, text=True).strip()
+    folder = _ROOT / ".peers" / f"muster-{commit}"
     if not (folder / "muster").is_dir():
-        archive = subprocess.check_output(["git", "archive", COMMIT], cwd=_ROOT)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=_ROOT)
         folder.mkdir(parents=True, exist_ok=True)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder

@@ -1,7 +1,5 @@
 """`python -m benchmarks.overhead`."""
 
-import asyncio
-import gc
 import json
 import os
 import platform
@@ -12,15 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import click
-import uvloop
 
 from benchmarks import release
 from benchmarks.overhead import report, routers
-from benchmarks.overhead.cases import CASES, Case, Figures, Run
-from benchmarks.overhead.client import Client
-from benchmarks.overhead.requests import Writer
+from benchmarks.overhead.cases import CASES, Figures, measure
 from benchmarks.peers import PEERS
-from tests.harness import wait_until
 from tests.harness.process import clean_up_on_sigterm
 
 
@@ -47,7 +41,7 @@ def main(
             for case, by_router in results.items():
                 for name, runs in by_router.items():
                     with start(name, cache_aware=CASES[case].cache_aware) as router:
-                        runs += measure(CASES[case], [router], pools, f"{case} {repeat}")
+                        runs += measure([(CASES[case].measure, router)], pools, f"{case} {repeat}")
                     figures = ", ".join(f"{key} {value:.1f}" for key, value in runs[-1].items())
                     click.echo(f"{repeat + 1}/{repeats} {case} {name}: {figures}", err=True)
         beside_release = {case: duel(case, start, pools, repeats) for case in cases}
@@ -71,29 +65,12 @@ def duel(
             both = [
                 stack.enter_context(start(n, cache_aware=CASES[case].cache_aware)) for n in names
             ]
-            figures = measure(CASES[case], both, pools, f"{case} {repeat}")
+            loads = [(CASES[case].measure, router) for router in both]
+            figures = measure(loads, pools, f"{case} {repeat}")
         for name, own in zip(names, figures, strict=True):
             runs[name].append(own)
         click.echo(f"{repeat + 1}/{repeats} {case} beside {release.NAME}", err=True)
     return runs
-
-
-def measure(
-    case: Case, loaded: list[routers.Router], pools: routers.Pools, seed: str
-) -> list[Figures]:
-    async def load() -> list[Figures]:
-        before = pools.legs()
-        with ExitStack() as stack:
-            clients = [stack.enter_context(Client(router.service.url)) for router in loaded]
-            runs = [Run(r, pools, c, Writer(seed)) for r, c in zip(loaded, clients, strict=True)]
-            figures = await asyncio.gather(*map(case.measure, runs))
-        prefills = before["prefill"] + sum(len(client.exchanges) for client in clients)
-        wait_until(lambda: pools.legs()["prefill"] == prefills, "one prefill for each request")
-        return figures
-
-    gc.collect()
-    gc.disable()  # A pause of the client's would be charged to the router.
-    return uvloop.run(load())
 
 
 def save(results: report.Results, beside_release: report.Results, out: Path) -> None:

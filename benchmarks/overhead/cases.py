@@ -1,15 +1,21 @@
 """What is measured. Each case loads a router that has just started, and returns its figures."""
 
+import asyncio
+import gc
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+
+import uvloop
 
 from benchmarks.overhead.client import Client, Exchange
 from benchmarks.overhead.requests import Request, Writer
 from benchmarks.overhead.routers import Pools, Router
 from benchmarks.overhead.workers import TOKEN_INTERVAL
+from tests.harness import wait_until
 
 CONCURRENCY = 32  # Enough to keep a router busy while the client and the workers take their turns.
 STREAMS = 250
@@ -46,12 +52,41 @@ class Run:
         requests = await self.warm_up(requests)
         return await self.cpu_each(len(requests), self.client.closed_loop(requests, CONCURRENCY))
 
+    async def cpu_per_token(self, streams: Sequence[Request], tokens_each: int) -> Figures:
+        # Starts are spread over ten token intervals, so that tokens do not arrive in lockstep.
+        load = self.client.open_loop(streams, rate=len(streams) / (10 * TOKEN_INTERVAL))
+        return await self.cpu_each(len(streams) * tokens_each, load)
+
+
+Load = Callable[[Run], Awaitable[Figures]]
+
+
+def measure(loads: Sequence[tuple[Load, Router]], pools: Pools, seed: str) -> list[Figures]:
+    """Put each router under its load, all at the same time."""
+
+    async def run_all() -> list[Figures]:
+        before = pools.legs()
+        with ExitStack() as stack:
+            clients = [stack.enter_context(Client(router.service.url)) for _, router in loads]
+            runs = (
+                load(Run(router, pools, client, Writer(seed)))
+                for (load, router), client in zip(loads, clients, strict=True)
+            )
+            figures = await asyncio.gather(*runs)
+        prefills = before["prefill"] + sum(len(client.exchanges) for client in clients)
+        wait_until(lambda: pools.legs()["prefill"] == prefills, "one prefill for each request")
+        return figures
+
+    gc.collect()
+    gc.disable()  # A pause of the client's would be charged to the router.
+    return uvloop.run(run_all())
+
 
 @dataclass(frozen=True)
 class Case:
     title: str
     target: float  # The most that Muster may cost, as a multiple of the best peer.
-    measure: Callable[[Run], Awaitable[Figures]]
+    measure: Load
     cache_aware: bool = False
 
 
@@ -86,9 +121,7 @@ async def relayed_tokens(run: Run) -> Figures:
         return [run.writer.completion(200, stream=True, max_tokens=tokens) for _ in range(STREAMS)]
 
     await run.client.closed_loop(streams(5), STREAMS)
-    # Starts are spread over ten token intervals, so that tokens do not arrive in lockstep.
-    load = run.client.open_loop(streams(STREAM_TOKENS), rate=STREAMS / (10 * TOKEN_INTERVAL))
-    return await run.cpu_each(STREAMS * STREAM_TOKENS, load)
+    return await run.cpu_per_token(streams(STREAM_TOKENS), STREAM_TOKENS)
 
 
 async def added_ttft(run: Run) -> Figures:

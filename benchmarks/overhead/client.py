@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
-import msgspec
 
+from benchmarks.overhead.answers import said_in
 from benchmarks.overhead.requests import Request
 
 RUN_TIMEOUT = 120.0  # Runs take seconds, so a router that needs longer has hung.
@@ -31,7 +31,7 @@ class Exchange:
 
     def check(self) -> None:
         body = b"".join(self.body)
-        if self.status != 200 or _text(body) != self.request.expected:
+        if self.status != 200 or said_in(body) != self.request.expected:
             raise WrongAnswer(f"expected {self.request.expected!r}, got {self.status} {body!r}")
 
 
@@ -123,16 +123,3 @@ class Client:
         loop = asyncio.get_running_loop()
         host, port = self._address.hostname, self._address.port
         return (await loop.create_connection(_Connection, host, port))[1]
-
-
-def _text(body: bytes) -> str | None:
-    """What the model said in a whole answer or a stream; None if the stream was cut short."""
-    if not body.startswith(b"data: "):
-        return _choice_text(body)
-    *events, end = (event.removeprefix(b"data: ") for event in body.strip().split(b"\n\n"))
-    return "".join(map(_choice_text, events)) if end == b"[DONE]" else None
-
-
-def _choice_text(document: bytes) -> str:
-    choices = msgspec.json.decode(document).get("choices", [])
-    return "".join(choice.get("text") or choice["message"]["content"] for choice in choices)

@@ -55,24 +55,29 @@ def table(results: Results) -> str:
             for router, values in row.samples.items()
         )
         lines.append([row.title, *cells, row.verdict])
-    return _markdown(lines)
+    return markdown(lines)
 
 
 def release_table(results: Results) -> str:
     """The same for Muster beside its last release, judged by the median of the repeats' ratios."""
     lines = [["Microseconds", "muster", release.NAME, "Muster / last release"], ["---"] * 4]
     for row in rows(results):
-        pairs = zip(row.samples["muster"], row.samples[release.NAME], strict=True)
-        ratios = [ours / released for ours, released in pairs]
-        ratio = statistics.median(ratios)
-        outcome = "met" if ratio <= release.MOST_DEARER else "MISSED"
-        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        verdict = f"{ratio:.2f} x ({spread}; target {release.MOST_DEARER}: {outcome})"
+        verdict = paired_verdict(
+            row.samples["muster"], row.samples[release.NAME], release.MOST_DEARER
+        )
         lines.append([row.title, *(f"{median:.1f}" for median in row.medians.values()), verdict])
-    return _markdown(lines)
+    return markdown(lines)
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def paired_verdict(ours: list[float], theirs: list[float], target: float) -> str:
+    """For figures that were taken in pairs, at the same time."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    outcome = "met" if ratio <= target else "MISSED"
+    return f"{ratio:.2f} x ({min(ratios):.2f}-{max(ratios):.2f}; target {target}: {outcome})"
+
+
+def markdown(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

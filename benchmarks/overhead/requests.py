@@ -42,10 +42,14 @@ class Writer:
 
 
 def _request(path: str, texts: list[str], fields: dict[str, Any]) -> Request:
-    fields = {"model": MODEL, "max_tokens": 16, "temperature": 0} | fields
-    body = msgspec.json.encode(fields)
+    fields = {"max_tokens": 16} | fields
+    return Request(post(path, fields), "".join(answer(texts, fields["max_tokens"])))
+
+
+def post(path: str, fields: dict[str, Any]) -> bytes:
+    body = msgspec.json.encode({"model": MODEL, "temperature": 0} | fields)
     head = (
         f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
         f"content-length: {len(body)}\r\n\r\n"
     )
-    return Request(head.encode() + body, "".join(answer(texts, fields["max_tokens"])))
+    return head.encode() + body

@@ -1,7 +1,7 @@
 """Starting each router in front of the same workers."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,10 +55,9 @@ def start(
 ) -> Iterator[Router]:
     """A router on its cache-aware policy, which is Muster's default, or else on round robin."""
     if name not in PEERS:
-        # `python -m muster` runs the source in its working directory.
-        under = ("env", "-C", release.unpacked()) if name == release.NAME else ()
-        with Cluster(logs) as cluster:
-            yield Router(_start_muster(cluster, pools, cache_aware, under))
+        source = release.unpacked() if name == release.NAME else None
+        with start_muster(pools, logs, source, cache_aware=cache_aware) as router:
+            yield router
         return
     process, url = PEERS[name].start(
         logs,
@@ -71,14 +70,21 @@ def start(
         yield Router(Service(url, process))
 
 
-def _start_muster(cluster: Cluster, pools: Pools, cache_aware: bool, under: Sequence) -> Service:
+@contextmanager
+def start_muster(
+    pools: Pools, logs: Path, source: Path | None, *, cache_aware: bool, record: Mapping = {}
+) -> Iterator[Router]:
+    """This tree's proxy, or that in `source`. Its workers' records also say what `record` does."""
     common = {"schema": 1, "model": MODEL, "engine": "sglang", "bootstrap_port": BOOTSTRAP_PORT}
-    common["tokenizer"] = str(download(DEFAULT_MODEL))
-    for role, urls in (("CONTEXT", pools.prefill), ("GENERATION", pools.decode)):
-        for number, url in enumerate(urls):
-            cluster.etcd.put(f"trtllm/{role}-{number}", common | {"url": url, "server_role": role})
-    proxy = cluster.add_proxy(*(() if cache_aware else ("--router", "round_robin")), under=under)
-    proxy.wait_healthy()
-    # Resuming needs it under every policy, and loading it is no request's cost.
-    wait_until(lambda: proxy.state()["routing"]["models"][MODEL]["tokenizer"])
-    return proxy
+    common |= {"tokenizer": str(download(DEFAULT_MODEL)), **record}
+    with Cluster(logs) as cluster:
+        cluster.source = source
+        for role, urls in (("CONTEXT", pools.prefill), ("GENERATION", pools.decode)):
+            for number, url in enumerate(urls):
+                own = {"url": url, "server_role": role}
+                cluster.etcd.put(f"trtllm/{role}-{number}", common | own)
+        proxy = cluster.add_proxy(*(() if cache_aware else ("--router", "round_robin")))
+        proxy.wait_healthy()
+        # Resuming needs it under every policy, and loading it is no request's cost.
+        wait_until(lambda: proxy.state()["routing"]["models"][MODEL]["tokenizer"])
+        yield Router(proxy)

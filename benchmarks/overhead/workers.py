@@ -2,13 +2,14 @@
 
 They take SGLang's dual dispatch and vLLM's ticket alike, and refuse a request that carries
 neither. An answer is a function of the prompt, so a router that mixes up or damages requests
-is caught.
+is caught. A chat with tools gets an agent's turn: reasoning if it asks for that, text, and a call.
 """
 
 import asyncio
 import sys
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import httptools
@@ -17,6 +18,8 @@ import uvloop
 
 MODEL = "zero-work"
 TOKEN_INTERVAL = 0.02  # 50 tokens a second, as a large model decodes.
+THINK = "Think."  # A chat that opens so is answered with reasoning.
+TOOL = "tool_0"
 
 _JSON = b"HTTP/1.1 %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
 _STREAM = (
@@ -37,6 +40,9 @@ class Request(msgspec.Struct):
     max_tokens: int = 1
     max_completion_tokens: int | None = None  # Some routers rename a chat's `max_tokens`.
     stream: bool = False
+    stream_options: dict[str, bool] = {}
+    logprobs: bool = False
+    tools: msgspec.Raw = msgspec.Raw()
     bootstrap_room: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
@@ -45,6 +51,15 @@ def answer(texts: list[str], tokens: int) -> list[str]:
     """The tokens that follow a prompt, or a chat with these messages."""
     checksum = zlib.crc32("".join(texts).encode())
     return [f" {(checksum + position) % 100_000}" for position in range(tokens)]
+
+
+def turn(texts: list[str], tokens: int) -> list[tuple[str, str]]:
+    """The tokens of an agent's turn, each with its part of the message. The parts are equal."""
+    parts = ["reasoning_content"] * texts[0].startswith(THINK) + ["content", "arguments"]
+    pieces = [(parts[n * len(parts) // tokens], t) for n, t in enumerate(answer(texts, tokens))]
+    if (opening := next((n for n, p in enumerate(pieces) if p[0] == "arguments"), 0)) > 0:
+        pieces[opening], pieces[-1] = ("arguments", '{"cmd":"'), ("arguments", '"}')
+    return pieces
 
 
 class Worker(asyncio.Protocol):
@@ -96,31 +111,33 @@ class Worker(asyncio.Protocol):
         if request.bootstrap_room is None and request.kv_transfer_params is None:
             return self._reply({"error": {"message": "no hand-off"}}, b"400 Bad Request")
         legs[self._role] += 1
-        texts = [request.prompt, *(str(message.content) for message in request.messages)]
+        texts = [str(message.content) for message in request.messages] or [request.prompt]
         wanted = request.max_completion_tokens or request.max_tokens
-        tokens = answer(texts, 1 if self._role == "prefill" else wanted)
-        if request.stream:
-            self._stream(request, tokens[::-1], _STREAM, asyncio.get_running_loop().time())
-            return None
-        reply = _completion(request, "".join(tokens), last=True)
+        count = 1 if self._role == "prefill" else wanted
+        pieces = (
+            turn(texts, count) if request.tools else [("content", t) for t in answer(texts, count)]
+        )
         prompt_tokens = sum(map(len, texts)) // 4
-        reply["usage"] = {
+        usage = {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": len(tokens),
-            "total_tokens": prompt_tokens + len(tokens),
+            "completion_tokens": count,
+            "total_tokens": prompt_tokens + count,
         }
+        if request.stream:
+            events = _events(request, pieces, usage)
+            return self._stream(events, count, _STREAM, asyncio.get_running_loop().time())
+        reply = _whole(request, pieces) | {"usage": usage}
         if self._role == "prefill" and request.kv_transfer_params is not None:
             reply["kv_transfer_params"] = _TICKET
         return self._reply(reply)
 
-    def _stream(self, request: Request, tokens_left: list[str], head: bytes, due: float) -> None:
+    def _stream(self, events: Iterator[bytes], left: int, head: bytes, due: float) -> None:
         if self._transport.is_closing():
             return
-        event = _completion(request, tokens_left.pop(), last=not tokens_left)
-        data = head + _chunk(b"data: %s\n\n" % msgspec.json.encode(event))
-        if tokens_left:
+        data = head + _chunk(next(events))
+        if left > 1:
             due += self.token_interval
-            asyncio.get_running_loop().call_at(due, self._stream, request, tokens_left, b"", due)
+            asyncio.get_running_loop().call_at(due, self._stream, events, left - 1, b"", due)
         else:
             data += _chunk(b"data: [DONE]\n\n") + _chunk(b"")
         self._transport.write(data)
@@ -130,12 +147,51 @@ class Worker(asyncio.Protocol):
         self._transport.write(_JSON % (status, len(body), body))
 
 
-def _completion(request: Request, text: str, *, last: bool) -> dict[str, Any]:
-    if request.messages:
-        kind, content = "chat.completion", {"message": {"role": "assistant", "content": text}}
-    else:
-        kind, content = "text_completion", {"text": text}
-    choice = {"index": 0, **content, "logprobs": None, "finish_reason": "length" if last else None}
+def _whole(request: Request, pieces: list[tuple[str, str]]) -> dict[str, Any]:
+    if not request.messages:
+        return _answer("text_completion", {"text": "".join(t for _, t in pieces)}, "length")
+    message: dict[str, Any] = {"role": "assistant"}
+    for part, token in pieces:
+        message[part] = message.get(part, "") + token
+    if arguments := message.pop("arguments", None):
+        message["tool_calls"] = [_call(arguments)]
+    return _answer("chat.completion", {"message": message}, _finish_reason(pieces))
+
+
+def _events(request: Request, pieces: list[tuple[str, str]], usage: object) -> Iterator[bytes]:
+    """What is written for each token. The last brings the usage with it, if that is wanted."""
+    kind = "chat.completion.chunk" if request.messages else "text_completion"
+    for number, (part, token) in enumerate(pieces, 1):
+        choice: dict[str, Any] = {"text": token}
+        if request.messages:
+            delta: dict[str, Any] = {"role": "assistant"} if number == 1 else {}
+            if part != "arguments":
+                delta[part] = token
+            elif pieces[number - 2][0] != part:
+                delta["tool_calls"] = [{"index": 0} | _call(token)]
+            else:
+                delta["tool_calls"] = [{"index": 0, "function": {"arguments": token}}]
+            choice = {"delta": delta}
+        if request.logprobs:
+            scored = {"token": token, "bytes": [*token.encode()], "logprob": -1, "top_logprobs": []}
+            choice["logprobs"] = {"content": [scored]}
+        last = number == len(pieces)
+        events = [_answer(kind, choice, _finish_reason(pieces) if last else None)]
+        if last and request.stream_options.get("include_usage"):
+            events.append(events[0] | {"choices": [], "usage": usage})
+        yield b"".join(b"data: %s\n\n" % msgspec.json.encode(event) for event in events)
+
+
+def _call(arguments: str) -> dict[str, Any]:
+    return {"id": "call_0", "type": "function", "function": {"name": TOOL, "arguments": arguments}}
+
+
+def _finish_reason(pieces: list[tuple[str, str]]) -> str:
+    return "tool_calls" if pieces[-1][0] == "arguments" else "length"
+
+
+def _answer(kind: str, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
+    choice = {"index": 0, "logprobs": None, **content, "finish_reason": finish_reason}
     return {"id": "0" * 32, "object": kind, "created": 1, "model": MODEL, "choices": [choice]}
 
 

@@ -119,7 +119,7 @@ class Server:
     # The connections' side
 
     def admit(self, request: HttpRequest) -> bool:
-        """Count a request in, and say so, or raise. Probes, listings and preflights do not count."""
+        """Count a request in, and say so, or raise. Probes, listings and preflights are free."""
         counted = not (self.cors and is_preflight(request)) and self.app.admit(request)
         length = int(request.headers.get(b"content-length", 0))
         if length > self.body_limits[counted]:
