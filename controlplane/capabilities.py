@@ -35,6 +35,7 @@ class Capabilities:
     ignore_model_name: bool = False  # Workers that give different names may serve the same model.
     keep_perf_metrics: bool = False  # It has `/perf_metrics` and `/steady_clock_offset`.
     choose_rank: bool = False  # It may have several ranks, and neither shows them nor takes one.
+    refuse_unknown_fields: bool = False  # And it knows few of a chat's beyond OpenAI's oldest.
     tokenize: bool = False  # It has `/tokenize` and `/detokenize`.
     # If there are any, it applies an adapter only on these, and not for the adapter's bare name.
     lora_path_routes: frozenset[str] = frozenset()
@@ -79,6 +80,7 @@ class Engine(StrEnum):
         ignore_model_name=True,
         keep_perf_metrics=True,
         choose_rank=True,
+        refuse_unknown_fields=True,
         poll_kv_events=True,
         take_token_ids=True,
         extra_fields=frozenset({"add_special_tokens"}),

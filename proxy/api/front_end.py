@@ -20,7 +20,7 @@ from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.http.parser import HttpRequest
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError
-from proxy.protocol.fields import Fields
+from proxy.protocol.fields import Fields, read
 from proxy.protocol.sse import DONE, frame
 from proxy.routing.settings import MinimalInstances
 
@@ -52,6 +52,10 @@ class ResponseWriter:
         """How much it has kept of the events, for its `ending`."""
         return 0
 
+    def ping(self, comment: bytes) -> bytes:
+        """What shows that a quiet stream is alive. `comment` is the proxy's, or a worker's."""
+        return comment if self.reads_comments else b"\n"
+
     def ending(self) -> bytes:
         """The last bytes of a stream that went well."""
         return frame(DONE)
@@ -59,6 +63,14 @@ class ResponseWriter:
     def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:
         """The last bytes of one that did not. `transcript` is that of the attempt that broke."""
         return frame(error.body)
+
+    def reworded(self, error: ApiError) -> ApiError:
+        """What routing or a worker has refused, in the words that this API's clients act on."""
+        return error
+
+    def needs_stream_for(self, error: ApiError) -> bool:
+        """Whether a client that asked for a stream must get this error as an event of one."""
+        return False
 
 
 class ParsedRequest(Struct):
@@ -78,10 +90,12 @@ class ParsedRequest(Struct):
     engines: frozenset[Engine] | None = None  # If only some have the route.
     aggregated_only: bool = False
     copied_bytes: int = 0  # What it holds that is not part of the request's body.
-    cache_key: bytes = b""  # The client's `prompt_cache_key`. `PublicApi` sets it, for every API.
+    cache_key: bytes = b""  # The client's `prompt_cache_key`. See `cache_key_in`.
+    headers: bytes = b""  # Lines to add to the answer's head.
 
 
-# For a route that must tokenize. If that is all that it does, it gives the JSON of its answer.
+# For a route that needs the event loop or the account, as to tokenize or to translate. If it needs
+# no worker to generate, it gives the JSON of its answer.
 DeferredParse = Callable[[Account], Awaitable[ParsedRequest | bytes]]
 Parser = Callable[[Fields], ParsedRequest | DeferredParse]
 """Raises `ApiError` for a bad body. For a large body it runs in a thread."""
@@ -109,6 +123,8 @@ class FrontEnd:
     # Prefixes of paths that are answered from memory. Like the open paths they count against no
     # limit, since a replica that is full must not look dead.
     uncounted_paths: Collection[str] = ()
+    # One that only its clients send. They get its routes before any others with the same path.
+    client_header = b""
 
     def __init__(self, replica: ReplicaView) -> None:
         """Called once, at start-up. Routes that need the replica are set here."""
@@ -121,6 +137,10 @@ class FrontEnd:
     def error_body(self, error: ApiError) -> bytes:
         """For an error that comes before the answer has begun."""
         return error.body
+
+
+def cache_key_in(fields: Fields) -> bytes:
+    return (read(fields, "prompt_cache_key", str) or "").encode()
 
 
 def check_fan_out(sequences: int, total_bytes: int = 0, *, exact: bool = True) -> None:

@@ -97,7 +97,7 @@ class InferenceHandler:
             for index in range(len(sequences))
         ]
         reply.stream_format = StreamFormat(
-            writer.reads_comments, lambda error: writer.failure(error, relays[0].transcript)
+            writer.ping, lambda error: writer.failure(error, relays[0].transcript)
         )
         if len(sequences) == 1:
             await self._dispatch(sequences[0], relays[0])

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, Parser
+from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, Parser, cache_key_in
 from proxy.api.inference import InferenceHandler
 from proxy.engines import drop_handoff_fields
 from proxy.http.asgi import call_asgi
@@ -46,7 +46,9 @@ class PublicApi:
         }
         self._owners = {path: each for each in front_ends for _, path in each.inference_routes}
         routes = [route for each in front_ends for route in each.routes]
-        self._starlette = starlette_app(routes, self.error_body)
+        self._starlette = {
+            each: starlette_app([*each.routes, *routes], each.error_body) for each in front_ends
+        }
         self._open_paths = frozenset(path for each in front_ends for path in each.open_paths)
         self._uncounted = tuple(path for each in front_ends for path in each.uncounted_paths)
         self._replica_id = replica_id.encode()
@@ -58,8 +60,8 @@ class PublicApi:
         if request.path in self._open_paths:
             return False
         if self._api_keys:
-            key = self._owner(request.path).api_key(request)
-            if not (key and any(hmac.compare_digest(key, ours) for ours in self._api_keys)):
+            keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
+            if not any(hmac.compare_digest(k, ours) for k in keys if k for ours in self._api_keys):
                 message = "The API key is missing or wrong."
                 challenge = {"www-authenticate": "Bearer"}
                 raise ApiError(401, message, code="invalid_api_key", headers=challenge)
@@ -71,8 +73,8 @@ class PublicApi:
     def refused(self, error: ApiError) -> None:
         self._on_refusal(error)
 
-    def error_body(self, path: str, error: ApiError) -> bytes:
-        return self._owner(path).error_body(error)
+    def error_shape(self, request: HttpRequest | None) -> Callable[[ApiError], bytes]:
+        return (self._owner(request) if request else self._front_ends[0]).error_body
 
     async def handle(self, http: HttpRequest, reply: Reply) -> None:
         request_id = http.headers.get(b"x-request-id") or b"%032x" % random.getrandbits(128)
@@ -98,10 +100,15 @@ class PublicApi:
             self.refused(error)
             reply.refuse(error)
             return
+        reply.headers += parsed.headers
         try:
             await self._inference.serve(parsed, sequences, reply)
-        except ApiError as error:
-            reply.refuse(error)
+        except ApiError as failure:
+            detach(failure)
+            reworded = parsed.writer.reworded(failure)
+            if parsed.stream and parsed.writer.needs_stream_for(reworded):
+                reply.begin()
+            reply.refuse(reworded)
 
     def _parse(self, http: HttpRequest, parse: Parser) -> ParsedRequest | DeferredParse:
         if http.method == "GET":
@@ -112,7 +119,7 @@ class PublicApi:
             _refuse_templates(fields)
         parsed = parse(drop_handoff_fields(fields))
         if "prompt_cache_key" in fields and isinstance(parsed, ParsedRequest):
-            parsed.cache_key = (read(fields, "prompt_cache_key", str) or "").encode()
+            parsed.cache_key = cache_key_in(fields)
         return parsed
 
     async def _answer_otherwise(self, http: HttpRequest, reply: Reply) -> None:
@@ -120,20 +127,23 @@ class PublicApi:
             message = f"Method Not Allowed: {http.method} {http.path}"
             reply.refuse(ApiError(405, message, headers={"allow": ", ".join(sorted(allowed))}))
         else:
-            await call_asgi(self._starlette, http, reply)
+            await call_asgi(self._starlette[self._owner(http)], http, reply)
 
-    def _owner(self, path: str) -> FrontEnd:
-        if owner := self._owners.get(path):
+    def _owner(self, request: HttpRequest) -> FrontEnd:
+        if owner := self._owners.get(request.path):
             return owner
         for each in self._front_ends:
-            if any(route.path_regex.match(path) for route in each.routes):
+            if each.client_header in request.headers:
+                return each
+        for each in self._front_ends:
+            if any(route.path_regex.match(request.path) for route in each.routes):
                 return each
         return self._front_ends[0]
 
 
 def starlette_app(
     routes: Iterable[BaseRoute],
-    error_body: Callable[[str, ApiError], bytes] = lambda _path, error: error.body,
+    error_body: Callable[[ApiError], bytes] = lambda error: error.body,
 ) -> Starlette:
     """An application whose errors, its own 404s included, have the shape of a client API's."""
 
@@ -144,7 +154,7 @@ def starlette_app(
             message = f"{error.detail}: {request.method} {path}"
             error = ApiError(error.status_code, message, headers=dict(error.headers or {}))
         assert isinstance(error, ApiError)
-        return Response(error_body(path, error), error.status, error.headers, "application/json")
+        return Response(error_body(error), error.status, error.headers, "application/json")
 
     app = Starlette(routes=[*routes], exception_handlers={ApiError: render, HTTPException: render})
     app.router.redirect_slashes = False

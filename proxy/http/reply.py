@@ -21,7 +21,7 @@ _ANY_ANSWERS_START = b"HTTP/1.1 "
 class StreamFormat(Struct):
     """What the server may add to a stream by itself, in the words of that stream's API."""
 
-    reads_comments: bool  # If its clients would trip over one, a ping is an empty line.
+    ping: Callable[[bytes], bytes]  # From the comment that would do for most.
     failure: Callable[[ApiError], bytes]
 
 
@@ -36,7 +36,6 @@ class Reply:
         "_error_body",
         "_head_only",
         "_on_end",
-        "_path",
         "_send_queue",
         "_sent_ahead",
         "_transport",
@@ -58,20 +57,15 @@ class Reply:
         on_end: Callable[[], None],
         account: Account,
         headers: bytes,
-        error_body: Callable[[str, ApiError], bytes],
-        path: str,
+        error_body: Callable[[ApiError], bytes],
         *,
         keep_alive: bool,
         chunked: bool = True,
         head_only: bool = False,
         early_pings: bool = False,
     ) -> None:
-        """`on_end` is called once all of the answer has left for the client.
-
-        `error_body` shapes an error for the request's `path`.
-        """
+        """`on_end` is called once all of the answer has left for the client."""
         self._error_body = error_body
-        self._path = path
         self._transport = transport
         self._on_end = on_end
         self._chunked = chunked
@@ -104,7 +98,7 @@ class Reply:
             self.shortage = error.limit
         if not self.status:
             lines = "".join(f"{name}: {value}\r\n" for name, value in error.headers.items())
-            self.send(error.status, self._error_body(self._path, error), JSON + lines.encode())
+            self.send(error.status, self._error_body(error), JSON + lines.encode())
         elif self.stream_format is not None and not self.ended:
             self.end(self.stream_format.failure(error))
 
@@ -142,7 +136,7 @@ class Reply:
             return False
         if not self.congested:
             self.begin()
-            self.write(comment if self.stream_format.reads_comments else b"\n")
+            self.write(self.stream_format.ping(comment))
         return True
 
     def probe(self) -> None:

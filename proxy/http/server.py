@@ -5,6 +5,7 @@ import logging
 import math
 import socket
 import ssl
+from collections.abc import Callable
 from email.utils import formatdate
 from time import monotonic
 from typing import NoReturn, Protocol
@@ -46,8 +47,8 @@ class App(Protocol):
     def refused(self, error: ApiError) -> None:
         """Learn of a request that never reached `handle`."""
 
-    def error_body(self, path: str, error: ApiError) -> bytes:
-        """An error in the shape of the API that has this path."""
+    def error_shape(self, request: HttpRequest | None) -> Callable[[ApiError], bytes]:
+        """What writes errors as the request's API does. It is None if its head has not come."""
 
     async def handle(self, request: HttpRequest, reply: Reply, /) -> None:
         """Answer. This is cancelled if the client leaves first."""

@@ -10,7 +10,7 @@ thread, and the memory for that is charged to the request.
 import json
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
@@ -109,6 +109,16 @@ class ChatTokenizer:
     def template_error(self) -> str | None:
         """Why no chat can be rendered, if that is so. Other prompts are read all the same."""
         return self._renderer.error
+
+    @cached_property
+    def shows_late_system(self) -> bool:
+        """Whether a system message in mid-chat reaches the prompt. Some templates refuse one."""
+        late = {"role": "system", "content": "Said late."}
+        messages = msgspec.Raw(msgspec.json.encode([*_PROBE[:2], late, *_PROBE[2:]]))
+        try:
+            return late["content"] in self._text({"messages": messages})
+        except Untokenizable:
+            return self.template_error is not None  # Then only the engine knows.
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text, with no special tokens added."""

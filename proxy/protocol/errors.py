@@ -75,9 +75,19 @@ class NoRoom(ApiError):
         self.final = final
 
 
-def bad_field(name: str, complaint: str) -> ApiError:
+class BadField(ApiError):
     """The refusal of one field of a request, by name."""
-    return ApiError(400, f"`{name}` {complaint}.", param=name)
+
+    def __init__(self, name: str, complaint: str) -> None:
+        super().__init__(400, f"`{name}` {complaint}.", param=name)
+        self._complaint = complaint
+
+    def within(self, parent: str) -> "BadField":
+        return BadField(f"{parent}.{self.param}", self._complaint)
+
+
+def bad_field(name: str, complaint: str) -> BadField:
+    return BadField(name, complaint)
 
 
 def detach(error: BaseException) -> None:

@@ -40,6 +40,13 @@ def has_more_items(text: bytes | Raw, items: int) -> bool:
     return False
 
 
+def most_objects(text: Raw) -> int:
+    """No fewer than it has. Braces in strings count too, which makes this very quick."""
+    codes = np.frombuffer(text, np.uint8)
+    slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
+    return sum(int(np.count_nonzero(each == ord("{"))) for each in slices)
+
+
 def decoded_size(text: bytes) -> int:
     """About the most memory that decoding all of `text` and encoding it again can take."""
     is_ascii = text.isascii() and b"\\u" not in text

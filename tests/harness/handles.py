@@ -43,6 +43,13 @@ class Service:
         client = openai.AsyncOpenAI if asynchronous else openai.OpenAI
         return client(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=TIMEOUT)
 
+    def anthropic(self, api_key="unused", *, asynchronous=False):
+        """Likewise Anthropic's."""
+        import anthropic
+
+        client = anthropic.AsyncAnthropic if asynchronous else anthropic.Anthropic
+        return client(base_url=self.url, api_key=api_key, max_retries=0, timeout=TIMEOUT)
+
 
 @dataclass(eq=False, kw_only=True)
 class Worker(Service):

@@ -10,6 +10,8 @@ import httpx
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 PROMPTS = ["Hello", HELLO]  # A completion and a chat.
+# No chat can carry this, so it goes to the worker's own `/v1/responses`.
+NATIVE = {"input": "a", "stream": True, "tools": [{"type": "web_search"}]}
 
 
 def request_for(prompt, **fields) -> tuple[str, dict]:

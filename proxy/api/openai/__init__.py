@@ -1,6 +1,7 @@
 """OpenAI's API. It is also the workers' own, so most of a request passes through untouched."""
 
 import time
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -22,7 +23,7 @@ class OpenAiApi(FrontEnd):
             ("POST", "/v1/completions"): completions.parse_completion,
             ("POST", "/v1/chat/completions"): completions.parse_chat,
             ("POST", "/v1/embeddings"): completions.parse_embeddings,
-            ("POST", "/v1/responses"): responses.parse,
+            ("POST", "/v1/responses"): partial(responses.parse, replica.placer),
         }
         self.routes = [
             Route("/v1/models", self._models, methods=["GET", "POST"]),  # LightLLM takes either.

@@ -5,8 +5,8 @@ import re
 import msgspec
 from msgspec import Raw
 
+from proxy.api.billing import without_billing_line
 from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
-from proxy.api.openai.billing import without_billing_line
 from proxy.api.openai.merging import MergingWriter
 from proxy.engines import lora
 from proxy.engines.transcript import PassThroughTranscript

@@ -64,7 +64,7 @@ def test_sglangs_own_route_takes_adapters_and_routes_that_would_ignore_one_refus
         ({"lora_path": [None, "sql"]}, [base, tuned]),
     ]:
         assert [each["text"] for each in proxy.post("/generate", body | fields).json()] == expected
-    refused = proxy.post("/v1/responses", {"model": "sql", "input": "Hello"})
+    refused = proxy.post("/v1/responses", {"model": "sql", "input": "Hello", "truncation": "auto"})
     assert (refused.status_code, "ignore the adapter" in refused.text) == (400, True)
 
 

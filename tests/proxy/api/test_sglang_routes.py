@@ -87,7 +87,7 @@ def test_echoed_logprobs_are_refused_by_name(stage, proxy):
     [
         ("/v1/embeddings", {"input": ["a", "b"]}),
         ("/v1/rerank", {"query": "a", "documents": ["b", "c"]}),
-        ("/v1/responses", {"input": "a", "max_output_tokens": 3}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 3, "truncation": "auto"}),
     ],
 )
 def test_routes_without_a_hand_off_need_an_aggregated_worker(stage, proxy, path, body):

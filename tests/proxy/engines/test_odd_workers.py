@@ -3,7 +3,7 @@
 import pytest
 
 from tests.proxy.scripted import DONE, token
-from tests.proxy.streams import ask, stream
+from tests.proxy.streams import NATIVE, ask, stream
 
 
 def test_events_without_text_are_not_silence(proxy, scripts):
@@ -31,7 +31,7 @@ def test_pythons_infinity_is_not_a_failure(proxy, scripts):
 def test_named_events_keep_their_names(proxy, scripts):
     event = 'event: response.completed\ndata: {"type": "response.completed"}\n\n'
     scripts.append([event])
-    assert proxy.post("/v1/responses", {"input": "a", "stream": True}).text == event
+    assert proxy.post("/v1/responses", NATIVE).text == event
 
 
 @pytest.mark.parametrize(
@@ -61,5 +61,5 @@ def test_answers_that_cannot_be_merged_are_the_workers_fault(proxy, scripted, bo
 )
 def test_an_error_that_is_not_quite_json_is_still_an_error(proxy, scripted, event):
     scripted(lambda _: [b"data: %b\n\n" % event])
-    response = proxy.post("/v1/responses", {"input": "a", "stream": True})
+    response = proxy.post("/v1/responses", NATIVE)
     assert "No GPU" in response.json()["error"]["message"]

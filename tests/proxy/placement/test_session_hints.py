@@ -6,7 +6,7 @@ import pytest
 from msgspec import Raw
 
 from devengine.simulated import expected_text
-from proxy.api.openai.billing import without_billing_line
+from proxy.api.billing import without_billing_line
 from tests.harness import Route
 from tests.proxy.placement.clients import informed, words
 from tests.proxy.streams import HELLO, ask, request_for, text_of

@@ -12,7 +12,15 @@ from proxy.upstream.addresses import hide_addresses
 from proxy.upstream.errors import WorkerError
 from tests.harness import free_port
 from tests.proxy.scripted import DONE, Status, token
-from tests.proxy.streams import HELLO, ask, await_first_token, finish_stream, open_request, stream
+from tests.proxy.streams import (
+    HELLO,
+    NATIVE,
+    ask,
+    await_first_token,
+    finish_stream,
+    open_request,
+    stream,
+)
 
 WORKER = Worker(id="w", url="http://gpu-7:8001", role=Role.DECODE)
 
@@ -145,7 +153,7 @@ def test_a_responses_stream_that_ends_early_says_so_in_its_own_words(
     proxy, scripted, ending, reason
 ):
     scripted(lambda _: [*BEGUN, *ending])
-    text = proxy.post("/v1/responses", {"input": "a", "stream": True}).text
+    text = proxy.post("/v1/responses", NATIVE).text
     events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: ")]
     assert [each["type"] for each in events[2:]] == ["error", "response.failed"]
     assert [each["sequence_number"] for each in events] == [0, 1, 2, 3]
@@ -153,13 +161,13 @@ def test_a_responses_stream_that_ends_early_says_so_in_its_own_words(
     assert (response["id"], response["status"]) == ("resp_1", "failed")
     assert reason in response["error"]["message"]
     with pytest.raises(openai.APIError, match=reason):
-        list(proxy.openai().responses.create(model="simulated", input="a", stream=True))
+        list(proxy.openai().responses.create(model="simulated", **NATIVE))
 
 
 def test_a_responses_stream_without_output_is_retried_unseen(proxy, scripts):
     whole = [*BEGUN, event("response.completed", 2, response={})]
     scripts += [BEGUN[:1], whole]
-    assert proxy.post("/v1/responses", {"input": "a", "stream": True}).text == "".join(whole)
+    assert proxy.post("/v1/responses", NATIVE).text == "".join(whole)
 
 
 @pytest.mark.parametrize("ending", [[], [token("", "abort"), DONE], [token("b", "stop")]])

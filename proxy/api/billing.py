@@ -49,6 +49,17 @@ def without_billing_line(messages: Raw) -> Raw | None:
     return Raw(b"".join((b"[", rest[comma.end() :])))
 
 
+def text_without_billing_line(text: Raw) -> Raw:
+    """The same for the first text of a system prompt, as JSON. It may be left empty."""
+    if not _find_name(text, 0, SEARCHED_BYTES) or len(text) > MAX_READ_BYTES:
+        return text
+    try:
+        rest = _without_line(msgspec.json.decode(text))
+    except ValueError:
+        return text
+    return text if rest is None else Raw(encode(rest))
+
+
 def _without_line(content: Any) -> Any:
     """What remains of a text or of a list of parts. None if the line is not at its start."""
     match content:

@@ -1,0 +1,45 @@
+"""What Anthropic's SDK makes of a worker's answers."""
+
+import pytest
+
+from devengine.simulated import expected_text
+from tests.proxy.api.chats import SCHEMA, WHOLE_TURN
+from tests.proxy.streams import HELLO
+
+TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def create(request, proxy):
+    def create(**fields):
+        fields = {"model": "simulated", "max_tokens": 12, "messages": HELLO} | fields
+        if request.param == "whole":
+            return client.messages.create(**fields)
+        with client.messages.stream(**fields) as stream:
+            return stream.get_final_message()
+
+    with proxy.anthropic() as client:
+        yield create
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
+def test_a_pair_of_any_engine_answers(stage, create, engine):
+    stage.cast(engine)
+    message = create(extra_body={"temperature": 0})
+    assert [block.text for block in message.content] == [expected_text(HELLO, 12)]
+    assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 12)
+
+
+def test_a_turn_has_thinking_text_and_calls(model, create):
+    model.answer = WHOLE_TURN
+    message = create(tools=TOOLS, thinking={"type": "adaptive"})
+    thinking, text, *calls = message.content
+    assert (thinking.thinking, text.text) == (WHOLE_TURN.reasoning, WHOLE_TURN.text)
+    assert thinking.signature
+    assert [(each.id, each.name, each.input) for each in calls] == [
+        ("call_1", "weather", {"city": "Oslo"}),
+        ("call_2", "weather", {"city": "Köln"}),
+    ]
+    assert (message.stop_reason, message.model) == ("tool_use", "simulated")
+    usage = message.usage
+    assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (8, 32, 9)
