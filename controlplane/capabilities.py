@@ -59,6 +59,7 @@ class Capabilities:
     send_finish_reason: bool = False  # Always, so that a stream without one has been cut short.
     stream_logprobs: bool = False
     stream_usage: bool = False  # In every chunk, if asked for `continuous_usage_stats`.
+    count_reasoning_tags: bool = False  # Its count of reasoning tokens includes those around them.
 
 
 class Engine(StrEnum):
@@ -103,6 +104,7 @@ class Engine(StrEnum):
         send_finish_reason=True,
         stream_logprobs=True,
         stream_usage=True,
+        count_reasoning_tags=True,
     )
     VLLM = "vllm", Capabilities(
         handoff=Handoff.PREFILL_FIRST,

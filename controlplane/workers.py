@@ -62,6 +62,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None  # Its text, if the engine was started with one of its own.
     template_defaults: dict[str, Any] = {}  # The template's arguments, unless a request has them.
     template_stops: tuple[str, ...] = ()  # Strings that end a turn, if the template has its own.
+    # Its streams lack the tags around reasoning, and token ids. Their logprobs have every token.
+    reasoning_logprobs: bool = False
     max_model_len: int | None = None
     cache_tokens: int | None = None  # Capacity of each rank's KV cache.
     feed_url: str | None = None  # The cache feed, if anyone reads this engine's KV events.

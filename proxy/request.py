@@ -29,6 +29,9 @@ class Continues(Protocol):
     def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
         """The route and the body."""
 
+    def drop_way(self, why: str) -> bool:
+        """Do not put it like the last request again. False if it has only that one way."""
+
 
 class InferenceRequest(Struct, frozen=True):
     """What holds for the whole of a request. Its sequences, retries and resumes all share this."""
@@ -62,6 +65,7 @@ class Sequence(Struct):
     routing: RoutingRequest
     timeline: "Timeline"
     resumes_left: int = 0
+    holds_calls: bool = False  # Whether the client gets its tool calls only when all have come.
     continuation: Continues | None = None  # If set, it gives `path` and `fields` for each attempt.
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:

@@ -64,6 +64,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     engine_ids: tuple[str, ...] = ()
     first_rank: int = 0  # Among the ranks of all nodes, if each node has a server of its own.
     open_question: str | None = None  # A look-up that failed. Detect again later to fill the gap.
+    reasoning_logprobs: bool = False
 
     def lasting(self) -> "EngineInfo":
         """Only what cannot change while the engine's process, and so its cache, lives."""

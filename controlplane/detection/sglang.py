@@ -65,6 +65,8 @@ class _ServerInfo(msgspec.Struct):
     kv_cache_dtype: str | None = None
     chat_template: str | None = None  # A file, or the name of a built-in one.
     default_chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_parser: str | None = None
+    speculative_algorithm: str | None = None
 
 
 class _ModelInfo(msgspec.Struct):
@@ -106,6 +108,7 @@ async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> Engine
         chat_template=templates.text_of(reported.chat_template or ""),
         template_stops=templates.stops_of(reported.chat_template or ""),
         template_defaults=reported.default_chat_template_kwargs or {},
+        reasoning_logprobs=_has_reasoning_logprobs(reported),
     )
     info = await with_current_state(server, info)
     port = reported.disaggregation_bootstrap_port if info.role is Role.PREFILL else None
@@ -136,6 +139,13 @@ def _setting(value: str | msgspec.UnsetType | None, default: str) -> str | None:
 
 def _weights(path: str | None) -> str | None:
     return path and path.rstrip("/")
+
+
+def _has_reasoning_logprobs(reported: _ServerInfo) -> bool:
+    """Releases before 1.0 drop the logprobs of tags, and UNO refuses a request for any."""
+    is_old = (reported.version or "").startswith("0.")
+    refuses = (reported.speculative_algorithm or "").upper() == "UNO"
+    return bool(reported.reasoning_parser) and not (is_old or refuses)
 
 
 def _pairing(reported: _ServerInfo) -> str:

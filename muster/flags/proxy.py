@@ -135,4 +135,9 @@ retry_flags = _group(
         default=_RETRIES.resume_streams,
         help="Continue a broken stream on another worker.",
     ),
+    flag(
+        "--hold-tool-calls/--no-hold-tool-calls",
+        default=_RETRIES.hold_tool_calls,
+        help="Send a turn's tool calls only once it has ended, so that it can always be resumed.",
+    ),
 )

@@ -65,7 +65,8 @@ class WorkerResponse(Struct):
     """The leg whose response is the client's answer."""
 
     exchange: Exchange
-    rewrite: Callable[[bytes], bytes] | None = None  # Applied to the body, or to each event's data.
+    # Applied to the body, or to each event's data. An event that it leaves empty is dropped.
+    rewrite: Callable[[bytes], bytes] | None = None
     prompt_ids: Raw | None = None  # If the engine has told them.
 
 
@@ -77,7 +78,7 @@ class Dialect(Struct, frozen=True):
 
     handoff: Set[str] = frozenset()  # Those of the hand-off, which no client may set.
     merged: Set[str] = frozenset()  # Objects that the engine merges with its hand-off fields.
-    grammar: Set[str] = frozenset()  # They constrain the output, so a stream cannot be resumed.
+    grammar: Set[str] = frozenset()  # They constrain the output, from its first token on.
     prompt: Set[str] = frozenset()  # They describe the prompt, so a continuation leaves them out.
     keep_stop: Set[str] = frozenset()  # They ask for a stop string to stay in the text.
     show_reasoning: Set[str] = frozenset()  # If they are false, the stream leaves tokens out.
@@ -108,7 +109,15 @@ class EngineAdapter:
         return {}
 
     def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
-        """What makes the chat route go on from these ids. Nothing, if it cannot."""
+        """What makes the chat route go on with plain text from these ids. Nothing, if it cannot."""
+        return {}
+
+    def turn_from_ids(self, ids: Raw) -> Fields:
+        """The same, with the engine's reasoning and tool parsers at work."""
+        return {}
+
+    def turn_from_message(self) -> Fields:
+        """What makes those parsers go on from the last message, which has the raw output."""
         return {}
 
     def tokenize_fields(self, fields: Fields) -> Fields:

@@ -16,6 +16,9 @@ class Adapter(sglang.Adapter):
     def chat_from_ids(self, worker: Worker, ids: msgspec.Raw) -> Fields:
         return {}
 
+    def turn_from_message(self) -> Fields:
+        return {}
+
 
 class _GenerateEvent(msgspec.Struct, gc=False):
     finished: bool = False

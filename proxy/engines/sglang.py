@@ -7,6 +7,7 @@ are aborted.
 """
 
 import random
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -35,9 +36,20 @@ from proxy.engines.transcript import (
 )
 from proxy.http.send_queue import Piece
 from proxy.protocol import outline
-from proxy.protocol.chunks import COMPLETIONS
+from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.errors import ApiError, bad_field, detach
-from proxy.protocol.fields import FALSE, NULL, Fields, encode, given, raw, serialize, without
+from proxy.protocol.fields import (
+    FALSE,
+    NULL,
+    TRUE,
+    Fields,
+    decode_fields,
+    encode,
+    given,
+    raw,
+    serialize,
+    without,
+)
 from proxy.request import Sequence
 from proxy.upstream.connection import Connection
 from proxy.upstream.errors import WorkerError
@@ -72,16 +84,17 @@ class Adapter(EngineAdapter):
     )
 
     async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
-        fields = legs.sequence.fields
+        fields, rewrite = _with_spelling(legs.sequence, to.worker)
         if to.rank is not None:  # The native route has no header for it.
             fields = fields | dict.fromkeys(_RANK_FIELDS, raw(to.rank))
-        return WorkerResponse(await legs.call(to, fields))
+        return WorkerResponse(await legs.call(to, fields), rewrite)
 
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         sequence, decode = legs.sequence, legs.decode
         _refuse_what_needs_one_worker(sequence)
         to_prefill, to_decode = await _connect_both(legs.pools, prefill.worker, decode.worker)
-        fields = sequence.fields | self.pairing_fields(prefill.worker, prefill.rank)
+        fields, rewrite = _with_spelling(sequence, decode.worker)
+        fields = fields | self.pairing_fields(prefill.worker, prefill.rank)
         prefill_body, decode_body = _bodies(fields, prefill, decode)
         prefill_leg = legs.send(to_prefill, prefill_body)
         decode_leg = legs.send(to_decode, decode_body)
@@ -89,7 +102,7 @@ class Adapter(EngineAdapter):
         prefill_leg.when_done(partial(_prefill_ended, legs, prefill_leg, decode_leg))
         if sequence.path == GENERATE and given(fields, "return_logprob"):
             return await _with_prompt_logprobs(legs, prefill_leg, decode_leg)
-        return WorkerResponse(decode_leg)
+        return WorkerResponse(decode_leg, rewrite)
 
     def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
         if worker.version.startswith("0."):  # It may ignore them, and start the answer again.
@@ -97,6 +110,10 @@ class Adapter(EngineAdapter):
         # Should a release do that all the same, its running counts give it away.
         counts = raw({"include_usage": True, "continuous_usage_stats": True})
         return {"input_ids": ids, "separate_reasoning": FALSE, "stream_options": counts}
+
+    def turn_from_message(self) -> Fields:
+        """Given ids, its parser would not know whether the reasoning has ended."""
+        return {"continue_final_message": TRUE}
 
     def tokenize_fields(self, fields: Fields) -> Fields:
         if "messages" not in fields:
@@ -154,6 +171,40 @@ class GenerateTranscript(Transcript):
                     raise WorkerError.from_json(reason).classify(self.worker)
                 return FINISH
         return OUTPUT
+
+
+class _Choices(msgspec.Struct, gc=False):
+    choices: list[Fields] = []
+
+
+_decode_choices = msgspec.json.Decoder(_Choices).decode
+
+
+def _with_spelling(
+    sequence: Sequence, worker: Worker
+) -> tuple[Fields, Callable[[bytes], bytes] | None]:
+    """A resume needs the tags around the reasoning, and only logprobs have them.
+
+    This gives the body, and what hides the logprobs from a client that has not asked for them.
+    """
+    fields = sequence.fields
+    resumable = sequence.request.stream and (sequence.resumes_left or sequence.continuation)
+    if not (worker.reasoning_logprobs and resumable and sequence.path == CHAT):
+        return fields, None
+    if given(fields, "logprobs"):
+        return fields, None
+    return without(fields, "top_logprobs") | {"logprobs": TRUE}, _hide_logprobs
+
+
+def _hide_logprobs(data: bytes) -> bytes:
+    """Nothing is left of an event that was sent only for their sake."""
+    choices = _decode_choices(data).choices
+    if not choices or (logprobs := choices[0].get("logprobs", NULL)) == NULL:
+        return data
+    delta = decode_fields(choices[0].get("delta", b"{}"))
+    if all(value == NULL for value in (*delta.values(), choices[0].get("finish_reason", NULL))):
+        return b""
+    return data.replace(bytes(logprobs), b"null", 1)  # Inside a text its quotes would be escaped.
 
 
 def _refuse_what_needs_one_worker(sequence: Sequence) -> None:

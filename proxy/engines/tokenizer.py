@@ -16,7 +16,7 @@ from proxy.budget import MIB, Account
 from proxy.engines import ADAPTERS
 from proxy.engines.transcript import TokenId
 from proxy.protocol.errors import ApiError, detach
-from proxy.protocol.fields import Fields, serialize
+from proxy.protocol.fields import FALSE, Fields, raw, serialize
 from proxy.upstream.exchange import Progress
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pool import ConnectionPool
@@ -37,6 +37,17 @@ class _Tokens(msgspec.Struct):
     tokens: list[TokenId]
 
 
+class _Text(msgspec.Struct):
+    prompt: str | None = None
+    text: str | None = None
+
+
+def text_in(reply: bytes) -> str:
+    """Of a reply from `/detokenize`. vLLM calls it `prompt`, and SGLang `text`."""
+    found = msgspec.json.decode(reply, type=_Text)
+    return found.prompt or found.text or ""
+
+
 class EngineTokenizer:
     def __init__(self, pools: WorkerPools) -> None:
         self._pools = pools
@@ -54,6 +65,18 @@ class EngineTokenizer:
             except (ApiError, ValueError) as error:  # Old releases take no chats, for one.
                 detach(error)
         return None
+
+    async def decode(
+        self, workers: Iterable[Worker], ids: list[int], account: Account
+    ) -> str | None:
+        """The text of these tokens, special ones included, if a worker tells."""
+        body = {"tokens": raw(ids), "skip_special_tokens": FALSE}
+        try:
+            reply = await self.forward(workers, DETOKENIZE, body, account)
+            return None if reply is None else text_in(reply)
+        except (ApiError, ValueError) as error:  # An id may be beyond its vocabulary.
+            detach(error)
+            return None
 
     async def forward(
         self, workers: Iterable[Worker], path: bytes, fields: Fields, account: Account

@@ -4,10 +4,12 @@ A transcript is shown the data of each event of one worker's stream. It raises i
 and otherwise says what kind of `Event` it is, by which the stream's state then moves. For
 completions and chats it also keeps the output, from which a broken stream can be resumed. Token
 ids are read from `token_ids` and `prompt_token_ids`, which vLLM and LightLLM's bridge both use.
+Without ids, a chat's logprobs may still spell its tokens, with the tags that a parser took out.
 
 Decoding only these few fields costs little beside the system calls that move an event.
 """
 
+import re
 from array import array
 from contextlib import suppress
 from enum import IntEnum, auto
@@ -25,7 +27,9 @@ from proxy.upstream.faults import Cause, WorkerFault
 FAILED_REASONS = ("error", "abort")  # Finish reasons.
 UNKNOWN_SHAPE = "its worker sent an event of an unknown shape"
 
-_SEPARATOR = b"\xff"  # It never occurs in UTF-8.
+# What ends each piece of output. Neither byte ever occurs in UTF-8.
+_TEXT_END, _REASONING_END = b"\xff", b"\xfe"
+_PIECE = re.compile(rb"([^\xfe\xff]*)(.)", re.DOTALL)
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
@@ -67,7 +71,7 @@ class Usage(msgspec.Struct, gc=False):
 class Transcript:
     """For a route whose events we do not read. Its stream is complete if it ends with `[DONE]`."""
 
-    __slots__ = ("resume_blocker", "usage", "worker")
+    __slots__ = ("has_calls", "resume_blocker", "usage", "worker")
 
     ends_at_done = True  # Whether `[DONE]` may stand in for a final event that we did not see.
 
@@ -76,6 +80,7 @@ class Transcript:
         # Why the stream cannot be resumed, or None if it can.
         self.resume_blocker: str | None = "only completions and chat can be continued"
         self.usage: Usage | None = None
+        self.has_calls = False  # Whether a tool call has begun.
 
     @property
     def resumable(self) -> bool:
@@ -143,16 +148,25 @@ def check_reason(worker: Worker, finish_reason: str | None) -> None:
 
 class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
-    # Made by a parser, whose state does not survive a move.
-    tool_calls: Any = None
-    reasoning: Any = None
-    reasoning_content: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    content: msgspec.Raw = NULL
+
+
+class _Token(msgspec.Struct, gc=False):
+    token: str = ""
+    bytes: list[int] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
     token_ids: list[TokenId] | None = None
+    logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
 
@@ -185,35 +199,69 @@ class _WholeReply(msgspec.Struct, gc=False):
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
+_TOKENS = msgspec.json.Decoder(list[_Token] | None)
 _WHOLE_REPLY = msgspec.json.Decoder(_WholeReply)
 _WITH_USAGE = {NO_OUTPUT: USAGE, OUTPUT: OUTPUT_WITH_USAGE, FINISH: FINISH_WITH_USAGE}
 
 
 class OpenAiTranscript(Transcript):
-    """For completions and chat."""
+    """For completions and chat. It keeps the reasoning and the text before the first tool call."""
 
-    __slots__ = ("_first", "_text", "spelled_ids", "token_ids")
+    __slots__ = (
+        "_first",
+        "_spelled_bytes",
+        "_spelled_text",
+        "_text",
+        "logprob_tokens",
+        "spelled_ids",
+        "spelling",
+        "token_ids",
+    )
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         self.resume_blocker = None
         self._first = b""  # The first event names the stream, and may have the prompt's ids.
+        self._text = bytearray()
         self.token_ids = array("q")  # If the engine gives them.
         self.spelled_ids = 0  # How many had come by the last text. The rest begin a character.
-        self._text = bytearray()
+        self.logprob_tokens = 0  # How many have come with logprobs.
+        self.spelling = bytearray()  # The bytes of those tokens.
+        # The lengths of `spelling` and `_text` when tokens last came with, or right after, text.
+        self._spelled_bytes = self._spelled_text = 0
 
     @property
     def held_bytes(self) -> int:
-        return len(self._first) + len(self._text) + self.token_ids.itemsize * len(self.token_ids)
+        ids = self.token_ids.itemsize * len(self.token_ids)
+        return len(self._first) + len(self._text) + len(self.spelling) + ids
 
     @property
     def text_bytes(self) -> int:
         return len(self._text)
 
     @property
+    def has_reasoning(self) -> bool:
+        return _REASONING_END in self._text
+
+    @property
     def pieces(self) -> list[str]:
-        """The text so far, cut as the events cut it."""
-        return [piece.decode() for piece in self._text.split(_SEPARATOR)[:-1]]
+        """The output so far, cut as the events cut it."""
+        return [piece for _, piece in self.marked_pieces]
+
+    @property
+    def marked_pieces(self) -> list[tuple[bool, str]]:
+        """Each piece, and before it whether it is reasoning."""
+        return [(end == _REASONING_END, text.decode()) for text, end in _PIECE.findall(self._text)]
+
+    @property
+    def spelling_lags(self) -> bool:
+        """SGLang may send a token's text first, and its logprobs in the next event."""
+        return self._spelled_text < len(self._text)
+
+    @property
+    def spelling_of_text(self) -> bytes:
+        """Without the tokens that have come since the last text's."""
+        return bytes(self.spelling if self.spelling_lags else self.spelling[: self._spelled_bytes])
 
     def first_chunk(self) -> tuple[Json, list[int] | None]:
         """The first event, and the prompt's token ids if the engine has put them there."""
@@ -234,6 +282,7 @@ class OpenAiTranscript(Transcript):
     def give_up(self, why: str) -> None:
         super().give_up(why)
         self._first, self.token_ids, self._text = b"{}", array("q"), bytearray()
+        self.spelling = bytearray()
 
     def size_of_noting(self, data: bytes) -> int:
         try:
@@ -263,20 +312,46 @@ class OpenAiTranscript(Transcript):
         text = choice.text
         if (delta := choice.delta) is not None:
             text = delta.content
-            if delta.tool_calls or delta.reasoning or delta.reasoning_content:
-                self.give_up("reasoning or tool calls are being parsed")
-                return event
-            if not (text or self._text or self.resume_blocker) and event is OUTPUT:
-                # Such a token may open the reasoning, unseen. Until text comes, the chat had
-                # better start again than go on.
-                event = NO_OUTPUT
+            parsed = delta.reasoning or delta.reasoning_content or delta.tool_calls
+            if parsed or choice.logprobs or self.has_calls or not text:
+                return self._note_turn(choice, delta, event)
         if self.resume_blocker is None:
             if choice.token_ids:
                 self.token_ids.extend(choice.token_ids)
             if text:
-                self._text += text.encode() + _SEPARATOR
+                self._text += text.encode() + _TEXT_END
                 self.spelled_ids = len(self.token_ids)
         return event if text or choice.token_ids or event is FINISH else NO_OUTPUT
+
+    def _note_turn(self, choice: _Choice, delta: _Delta, event: Event) -> Event:
+        """For an event of a chat that is anything but plain text."""
+        had_calls, reasoning = self.has_calls, delta.reasoning or delta.reasoning_content
+        self.has_calls = had_calls or bool(delta.tool_calls)
+        if self.resume_blocker is None:
+            self.token_ids.extend(choice.token_ids or ())
+            if (reasoning or delta.content) and not self.has_calls:
+                self._text += reasoning.encode() + _REASONING_END if reasoning else b""
+                self._text += delta.content.encode() + _TEXT_END if delta.content else b""
+                self.spelled_ids = len(self.token_ids)
+            if choice.logprobs is not None:
+                self._note_logprobs(choice.logprobs, spell=not had_calls)
+        if reasoning or delta.content or delta.tool_calls or event is FINISH:
+            return event
+        # A tag may open the reasoning, unseen. Until more comes, the chat can simply start again.
+        has_begun = self._text or self.has_calls or self.resume_blocker
+        return OUTPUT if has_begun and (choice.token_ids or choice.logprobs) else NO_OUTPUT
+
+    def _note_logprobs(self, logprobs: _Logprobs, *, spell: bool) -> None:
+        try:
+            tokens = _TOKENS.decode(logprobs.content) or []
+            spelling = b"".join(bytes(t.bytes) if t.bytes else t.token.encode() for t in tokens)
+        except ValueError:  # Whoever uses the spelling checks it against the text.
+            return
+        self.logprob_tokens += len(tokens)
+        if spell:
+            self.spelling += spelling
+            if tokens and self.spelling_lags and not self.has_calls:
+                self._spelled_bytes, self._spelled_text = len(self.spelling), len(self._text)
 
 
 class PassThroughTranscript(Transcript):

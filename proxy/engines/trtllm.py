@@ -78,6 +78,9 @@ class Adapter(PrefillFirst):
     def chat_from_ids(self, worker: Worker, ids: Raw) -> Fields:
         return {"prompt_token_ids": ids}
 
+    def turn_from_ids(self, ids: Raw) -> Fields:
+        return {"prompt_token_ids": ids}
+
     def rank_header(self, to: Destination) -> bytes:
         return b""  # A worker chooses its own rank.
 

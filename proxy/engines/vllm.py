@@ -25,14 +25,28 @@ from proxy.engines.adapter import (
 from proxy.engines.prefill_first import DecodeRequest, PrefillFirst, as_whole_answer
 from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import NULL, TRUE, Fields, check_copied, given, only, raw, read, without
+from proxy.protocol.fields import (
+    FALSE,
+    NULL,
+    TRUE,
+    Fields,
+    check_copied,
+    decode_fields,
+    given,
+    only,
+    raw,
+    read,
+    without,
+)
 from proxy.protocol.outline import has_more_items
 from proxy.request import Sequence
 from proxy.upstream.exchange import Exchange
 
 PARAMS = "kv_transfer_params"
 RETURN_IDS = "return_token_ids"
-_PREFILL = {"max_tokens": raw(1), PARAMS: raw({"do_remote_decode": True})}
+_ONE_TOKEN = {"max_tokens": raw(1)}
+_FOR_REMOTE_DECODE = raw({"do_remote_decode": True})
+_SPELLED = {"logprobs": TRUE}  # They show a resume what the parser has made of the first tokens.
 _TOKENIZED_FIELDS = (
     *("tools", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -103,6 +117,13 @@ class Adapter(EngineAdapter):
         exchange = await legs.call(to, legs.sequence.fields | id_request, self.rank_header(to))
         return WorkerResponse(exchange, _hide_ids if id_request else None)
 
+    def turn_from_ids(self, ids: Raw) -> Fields:
+        """A release that ignores these gives itself away by the prompt's ids that it tells."""
+        return {PARAMS: raw({"prompt_token_ids": ids})} | _SPELLED
+
+    def turn_from_message(self) -> Fields:
+        return {"continue_final_message": TRUE, "add_generation_prompt": FALSE} | _SPELLED
+
     def tokenize_fields(self, fields: Fields) -> Fields:
         if "messages" not in fields:
             return only(fields, "prompt", "add_special_tokens")
@@ -129,7 +150,7 @@ class _Connector(PrefillFirst):
 
     def prefill_fields(self, legs: LegSender, prefill: Destination) -> Fields:
         fields = without(legs.sequence.fields, "max_completion_tokens", "min_tokens")
-        return unstreamed(fields) | _PREFILL
+        return _with_params(unstreamed(fields) | _ONE_TOKEN, _FOR_REMOTE_DECODE)
 
     def read_prefill(
         self, legs: LegSender, prefill: Exchange, body: bytes
@@ -137,13 +158,14 @@ class _Connector(PrefillFirst):
         sequence, reply = legs.sequence, _decode_prefill_reply(body)
         fields = sequence.fields | _id_request(sequence)
         if reply.kv_transfer_params == NULL and reply.choices[0].finish_reason == "stop":
-            # It has kept no blocks. If it was too early to stop, decode computes the prompt itself.
-            if given(fields, "min_tokens"):
+            # It has kept no blocks. Decode computes the prompt itself if it was too early to stop,
+            # or if this is a resume, which only a stream can confirm.
+            if given(fields, "min_tokens") or PARAMS in fields:
                 return DecodeRequest(fields, cached_tokens=reply.cached_tokens)
             return as_whole_answer(sequence, prefill, body)
         params, has_hits = self.transfer(reply)
-        fields[PARAMS] = params
-        return DecodeRequest(fields, cached_tokens=None if has_hits else reply.cached_tokens)
+        cached_tokens = None if has_hits else reply.cached_tokens
+        return DecodeRequest(_with_params(fields, params), cached_tokens=cached_tokens)
 
     def response(self, legs: LegSender, decode: Exchange, sent: DecodeRequest) -> WorkerResponse:
         hide_ids = bool(_id_request(legs.sequence))
@@ -176,7 +198,7 @@ class _Mooncake(_Connector):
         them, and its reply reads the same."""
         fields = without(super().prefill_fields(legs, prefill), "stop", "stop_token_ids")
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": self._id}
-        return fields | {"ignore_eos": TRUE, PARAMS: raw(params)}
+        return _with_params(fields | {"ignore_eos": TRUE}, raw(params))
 
     def transfer(self, reply: _PrefillReply) -> tuple[Raw, bool]:
         worker, rank = self._prefill.worker, self._prefill.rank or 0
@@ -190,6 +212,13 @@ class _Mooncake(_Connector):
             "remote_bootstrap_addr": "http://" + authority(worker.host, worker.bootstrap_port),
         }
         return raw(params), False
+
+
+def _with_params(fields: Fields, params: Raw) -> Fields:
+    """A resumed turn has its prompt's ids in the same object, and both legs need them."""
+    if PARAMS in fields:
+        params = raw(decode_fields(fields[PARAMS]) | decode_fields(params))
+    return fields | {PARAMS: params}
 
 
 def _name_attempt(sequence: Sequence, worker: Worker) -> None:

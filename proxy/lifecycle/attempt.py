@@ -19,7 +19,7 @@ from proxy.engines import ADAPTERS, lora
 from proxy.engines.adapter import Destination, WorkerResponse
 from proxy.engines.transcript import PREFILLED, Event, Usage
 from proxy.http.send_queue import Piece
-from proxy.lifecycle.states import DECODING, PREFILLING, TRANSITIONS, StreamState
+from proxy.lifecycle.states import DECODING, FINISHED, PREFILLING, TRANSITIONS, StreamState
 from proxy.placement import Booking, Placement
 from proxy.protocol.errors import detach
 from proxy.protocol.fields import Fields, serialize
@@ -145,6 +145,10 @@ class Attempt:
     @property
     def has_hedge(self) -> bool:
         return self.hedge is not None and not self.hedge.done()
+
+    @property
+    def holds_calls(self) -> bool:
+        return self.sequence.holds_calls and self.state < FINISHED
 
     @property
     def awaited_workers(self) -> set[str]:

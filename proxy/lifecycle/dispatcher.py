@@ -11,7 +11,8 @@ limit is 70, and the loop goes round with that. Had all 100 come, it would retur
 the loop.
 
 A worker that refuses a sequence for its length is not at fault. If the model has a longer one, the
-loop goes round for that.
+loop goes round for that. Nor is it at fault if a broken turn does not go on rightly there. The loop
+then goes round for the next way to ask.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt, StartHedge
 from proxy.lifecycle.hedges import Hedges
 from proxy.lifecycle.relays import ProbeRelay, Relay
-from proxy.lifecycle.resume.safety import CannotResume
+from proxy.lifecycle.resume.safety import CannotResume, WentAstray
 from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.retries import (
     MAX_RESUMES,
@@ -77,6 +78,7 @@ class Dispatcher:
         """Raises `ApiError` if the sequence cannot be generated."""
         self._budget_of(sequence.request.model.name).requests += 1
         sequence.resumes_left = MAX_RESUMES if self._settings.resume_streams else 0
+        sequence.holds_calls = self._settings.hold_tool_calls
         try:
             await self._try_until_done(sequence, relay)
             sequence.timeline.status = 200
@@ -114,8 +116,10 @@ class Dispatcher:
                 retry_state = retry_state or self._retry_state(sequence, relay)
                 pause = retry_state.after_refusal(client_error_for(refusal), monotonic())
                 await asyncio.sleep(pause)
-            except ApiError as error:
-                await self._go_longer(error, attempt, retry_state)
+            except (ApiError, WentAstray) as error:
+                if not await _go_another_way(error, attempt):
+                    assert isinstance(error, ApiError)
+                    await self._go_longer(error, attempt, retry_state)
             except WorkerFault as fault:
                 assert attempt is not None
                 detach(fault)
@@ -200,6 +204,21 @@ async def _turn_down(placement: Placement, sequence: Sequence, retry_state: Retr
             raise _not_resumed(sequence.timeline.faults[-1], reason) from None
     else:
         return False
+    return True
+
+
+async def _go_another_way(error: ApiError | WentAstray, attempt: Attempt | None) -> bool:
+    """Whether a continuation that went astray, or was refused, will be put differently."""
+    if attempt is None or (continuation := attempt.sequence.continuation) is None:
+        return False
+    if isinstance(error, ApiError) and (error.status != 400 or is_refusal_for_length(error)):
+        return False
+    refusal = f"the next worker refused it ({error})"
+    if not continuation.drop_way(why := refusal if isinstance(error, ApiError) else str(error)):
+        return False
+    log.info("A turn did not go on at %s: %r", attempt.decode.worker.id, why)
+    detach(error)
+    await _regain_descriptor(attempt, monotonic() + WAIT_FOR_WORKER)
     return True
 
 

@@ -4,6 +4,10 @@ They go from socket to socket inside one callback: the request's task sleeps fro
 the end of the stream. Each whole event is shown to the transcript, moves the attempt's state, is
 rewritten if anyone needs that, and is sent. While the client does not read, neither do we.
 
+Events are held back at two times. Those before the first output wait for it, so that a retry stays
+invisible. Those from the first tool call on wait for the turn's end, so that a resume can make the
+calls again with nothing to retract. The server pings the client meanwhile.
+
 A stream that has been silent for `--silence-timeout` moves to another worker. That costs a prefill
 and proves nothing against its worker, which may only have preempted it. A stream that cannot move
 would be lost instead, so it waits longer, and longer still while its worker serves others.
@@ -29,8 +33,8 @@ from proxy.engines.transcript import (
 )
 from proxy.http.reply import Reply
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
-from proxy.lifecycle.resume.resumption import Resumption
-from proxy.lifecycle.resume.safety import CannotResume, can_move
+from proxy.lifecycle.resume.breaks import Resumption
+from proxy.lifecycle.resume.safety import CannotResume, WentAstray, can_move
 from proxy.lifecycle.states import DECODING, FINISHED
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
@@ -39,8 +43,8 @@ from proxy.protocol.fields import SMALL_BYTES
 from proxy.protocol.sse import DONE, EventScanner, EventTooLarge, data_of
 from proxy.upstream.faults import Cause, WorkerFault
 
-# Events without output, such as a chat's role, are held back so that a retry stays invisible.
-MAX_HELD_EVENTS = 16
+MAX_OPENING_EVENTS = 16  # Those without output, such as a chat's role, that are held back.
+BYTES_PER_EVENT = 48  # What keeping one takes beside its bytes.
 # In silence timeouts: for a stream that cannot move, or whose worker sends only comments. A tool
 # call may be buffered for that long.
 LONG_SILENCE = 6
@@ -65,17 +69,22 @@ class EventSink(Struct):
     writer: EventWriter
     index: int  # The sequence's, within its request.
 
+    def written(self, data: Iterable[bytes]) -> bytes:
+        return b"".join(self.writer.event(self.index, each) for each in data)
+
     def send(self, data: Iterable[bytes]) -> None:
-        self.reply.write(b"".join(self.writer.event(self.index, each) for each in data))
+        self.reply.write(self.written(data))
 
 
 class EventPump:
     __slots__ = (
         "_attempt",
+        "_call_bytes",
         "_charged",
         "_event_deadline",
         "_exchange",
         "_has_prompt_ids",
+        "_held",
         "_outgoing",
         "_resumption",
         "_rewrite",
@@ -85,6 +94,7 @@ class EventPump:
         "_sink",
         "_transcript",
         "_uncharged",
+        "calls",
     )
 
     def __init__(
@@ -105,6 +115,9 @@ class EventPump:
         self._has_prompt_ids = response.prompt_ids is not None or resumption is not None
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
+        self._held: list[bytes] = []  # Events as the worker sent them, here and below.
+        self.calls: list[bytes] = []  # All from the first tool call on, while a resume is possible.
+        self._call_bytes = 0
         self._silence = attempt.pools.settings.silence_timeout
         # When the next event is due, before any extension.
         self._event_deadline = response.exchange.deadline
@@ -164,24 +177,54 @@ class EventPump:
             attempt.sequence.timeline.output_events += 1
         else:
             self._advance(kind)
-        if not self._rewrites:
-            self._outgoing.append(event + b"\n\n")
+        may_wait = self._held or self._transcript.has_calls or attempt.state < DECODING
+        if may_wait and self._hold(event):
             return False
+        if self._rewrites:
+            return self._send_rewritten(event, data)
+        self._outgoing.append(event + b"\n\n")
+        return False
+
+    def _send_rewritten(self, event: bytes, data: bytes) -> bool:
+        """True if that has ended the answer."""
         self._outgoing.append(rewritten := self._rewritten(data))
         # Events that grow, as by prompt logprobs, must not pile up here uncounted.
         if len(rewritten) > 2 * len(event):
             self._flush()
         if self._resumption is not None and self._resumption.stopped:
             self._exchange.close()  # The worker does not know that a stop string has come.
-            attempt.advance(FINISH)
+            self._attempt.advance(FINISH)
             return True
         return False
+
+    def _hold(self, event: bytes) -> bool:
+        """Hold the event back if it must wait. Otherwise let those go that have waited for it."""
+        attempt, transcript = self._attempt, self._transcript
+        must_wait = not attempt.has_output
+        if transcript.has_calls and transcript.resumable and attempt.sequence.resumes_left:
+            if not self.calls:
+                self._release()  # The chat's role.
+            self.calls.append(event)
+            self._call_bytes += len(event) + BYTES_PER_EVENT
+            must_wait = attempt.holds_calls
+            self._outgoing.append(b"")  # Its worker is alive, even if the client gets nothing.
+        if must_wait:
+            self._held.append(event)
+        else:
+            self._release()
+        return must_wait
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for event in held:
+            written = self._rewritten(data_of(event)) if self._rewrites else event + b"\n\n"
+            self._outgoing.append(written)
 
     def _advance(self, kind: Event) -> None:
         """Move the attempt's state. The client's stream begins when that reaches DECODING."""
         attempt, had_output = self._attempt, self._attempt.has_output
         if kind is NO_OUTPUT or kind is USAGE:
-            if had_output or len(self._outgoing) < MAX_HELD_EVENTS:
+            if had_output or len(self._held) < MAX_OPENING_EVENTS:
                 attempt.advance(kind)
                 return
             kind = OUTPUT  # No more can be held back.
@@ -199,6 +242,7 @@ class EventPump:
             reads_reasons = transcript.resumable and transcript.worker.engine.can.send_finish_reason
             if not reads_reasons:
                 self._attempt.advance(FINISH)
+                self._release()
         self._exchange.close(within=TAIL_SECONDS)
 
     def _pass_comment(self, event: bytes) -> None:
@@ -216,9 +260,11 @@ class EventPump:
         try:
             if self._rewrite is not None:
                 data = self._rewrite(data)
-            if self._resumption is not None:
-                data = self._resumption.splice(data)
+            if data and self._resumption is not None:
+                return self._sink.written(self._resumption.splice(data))
             return self._sink.writer.event(self._sink.index, data) if data else b""
+        except WentAstray:
+            raise
         except CannotResume as reason:
             self._transcript.give_up(str(reason))
             raise WorkerFault(self._exchange.worker, Cause.ERROR, "went astray") from None
@@ -229,12 +275,12 @@ class EventPump:
             ) from None
 
     def _flush(self) -> None:
-        """Send the events that have been taken, unless they are still being held back."""
-        if self._outgoing and self._attempt.state >= DECODING:
+        if self._outgoing:
             exchange = self._exchange  # Any event is a sign of life, even a token without text.
             exchange.deadline = self._event_deadline = monotonic() + self._silence
             exchange.progress.made = True
-            self._sink.reply.write(b"".join(self._outgoing))
+            if data := b"".join(self._outgoing):  # Otherwise the client still needs its pings.
+                self._sink.reply.write(data)
             self._outgoing.clear()
 
     def _read_on(self) -> None:
@@ -264,13 +310,14 @@ class EventPump:
         account.afford(copies + measure(data_of(event)))
 
     def _count_memory(self) -> None:
-        """Without room for the transcript a stream still goes on. It only cannot be resumed."""
+        """Without room for what a resume needs, a stream goes on, and holds no calls back."""
         self._uncharged = 0
         buffered = self._scanner.held_bytes
         if not self._attempt.has_output:
-            buffered += sum(map(len, self._outgoing))
+            buffered += sum(map(len, self._held))
         needed = buffered + self._sink.writer.held_bytes()
-        kept, account = self._transcript.held_bytes, self._attempt.sequence.request.account
+        kept = self._transcript.held_bytes + self._call_bytes
+        account = self._attempt.sequence.request.account
         if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
                 self._charge(needed + kept)
@@ -279,6 +326,7 @@ class EventPump:
                 if kept < buffered:
                     raise
         self._transcript.give_up("the proxy had no memory to keep its text")
+        self.calls, self._call_bytes = [], 0  # The next event takes the held ones along.
         self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 
     def _charge(self, size: int) -> None:

@@ -13,8 +13,10 @@ from proxy.engines.adapter import WorkerResponse
 from proxy.engines.transcript import OpenAiTranscript, Transcript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.pump import EventPump, EventSink
-from proxy.lifecycle.resume.resumption import Resumption
-from proxy.lifecycle.resume.safety import CannotResume
+from proxy.lifecycle.resume.breaks import Break, Resumption
+from proxy.lifecycle.resume.safety import CannotResume, WentAstray, is_turn, why_not_resumable
+from proxy.lifecycle.resume.text import TextResumption
+from proxy.lifecycle.resume.turns.resumption import TurnResumption
 from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import FINISHED
 from proxy.protocol import outline
@@ -87,13 +89,13 @@ class ProbeRelay(WholeRelay):
 class StreamRelay:
     """Passes events on as they come, and joins the attempts' streams into one."""
 
-    __slots__ = ("_prompt_ids", "_resumption", "_sink", "_transcript_type", "transcript")
+    __slots__ = ("_break", "_resumption", "_sink", "_transcript_type", "transcript")
 
     def __init__(self, transcript_type: type[Transcript], sink: EventSink) -> None:
         self._transcript_type = transcript_type
         self._sink = sink
         self._resumption: Resumption | None = None  # From the first break on.
-        self._prompt_ids: Raw | None = None
+        self._break: Break | None = None
         self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
 
     @property
@@ -101,33 +103,48 @@ class StreamRelay:
         return bool(self._sink.reply.status)
 
     async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
-        transcript = self._transcript_type(response.exchange.worker)
+        transcript, resumption = self._transcript_type(response.exchange.worker), self._resumption
+        if resumption is not None and isinstance(transcript, OpenAiTranscript):
+            resumption.follow(transcript)
+        pump = EventPump(attempt, response, transcript, self._sink, resumption)
         try:
-            await EventPump(attempt, response, transcript, self._sink, self._resumption).run()
+            await pump.run()
+        except WentAstray:
+            raise
         except BaseException:
             if attempt.has_output:
-                self.transcript, self._prompt_ids = transcript, response.prompt_ids
+                self._note_break(attempt, transcript, pump.calls, response.prompt_ids)
             raise
         finally:
             if usage := transcript.usage:
                 attempt.sequence.timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
-        if self._resumption is not None and isinstance(transcript, OpenAiTranscript):
-            self._sink.send(self._resumption.conclude(transcript, attempt.state))
+        if resumption is not None and isinstance(transcript, OpenAiTranscript):
+            self._sink.send(resumption.conclude(transcript, attempt.state))
+
+    def _note_break(
+        self, attempt: Attempt, transcript: Transcript, calls: list[bytes], prompt_ids: Raw | None
+    ) -> None:
+        self.transcript = transcript
+        if isinstance(transcript, OpenAiTranscript):
+            sent_calls = [] if attempt.holds_calls else calls
+            self._break = Break(transcript, attempt.state, sent_calls, prompt_ids)
 
     async def remainder(
         self, failed: Attempt, witnesses: Witnesses, deadline: float
     ) -> Sequence | None:
-        transcript, state = self.transcript, failed.state
-        if transcript is None:
-            return failed.sequence
-        if not isinstance(transcript, OpenAiTranscript):
-            if state >= FINISHED:
-                return None
-            raise CannotResume(transcript.resume_blocker)
-        if self._resumption is None:
-            self._resumption = Resumption(failed.sequence, transcript, witnesses)
-            await self._resumption.begin(transcript, state, self._prompt_ids, deadline)
-        self.transcript = self._prompt_ids = None
-        rest, events = await self._resumption.after(transcript, state)
+        sequence, broken = failed.sequence, self._break
+        if self.transcript is None:
+            return sequence
+        if failed.state < FINISHED and (why := why_not_resumable(sequence.fields, self.transcript)):
+            raise CannotResume(why)
+        if broken is None:
+            return None
+        if self._resumption is None and is_turn(sequence, broken.transcript):
+            self._resumption = TurnResumption(sequence, broken, witnesses)
+        elif self._resumption is None:
+            self._resumption = text = TextResumption(sequence, broken.transcript, witnesses)
+            await text.begin(broken, deadline)
+        self.transcript = self._break = None
+        rest, events = await self._resumption.after(broken)
         self._sink.send(events)
         return rest

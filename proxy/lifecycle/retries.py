@@ -58,6 +58,7 @@ class RetrySettings:
     wait_for_worker: float | None = None
     wait_for_restart: float | None = None
     resume_streams: bool = True
+    hold_tool_calls: bool = True
 
     def wait_seconds(self, *, has_begun: bool) -> float:
         """How long a request that has lost its worker awaits another."""

@@ -41,6 +41,16 @@ def token_limit(sequence: Sequence, transcript: OpenAiTranscript) -> int | None:
     return default if len(transcript.pieces) <= default else None
 
 
+def for_the_rest(fields: Fields, limit: int | None, carried_tokens: int) -> Fields:
+    """The request, with limits that allow for the tokens that have moved into its prompt."""
+    fields = without(fields, "max_completion_tokens", *ANY_DIALECT.prompt)
+    if limit is not None:
+        fields["max_tokens"] = raw(limit - carried_tokens)
+    if minimum := read(fields, "min_tokens", int):
+        fields["min_tokens"] = raw(max(0, minimum - carried_tokens))
+    return fields
+
+
 class Continuation:
     def __init__(
         self, sequence: Sequence, output: Output, limit: int | None, began_on: Worker
@@ -59,12 +69,7 @@ class Continuation:
             )
 
         self.max_tokens = None if limit is None else limit - output.tokens
-        fields = without(sequence.fields, "max_completion_tokens", *ANY_DIALECT.prompt)
-        if self.max_tokens is not None:
-            fields["max_tokens"] = raw(self.max_tokens)
-        if minimum := read(fields, "min_tokens", int):
-            fields["min_tokens"] = raw(max(0, minimum - output.tokens))
-        self._fields = fields
+        fields = self._fields = for_the_rest(sequence.fields, limit, output.tokens)
         # An engine that is given ids applies no template, and so none of a template's stops.
         has_template_stops = sequence.path == CHAT and not given(fields, "ignore_eos")
         self._template_stops = began_on.template_stops if has_template_stops else ()

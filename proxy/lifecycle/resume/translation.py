@@ -53,6 +53,13 @@ def corrected_usage(usage: Json, carried_tokens: int) -> Json:
     return usage | usage_of(prompt, completion)
 
 
+def correct_reasoning_usage(usage: Json, carried_tokens: int, *, has_ended: bool) -> None:
+    """A worker that never sees the reasoning end may take all of its own tokens for reasoning."""
+    for counts in (usage, usage.get("completion_tokens_details") or {}):
+        if (counted := counts.get("reasoning_tokens")) is not None:
+            counts["reasoning_tokens"] = carried_tokens + (0 if has_ended else counted)
+
+
 def usage_of(prompt_tokens: int, completion_tokens: int) -> Json:
     return {
         "prompt_tokens": prompt_tokens,

@@ -1,4 +1,4 @@
-"""The two ways to ask workers about a broken stream's tokens.
+"""The ways to ask workers about a broken stream's tokens.
 
 An engine that has `/tokenize` tells the ids. Every engine reports a count, so any other is asked
 for a single token of the same request. That costs a prefill, which the continuation then finds in
@@ -31,10 +31,17 @@ class Witnesses:
     async def ids(
         self, sequence: Sequence, fields: Fields, is_witness: IsWitness
     ) -> list[int] | None:
+        workers = self._to_ask(sequence, is_witness)
+        return await self.tokenizer.encode(workers, fields, sequence.request.account)
+
+    async def text(self, sequence: Sequence, ids: list[int], is_witness: IsWitness) -> str | None:
+        workers = self._to_ask(sequence, is_witness)
+        return await self.tokenizer.decode(workers, ids, sequence.request.account)
+
+    def _to_ask(self, sequence: Sequence, is_witness: IsWitness) -> list[Worker]:
         """A worker that has failed the sequence is asked only if there is no other."""
         workers = list(filter(is_witness, self.workers_for(sequence)))
-        sound = [worker for worker in workers if worker.id not in sequence.routing.avoid]
-        return await self.tokenizer.encode(sound or workers, fields, sequence.request.account)
+        return [worker for worker in workers if worker.id not in sequence.routing.avoid] or workers
 
     async def count(
         self, sequence: Sequence, path: bytes, fields: Fields, is_witness: IsWitness

@@ -198,10 +198,11 @@ def chunk(delta, finish_reason=None, **more):
 ROLE = chunk({"role": "assistant"})
 
 
-def test_a_chat_whose_reasoning_was_hidden_is_not_resumed(proxy, scripts):
-    scripts.append([ROLE, chunk({"content": "The answer"})])
+def test_a_chat_whose_reasoning_was_hidden_goes_on_only_if_it_comes_out_the_same(proxy, scripts):
+    scripts += [[ROLE, chunk({"content": "The answer"})], [ROLE, chunk({"content": "An answer"})]]
     broken = stream(proxy, HELLO, include_reasoning=False)
-    assert "reasoning" in broken.error["message"]
+    assert broken.text() == "The answer"
+    assert "came out differently" in broken.error["message"]
 
 
 def test_a_chat_that_breaks_before_its_first_text_starts_again(proxy, scripts):

@@ -9,7 +9,6 @@ from devengine.simulated import expected_text, prompt_ids
 from proxy.lifecycle.retries import RetryBudget
 from tests.proxy.streams import (
     HELLO,
-    IMAGE,
     PROMPTS,
     Stream,
     await_first_token,
@@ -141,22 +140,14 @@ def test_text_or_the_engines_own_ids_need_no_tokenizer(stage, proxy, engine, pro
     assert_seamless(stream(proxy, prompt, model="unknown"), unbroken)
 
 
-@pytest.mark.parametrize(
-    ("fields", "reason"),
-    [
-        ({"response_format": {"type": "json_object"}}, "structured"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tool calls"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "images"),
-    ],
-)
 @pytest.mark.parametrize("inside_event", [False, True])
-def test_a_stream_that_is_not_safe_to_resume_raises(stage, proxy, fields, reason, inside_event):
+def test_a_stream_that_is_not_safe_to_resume_raises(stage, proxy, inside_event):
     worker = decoder(stage, "vllm")
     worker.inject(cut_after=5, cut_inside_event=inside_event)
-    request = {"model": "simulated", "messages": HELLO, "max_tokens": 12} | fields
-    with pytest.raises(openai.APIError, match=reason):
-        list(proxy.openai().chat.completions.create(**request, stream=True))
-    broken = Stream.of(proxy.post("/v1/chat/completions", request | {"stream": True}))
+    request = {"model": "simulated", "prompt": "Hello", "max_tokens": 12, "echo": True}
+    with pytest.raises(openai.APIError, match="echoes"):
+        list(proxy.openai().completions.create(**request, stream=True))
+    broken = Stream.of(proxy.post("/v1/completions", request | {"stream": True}))
     assert (broken.done, broken.error["code"]) == (False, "worker_cut")
     assert worker.since("received") == 2
 

@@ -1,10 +1,7 @@
-"""What is known of a stream that has broken at least once."""
+"""Resumes a stream of plain text: a completion, or a chat that no parser or grammar touches."""
 
 import asyncio
 from time import monotonic
-
-import msgspec
-from msgspec import Raw
 
 from controlplane.workers import Worker
 from proxy.budget import RETRY_SECONDS
@@ -12,15 +9,16 @@ from proxy.engines import ANY_DIALECT
 from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
 from proxy.lifecycle.resume.authority import Authority
+from proxy.lifecycle.resume.breaks import Break
 from proxy.lifecycle.resume.continuation import Continuation, token_limit
 from proxy.lifecycle.resume.output import Output
-from proxy.lifecycle.resume.safety import CannotResume, needs_token_ids, why_not_resumable
+from proxy.lifecycle.resume.safety import CannotResume, needs_token_ids, wait_for_room
 from proxy.lifecycle.resume.stops import StopStrings
 from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
 from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
-from proxy.protocol.errors import NoRoom, detach
+from proxy.protocol.errors import NoRoom
 from proxy.protocol.fields import Fields, encode, given, parse_answer, read
 from proxy.request import Sequence
 
@@ -29,7 +27,7 @@ KEPT_BYTES_PER_ID = 12
 LISTED_BYTES_PER_ID = 48
 
 
-class Resumption:
+class TextResumption:
     def __init__(
         self, sequence: Sequence, transcript: OpenAiTranscript, witnesses: Witnesses
     ) -> None:
@@ -50,44 +48,27 @@ class Resumption:
             [stop] if isinstance(stop, str) else stop, sent, include_stop=keeps_stop
         )
 
-    async def begin(
-        self,
-        transcript: OpenAiTranscript,
-        state: StreamState,
-        told_ids: Raw | None,
-        deadline: float,
-    ) -> None:
-        """Find out the prompt. `told_ids` are its ids, if the hand-off revealed them.
-
-        Until `deadline`, this waits for the model's tokenizer and for memory.
-        """
-        fields, request = self._sequence.fields, self._sequence.request
-        if state is COUNTED:
+    async def begin(self, broken: Break, deadline: float) -> None:
+        """Find out the prompt. Until `deadline`, this waits for the tokenizer and for memory."""
+        transcript, request = broken.transcript, self._sequence.request
+        if broken.state is COUNTED:
             return None
-        if state < FINISHED and (reason := why_not_resumable(fields, transcript)):
-            raise CannotResume(reason)
         needs_tokenizer = not transcript.token_ids or self._has_stops
         while True:
-            may_wait = monotonic() < deadline
-            if not (may_wait and needs_tokenizer and request.model.tokenizer_is_loading):
-                try:
-                    request.account.afford(transcript.text_bytes * SCRATCH_BYTES)
-                    return await self._read_prompt(transcript, state, told_ids)
-                except NoRoom as shortage:
-                    if shortage.final or not may_wait:
-                        raise CannotResume(f"it is over the limit of {shortage.limit}") from None
-                    detach(shortage)
-            await asyncio.sleep(RETRY_SECONDS)
+            if needs_tokenizer and request.model.tokenizer_is_loading and monotonic() < deadline:
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            try:
+                request.account.afford(transcript.text_bytes * SCRATCH_BYTES)
+                return await self._read_prompt(broken)
+            except NoRoom as shortage:
+                await wait_for_room(shortage, deadline)
 
-    async def _read_prompt(
-        self, transcript: OpenAiTranscript, state: StreamState, told_ids: Raw | None
-    ) -> None:
+    async def _read_prompt(self, broken: Break) -> None:
         sequence, account = self._sequence, self._sequence.request.account
-        first, told = transcript.first_chunk()
+        transcript, (first, told) = broken.transcript, broken.opening()
         self._envelope = envelope_of(first)
-        if told_ids:
-            told = msgspec.json.decode(told_ids)
-        goes_on_from_ids = state < FINISHED and (
+        goes_on_from_ids = broken.state < FINISHED and (
             needs_token_ids(sequence) or transcript.worker.engine.can.take_token_ids
         )
         ids = await self._authority.prompt_ids(told) if goes_on_from_ids else None
@@ -103,14 +84,10 @@ class Resumption:
         """A stop string has ended the answer, which the worker does not know."""
         return self._stops.stopped
 
-    async def after(
-        self, transcript: OpenAiTranscript, state: StreamState
-    ) -> tuple[Sequence | None, list[bytes]]:
-        """Take in a failed attempt. Gives what is left to generate, and events to send at once."""
-        if state >= FINISHED:
-            return None, self.conclude(transcript, state)
-        if not transcript.resumable:
-            raise CannotResume(transcript.resume_blocker)
+    async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
+        transcript = broken.transcript
+        if broken.state >= FINISHED:
+            return None, self.conclude(transcript, broken.state)
         if not self._can_tokenize(transcript):
             raise CannotResume("the proxy has no memory to tokenize its text")
 
@@ -162,6 +139,9 @@ class Resumption:
         assert self._continuation is not None
         return self._continuation.request_for(worker)
 
+    def drop_way(self, why: str) -> bool:
+        return False
+
     async def _output_ids(
         self, transcript: OpenAiTranscript, pieces: list[str]
     ) -> tuple[list[int] | None, str]:
@@ -180,20 +160,21 @@ class Resumption:
             return output.catch_up(tokenizer, told.tolist(), text)
         return output.tokenize(tokenizer, pieces), ""
 
-    def splice(self, data: bytes) -> bytes:
-        """An event of the continuation, as an event of the client's stream. It may be empty."""
+    def follow(self, transcript: OpenAiTranscript) -> None:
+        pass
+
+    def splice(self, data: bytes) -> list[bytes]:
         chunk = parse_answer(data)
         choices = chunk.get("choices") or []
         assert self._continuation is not None
         if any(map(translation.only_opens, choices)) or not self._continuation.review(chunk):
-            return b""
+            return []
         chunk["choices"] = [self._choice(choice) for choice in choices]
         if chunk.get("usage"):
             chunk["usage"] = translation.corrected_usage(chunk["usage"], self._output.tokens)
-        return encode(chunk | self._envelope)
+        return [encode(chunk | self._envelope)]
 
     def conclude(self, transcript: OpenAiTranscript, state: StreamState) -> list[bytes]:
-        """The events that the last worker still owed after its last token."""
         if state is COUNTED or not (transcript.resumable and self._can_tokenize(transcript)):
             return []
         pieces, tokenizer = transcript.pieces, self._sequence.request.model.tokenizer

@@ -1,0 +1,214 @@
+"""Follows a broken turn through its attempts, and makes their chunks one stream."""
+
+import asyncio
+from time import monotonic
+
+from controlplane.workers import Worker
+from proxy.budget import RETRY_SECONDS
+from proxy.engines.transcript import OpenAiTranscript
+from proxy.lifecycle.resume import translation
+from proxy.lifecycle.resume.authority import Authority
+from proxy.lifecycle.resume.breaks import Break
+from proxy.lifecycle.resume.continuation import token_limit
+from proxy.lifecycle.resume.safety import CannotResume, wait_for_room
+from proxy.lifecycle.resume.turns.seams import Join, Replay, Seam, check_json
+from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
+from proxy.lifecycle.resume.turns.ways import Plan, Trace, Way, Ways, are_alike
+from proxy.lifecycle.resume.witnesses import Witnesses
+from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
+from proxy.prompts.tokenizer import SCRATCH_BYTES
+from proxy.protocol.chunks import CHAT, Json, envelope_of, wants_usage
+from proxy.protocol.errors import NoRoom
+from proxy.protocol.fields import Fields, encode, given, parse_answer, read
+from proxy.protocol.sse import data_of
+from proxy.request import Sequence
+
+DECODED_BYTES_PER_BYTE = 6  # Of a chunk.
+
+
+class TurnResumption:
+    stopped = False  # A continuation never begins inside a stop string, so its worker sees them.
+
+    def __init__(self, sequence: Sequence, first: Break, witnesses: Witnesses) -> None:
+        transcript, (opening, told_ids) = first.transcript, first.opening()
+        self._sequence = sequence
+        self._authority = Authority(witnesses, sequence, transcript.worker)
+        self._limit = token_limit(sequence, transcript)
+        self._ways = Ways(sequence, witnesses, self._authority, self._limit, told_ids)
+        self._envelope = envelope_of(opening)
+        self._prompt_tokens = len(told_ids or ()) or None
+        self._sent = Turn(transcript.marked_pieces)
+        self._trace = Trace.of(None, transcript)
+        for event in first.sent_calls:
+            for choice in parse_answer(data_of(event)).get("choices") or ():
+                self._sent.add(choice)
+        # Only a first chunk that had a call can have been held back.
+        has_call = any(c.get("delta", {}).get("tool_calls") for c in opening.get("choices") or ())
+        self._has_role = bool(first.sent_calls) or not has_call
+        self._has_finished = first.state >= FINISHED
+        # These are for the latest break.
+        self._tried: set[Way] = set()
+        self._why_not = ""
+        self._plans: list[tuple[Worker, Plan]] = []  # One for each kind of worker that was picked.
+        # And these for the latest attempt.
+        self._plan: Plan | None = None
+        self._seam: Seam | None = None
+        self._unchecked: list[Json] = []  # Chunks that were generated without their grammar.
+        self._has_sent_more = False
+
+    async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
+        sequence, transcript = self._sequence, broken.transcript
+        if broken.state >= FINISHED:
+            usage = [] if broken.state is COUNTED else await self._usage(transcript)
+            return None, usage
+        if self._has_sent_more:
+            self._trace, self._tried = Trace.of(self._plan, transcript), set()
+        if self._is_exhausted(transcript):
+            output: Json = {"delta": {}} if sequence.path == CHAT else {"text": ""}
+            choice = {"index": 0, **output, "finish_reason": "length"}
+            return None, [self._send({"choices": [choice]}), *await self._usage(transcript)]
+        self._drop_plans()
+        sequence.timeline.resumes += 1
+        sequence.resumes_left -= 1
+        rest = sequence.continued(sequence.path, sequence.fields, self._limit)
+        rest.continuation = self
+        rest.routing.other_weights = self._authority.workers_with_other_weights()
+        return rest, []
+
+    def _is_exhausted(self, transcript: OpenAiTranscript) -> bool:
+        """Whether the client has every token that it may have, and lacks only the finish reason."""
+        has_all = (self._plan is None or self._has_sent_more) and not transcript.has_calls
+        carried = len(self._plan.ids) if self._plan else 0
+        tokens = carried + (_counted_tokens(transcript) or len(transcript.pieces))
+        return has_all and self._limit is not None and tokens >= self._limit
+
+    async def _usage(self, transcript: OpenAiTranscript) -> list[bytes]:
+        """For a worker that died between its last token and its counts."""
+        if not (wants_usage(self._sequence.fields) and transcript.resumable):
+            return []
+        if (prompt := self._prompt_tokens or await self._authority.prompt_tokens(None)) is None:
+            return []
+        if output := _counted_tokens(transcript):
+            output += len(self._plan.ids) if self._plan else 0
+        else:
+            output = self._estimated_tokens()
+        return [self._send({"choices": [], "usage": translation.usage_of(prompt, output)})]
+
+    def _estimated_tokens(self) -> int:
+        """It falls short by the tags, which such a stream does not show."""
+        request, sent = self._sequence.request, self._sent
+        if request.model.tokenizer is None:
+            return len(sent.pieces)
+        text = "".join((*sent.texts().values(), *sent.call_names.values()))
+        request.account.afford(len(text) * SCRATCH_BYTES)
+        return len(request.model.tokenizer.encode(text))
+
+    # The dispatcher's side, which `Continues` describes
+
+    def suits(self, worker: Worker) -> bool:
+        return self._plan_for(worker) is not None
+
+    async def prepare_for(self, worker: Worker, deadline: float) -> None:
+        request = self._sequence.request
+        lacks_tokenizer = request.model.tokenizer_is_loading and not worker.engine.can.tokenize
+        if lacks_tokenizer and monotonic() < deadline:
+            await asyncio.sleep(RETRY_SECONDS)
+            return
+        try:
+            plan = await self._ways.plan(worker, self._sent, self._trace, self._tried)
+            if plan is None:
+                raise CannotResume(self._why_not)
+            request.account.hold(plan.size)
+        except NoRoom as shortage:
+            await wait_for_room(shortage, deadline)
+        else:
+            self._plans.append((worker, plan))
+
+    def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
+        self._plan = self._plan_for(worker)
+        assert self._plan is not None
+        return self._sequence.path, self._plan.fields
+
+    def drop_way(self, why: str) -> bool:
+        assert self._plan is not None
+        self._tried.add(self._plan.way)
+        self._why_not = why
+        self._drop_plans()
+        return True
+
+    def _drop_plans(self) -> None:
+        self._sequence.request.account.free(sum(plan.size for _, plan in self._plans))
+        self._plans = []
+
+    def _plan_for(self, worker: Worker) -> Plan | None:
+        return next((plan for each, plan in self._plans if are_alike(each, worker)), None)
+
+    # The relay's side, which `Resumption` describes
+
+    def follow(self, transcript: OpenAiTranscript) -> None:
+        assert self._plan is not None
+        if self._plan.way is Way.REPLAY:
+            self._seam = Replay(self._sent)
+        else:
+            self._seam = Join(self._plan.channel, transcript, self._plan.prompt_ids)
+        self._unchecked, self._has_sent_more = [], False
+
+    def splice(self, data: bytes) -> list[bytes]:
+        assert self._plan is not None and self._seam is not None
+        chunk = parse_answer(data)
+        choices = chunk.get("choices") or []
+        if not all(self._seam.fit(choice) and self._tidy(choice) for choice in choices):
+            return []
+        chunk.pop("prompt_token_ids", None)
+        if chunk.get("usage"):
+            self._correct_usage(chunk, self._plan)
+        ends = any(choice.get("finish_reason") for choice in choices)
+        if self._plan.drops_format and not self._has_finished:
+            self._sequence.request.account.hold(DECODED_BYTES_PER_BYTE * len(data))
+            self._unchecked.append(chunk)
+            return self._checked() if ends else []
+        self._has_finished |= ends
+        return [self._send(chunk)]
+
+    def conclude(self, transcript: OpenAiTranscript, state: StreamState) -> list[bytes]:
+        """A stream may end with `[DONE]` alone, and then these checks are still to do."""
+        assert self._seam is not None
+        self._seam.close()
+        return self._checked() if self._unchecked else []
+
+    def _correct_usage(self, chunk: Json, plan: Plan) -> None:
+        if plan.way is not Way.REPLAY:
+            usage = chunk["usage"] = translation.corrected_usage(chunk["usage"], len(plan.ids))
+            translation.correct_reasoning_usage(
+                usage, plan.reasoning_tokens, has_ended=plan.channel != REASONING
+            )
+
+    def _tidy(self, choice: Json) -> bool:
+        """Take out what only the proxy has asked for, and a second role. False if that was all."""
+        choice.pop("prompt_token_ids", None)
+        if choice.get("logprobs") and not given(self._sequence.fields, "logprobs"):
+            choice["logprobs"] = None
+        if not (self._has_role and (choice.get("delta") or {}).pop("role", None)):
+            return True
+        return any(pieces_of(choice)) or bool(choice.get("finish_reason"))
+
+    def _checked(self) -> list[bytes]:
+        """The rest of an answer in JSON, once the whole has been found valid."""
+        chunks, self._unchecked = self._unchecked, []
+        pieces = (p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c))
+        text = self._sent.text_of(TEXT) + "".join(p.text for p in pieces if p.channel == TEXT)
+        check_json(text, read(self._sequence.fields, "response_format", dict) or {})
+        self._has_finished = True
+        return list(map(self._send, chunks))
+
+    def _send(self, chunk: Json) -> bytes:
+        count = len(self._sent.pieces)
+        for choice in chunk.get("choices") or ():
+            self._sent.add(choice)
+            self._has_role = True
+        self._has_sent_more |= len(self._sent.pieces) > count
+        return encode(chunk | self._envelope)
+
+
+def _counted_tokens(transcript: OpenAiTranscript) -> int:
+    return len(transcript.token_ids) or transcript.logprob_tokens

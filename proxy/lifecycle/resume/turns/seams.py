@@ -1,0 +1,150 @@
+"""Checks that a new worker's stream fits what the client has, and trims it to fit.
+
+Each seam is shown the new stream's choices, and edits them in place. It raises `WentAstray` before
+the client has seen anything of a stream that does not fit.
+"""
+
+from array import array
+from typing import Protocol
+
+import jsonschema_rs
+import msgspec
+
+from proxy.engines.transcript import OpenAiTranscript
+from proxy.lifecycle.resume.safety import WentAstray
+from proxy.lifecycle.resume.turns.turn import REASONING, Channel, Piece, Turn, pieces_of
+from proxy.protocol.chunks import MALFORMED, Json
+
+# How models' tags and calls begin. What a parser swallows at a seam must be such, and no words.
+_MARKUP = ("<", "[", "{", "◁")
+
+
+class Seam(Protocol):
+    def fit(self, choice: Json) -> bool:
+        """Whether anything is left of the choice for the client."""
+
+    def close(self) -> None:
+        """The stream has ended."""
+
+
+class Replay:
+    """For a turn that is generated again. It skips what the client has, as long as that matches."""
+
+    def __init__(self, sent: Turn) -> None:
+        self._owed = {channel: text for channel, text in sent.texts().items() if text}
+        self._matched: dict[Channel, int] = {}
+        self._call_names = dict(sent.call_names)
+        self._unseen_calls = set(sent.call_names)
+
+    def fit(self, choice: Json) -> bool:
+        was_behind = self._is_behind
+        is_new = [self._skip(piece) for piece in pieces_of(choice)]
+        for call in (choice.get("delta") or {}).get("tool_calls") or ():
+            if (call.get("index") or 0) in self._call_names:  # It keeps the id that it has.
+                call.pop("id", None)
+                call.pop("type", None)
+        if choice.get("finish_reason"):
+            self.close()
+            return True
+        return any(is_new) or not was_behind
+
+    def close(self) -> None:
+        if self._is_behind:
+            raise _differs()
+
+    @property
+    def _is_behind(self) -> bool:
+        return bool(self._owed or self._unseen_calls)
+
+    def _skip(self, piece: Piece) -> bool:
+        """Take out what the client has, and say whether there is more."""
+        channel, text = piece.channel, piece.text
+        known = self._call_names.get(channel)
+        if known and (piece.holder.pop("name", None) or known) != known:
+            raise _differs()
+        self._unseen_calls.discard(channel)
+        if owed := self._owed.get(channel):
+            start = self._matched.get(channel, 0)
+            repeated = owed[start : start + len(text)]
+            if not text.startswith(repeated):
+                raise _differs()
+            self._matched[channel] = start + len(repeated)
+            if self._matched[channel] == len(owed):
+                del self._owed[channel]
+            piece.replace_with(text := text[len(repeated) :])
+        is_new = bool(text or (isinstance(channel, int) and not known and piece.holder.get("name")))
+        if is_new and self._is_behind:
+            raise _differs()
+        return is_new
+
+
+def _differs() -> WentAstray:
+    return WentAstray("its answer came out differently when it was generated again")
+
+
+class Join:
+    """For a turn that goes on from its raw output, with parsers that have not seen its beginning.
+
+    Such a parser may be in the wrong state. It then takes text for reasoning, or reasoning for
+    text, or swallows both. So its first output is compared with the tokens that it was given.
+    """
+
+    def __init__(
+        self, channel: Channel, transcript: OpenAiTranscript, prompt_ids: "array[int] | None"
+    ) -> None:
+        """`prompt_ids` are those that the worker must tell, if its engine tells them."""
+        self._channel = channel
+        self._transcript = transcript
+        self._prompt_ids = prompt_ids
+        self._is_checked = False
+
+    def fit(self, choice: Json) -> bool:
+        self._confirm_prompt()
+        if not self._is_checked:
+            first = next(pieces_of(choice), None)
+            if first is not None or choice.get("finish_reason"):
+                self._check(first)
+        return True
+
+    def close(self) -> None:
+        if not self._is_checked:
+            self._check(None)
+
+    def _confirm_prompt(self) -> None:
+        expected, self._prompt_ids = self._prompt_ids, None
+        if expected is not None and expected.tolist() != self._transcript.first_chunk()[1]:
+            raise WentAstray("the next worker went on from another prompt")
+
+    def _check(self, first: Piece | None) -> None:
+        self._is_checked, transcript = True, self._transcript
+        spelled = transcript.spelling.decode(errors="ignore")
+        words, text = spelled.lstrip(), first.text.lstrip() if first else ""
+        if first is not None and first.channel == self._channel:
+            fits = words.startswith(text) or text.startswith(words)
+            if fits and text:  # A parser may trim what it takes for the start of its text.
+                space = spelled.removesuffix(words)
+                first.replace_with(max(space + text, first.text, key=len))
+        elif first is None or isinstance(first.channel, int):
+            fits = not words or words.startswith(_MARKUP)
+        elif transcript.logprob_tokens or self._channel == REASONING:
+            fits = words.startswith(_MARKUP) and not (text and words.startswith(text))
+        else:
+            fits = False
+        if not fits:
+            raise WentAstray("the next worker's parser did not take up its output")
+
+
+def check_json(text: str, response_format: Json) -> None:
+    """For an answer that was finished without its grammar."""
+    try:
+        is_any_object = response_format["type"] == "json_object"
+        # The schema is a client's: it must fetch nothing, and its patterns must not backtrack.
+        jsonschema_rs.validate(
+            {"type": "object"} if is_any_object else response_format["json_schema"]["schema"],
+            msgspec.json.decode(text),
+            validate_formats=True,
+            pattern_options=jsonschema_rs.RegexOptions(),
+            offline=True,
+        )
+    except (*MALFORMED, KeyError, jsonschema_rs.ReferencingError):
+        raise WentAstray("its rest did not fit its `response_format`") from None
