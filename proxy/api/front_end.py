@@ -15,8 +15,9 @@ from starlette.routing import Route
 
 from controlplane.capabilities import Engine
 from proxy.budget import Account
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
-from proxy.engines.transcript import OpenAiTranscript, Transcript
+from proxy.engines.transcript import Transcript
 from proxy.http.parser import HttpRequest
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError

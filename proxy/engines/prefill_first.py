@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from msgspec import Raw, Struct
 
 from proxy.engines.adapter import Destination, EngineAdapter, LegSender, WorkerResponse, unstreamed
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.protocol import outline
 from proxy.protocol.chunks import as_event_stream
 from proxy.protocol.fields import SMALL_BYTES, Fields, raw, serialize, without

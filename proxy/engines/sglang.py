@@ -24,12 +24,12 @@ from proxy.engines.adapter import (
     WorkerResponse,
     unstreamed,
 )
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.transcript import (
     FAILED_REASONS,
     FINISH,
     OUTPUT,
     Event,
-    OpenAiTranscript,
     Transcript,
     Usage,
     decode_event,

@@ -38,14 +38,8 @@ class _Tokens(msgspec.Struct):
 
 
 class _Text(msgspec.Struct):
-    prompt: str | None = None
-    text: str | None = None
-
-
-def text_in(reply: bytes) -> str:
-    """Of a reply from `/detokenize`. vLLM calls it `prompt`, and SGLang `text`."""
-    found = msgspec.json.decode(reply, type=_Text)
-    return found.prompt or found.text or ""
+    prompt: str | None = None  # As vLLM calls it.
+    text: str | None = None  # As SGLang does.
 
 
 class EngineTokenizer:
@@ -72,11 +66,12 @@ class EngineTokenizer:
         """The text of these tokens, special ones included, if a worker tells."""
         body = {"tokens": raw(ids), "skip_special_tokens": FALSE}
         try:
-            reply = await self.forward(workers, DETOKENIZE, body, account)
-            return None if reply is None else text_in(reply)
+            if reply := await self.forward(workers, DETOKENIZE, body, account):
+                found = msgspec.json.decode(reply, type=_Text)
+                return found.prompt or found.text or ""
         except (ApiError, ValueError) as error:  # An id may be beyond its vocabulary.
             detach(error)
-            return None
+        return None
 
     async def forward(
         self, workers: Iterable[Worker], path: bytes, fields: Fields, account: Account

@@ -23,8 +23,8 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
-from proxy.engines.transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt, StartHedge
 from proxy.lifecycle.hedges import Hedges
 from proxy.lifecycle.relays import ProbeRelay, Relay

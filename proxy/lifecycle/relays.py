@@ -10,7 +10,8 @@ from msgspec import Raw
 
 from proxy.budget import SMALL_BUFFER_BYTES
 from proxy.engines.adapter import WorkerResponse
-from proxy.engines.transcript import OpenAiTranscript, Transcript
+from proxy.engines.openai_transcript import OpenAiTranscript
+from proxy.engines.transcript import Transcript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.pump import EventPump, EventSink
 from proxy.lifecycle.resume.breaks import Break, Resumption

@@ -24,7 +24,8 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self.wfile.write(r.read())
 
-    do_POST = do_GET
+    def do_POST(self):
+        self.do_GET()
 
     def relay(self, reply):
         cutter = self.server

@@ -7,7 +7,6 @@ asserts that the turn has one set of ids.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
 
 from tests.proxy.cutter import Cutter
 
@@ -179,8 +178,8 @@ READERS = [by_chat, by_messages, by_responses]
 def at_every_cut(cutter: Cutter, read: Callable[[], Turn]) -> dict[int, Turn | str]:
     """What the client gets, or its error, for each number of events before the cut."""
     outcomes = {}
-    for events in count():
-        cutter.cut_after(events)
+    while True:
+        cutter.cut_after(events := len(outcomes))
         try:
             outcome = read()
         except Exception as error:

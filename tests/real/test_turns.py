@@ -1,6 +1,5 @@
 """Agents' turns on real vLLM and SGLang, with their own parsers, broken at every event."""
 
-from contextlib import contextmanager
 from functools import partial
 
 import pytest

@@ -9,7 +9,7 @@ from proxy.api.billing import without_billing_line
 from proxy.api.front_end import MAX_SEQUENCES, ParsedRequest, check_fan_out
 from proxy.api.openai.merging import MergingWriter
 from proxy.engines import lora
-from proxy.engines.transcript import PassThroughTranscript
+from proxy.engines.openai_transcript import PassThroughTranscript
 from proxy.protocol import outline
 from proxy.protocol.chunks import CHAT, COMPLETIONS
 from proxy.protocol.errors import bad_field

@@ -5,7 +5,7 @@ from typing import Protocol
 import msgspec
 from msgspec import Raw, Struct
 
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.states import StreamState
 from proxy.protocol.chunks import Json
 from proxy.request import Sequence

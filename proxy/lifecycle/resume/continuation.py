@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from controlplane.workers import Worker
 from proxy.engines import ADAPTERS, ANY_DIALECT
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume
 from proxy.lifecycle.resume.translation import text_of

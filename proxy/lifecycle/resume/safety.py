@@ -6,7 +6,8 @@ from time import monotonic
 from controlplane.workers import Role
 from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
-from proxy.engines.transcript import OpenAiTranscript, Transcript
+from proxy.engines.openai_transcript import OpenAiTranscript
+from proxy.engines.transcript import Transcript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.states import FINISHED
 from proxy.prompts.media import is_all_text

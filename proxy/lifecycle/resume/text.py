@@ -6,7 +6,7 @@ from time import monotonic
 from controlplane.workers import Worker
 from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
 from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.breaks import Break

@@ -7,7 +7,7 @@ from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
 from controlplane.workers import Role, Worker
 from proxy.budget import Account
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.dispatcher import Dispatcher
 from proxy.lifecycle.relays import WholeRelay

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.workers import Role, Worker
-from proxy.engines.transcript import PREFILLED, OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
+from proxy.engines.transcript import PREFILLED
 from proxy.lifecycle.states import COUNTED, DECODING, FINISHED, PREFILLING, TRANSITIONS
 
 WORKER = Worker(id="w", url="http://127.0.0.1:1", role=Role.DECODE)

@@ -10,7 +10,7 @@ from typing import Protocol
 import jsonschema_rs
 import msgspec
 
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume.safety import WentAstray
 from proxy.lifecycle.resume.turns.turn import REASONING, Channel, Piece, Turn, pieces_of
 from proxy.protocol.chunks import MALFORMED, Json

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from controlplane.workers import Worker
 from proxy.engines import ADAPTERS
-from proxy.engines.transcript import OpenAiTranscript
+from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume import safety
 from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.continuation import for_the_rest
