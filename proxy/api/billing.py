@@ -49,15 +49,9 @@ def without_billing_line(messages: Raw) -> Raw | None:
     return Raw(b"".join((b"[", rest[comma.end() :])))
 
 
-def text_without_billing_line(text: Raw) -> Raw:
-    """The same for the first text of a system prompt, as JSON. It may be left empty."""
-    if not _find_name(text, 0, SEARCHED_BYTES) or len(text) > MAX_READ_BYTES:
-        return text
-    try:
-        rest = _without_line(msgspec.json.decode(text))
-    except ValueError:
-        return text
-    return text if rest is None else Raw(encode(rest))
+def text_without_billing_line(text: str) -> str:
+    """The same for the first text of a system prompt. It may be left empty."""
+    return text[line.end() :] if (line := _LINE.match(text)) else text
 
 
 def _without_line(content: Any) -> Any:

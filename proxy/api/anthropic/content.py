@@ -1,66 +1,69 @@
 """Reads the `system` and `messages` of Anthropic's API into a conversation."""
 
-from functools import partial
 from typing import Literal
 
 from msgspec import Raw, Struct
 
 from proxy.api.translation.conversation import Content, Image
 from proxy.api.translation.request import ChatRequest
-from proxy.api.translation.values import EMPTY, Shape, for_each, joined, quoted, text, unsupported
+from proxy.api.translation.values import Shape, for_each, missing, spelling, unsupported
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import NULL, Fields, is_object, is_text
-
-
-class _Message(Struct, gc=False):
-    role: Literal["user", "assistant", "system"]
-    content: Raw
-
-
-class _Block(Struct, gc=False):
-    """The fields of every type of block."""
-
-    type: str
-    text: Raw = NULL
-    thinking: Raw = NULL
-    id: str = ""
-    name: str = ""
-    input: Raw = NULL
-    tool_use_id: str = ""
-    content: Raw = NULL
-    is_error: bool | None = None
-    source: Raw = NULL
-    title: Raw = NULL
-    context: Raw = NULL
-    citations: Raw = NULL
-    tool_name: Raw = NULL
-
-
-class _Source(Struct, gc=False):
-    type: str
-    media_type: Raw = NULL
-    data: Raw = NULL
-    url: Raw = NULL
-    content: Raw = NULL
+from proxy.protocol.fields import NULL, Fields
 
 
 class _Citations(Struct, gc=False):
     enabled: bool | None = None
 
 
-_MESSAGES = Shape(list[_Message])
-_BLOCKS = Shape(list[_Block])
-_SOURCE = Shape(_Source)
-_CITATIONS = Shape(_Citations)
+class _Source(Struct, gc=False):
+    type: str
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    content: "str | list[_Block] | None" = None
+
+
+class _Block(Struct, gc=False):
+    """The fields of every type of block. One whose type is `None` is there to be refused."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str = ""
+    name: str = ""
+    input: Raw = NULL
+    tool_use_id: str = ""
+    content: "str | list[_Block] | None" = None
+    is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+    source: str | _Source | None = None
+    title: str | None = None
+    context: str | None = None
+    citations: list[Raw] | _Citations | None = None  # Those of an earlier answer, or a wish.
+    tool_name: str | None = None
+    toolset_name: None = None
+    transformations: None = None
+
+
+class _Message(Struct, gc=False):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+    clear_at: Literal["never"] | None = None
+    output_config: None = None
+
+
+_MESSAGES = Shape[list[_Message]](list[_Message])
+_SYSTEM = Shape[str | list[_Block]](str | list[_Block])
 
 
 def read_conversation(fields: Fields, chat: ChatRequest) -> None:
     if (system := fields.get("system", NULL)) != NULL:
-        chat.conversation.system(_texts(system, "system"))
-    messages = _MESSAGES.read(fields.get("messages", NULL), "messages")
-    if not messages:
+        chat.conversation.system(_texts(_SYSTEM.read(system, "system"), "system"))
+    if "messages" not in fields:
+        missing("messages")
+    if not (messages := _MESSAGES.read(fields["messages"], "messages")):
         raise bad_field("messages", "must have at least one message")
-    for_each(messages, "messages", partial(_take_message, chat))
+    for_each(messages, "messages", _take_message, chat)
     if chat.conversation.take_prefill("messages"):
         chat.continue_final_message()
 
@@ -69,112 +72,118 @@ def _take_message(chat: ChatRequest, message: _Message) -> None:
     conversation, content = chat.conversation, message.content
     if message.role == "assistant":
         conversation.next_message()
-        if is_text(content):
+        if isinstance(content, str):
             conversation.assistant(content)
         else:
-            for_each(_BLOCKS.read(content, "content"), "content", partial(_take_output, chat))
+            for_each(content, "content", _take_output, chat)
     elif message.role == "system":
         conversation.system(_texts(content, "content"))
-    elif is_text(content):
+    elif isinstance(content, str):
         conversation.user([content])
     else:
         said: Content = []
-        blocks = _BLOCKS.read(content, "content")
-        for_each(blocks, "content", partial(_take_input, chat, said))
-        if said or not blocks:
+        for_each(content, "content", _take_input, (chat, said))
+        if said or not content:
             conversation.user(said)
 
 
 def _take_output(chat: ChatRequest, block: _Block) -> None:
     """A block of the assistant's."""
     if block.type == "text":
-        chat.conversation.assistant(text(block.text, "text"))
+        chat.conversation.assistant(missing("text") if block.text is None else block.text)
     elif block.type == "tool_use":
-        if not (block.id and block.name):
-            raise bad_field("name" if block.id else "id", "is required")
-        if not is_object(block.input):
+        call_id, name = block.id or missing("id"), block.name or missing("name")
+        if (arguments := spelling(block.input, "input"))[0] != "{":
             raise bad_field("input", "must be an object")
-        chat.conversation.call(block.id, block.name, quoted(block.input))
+        chat.conversation.call(call_id, name, arguments)
     elif block.type == "thinking":
-        if block.thinking != EMPTY:
-            chat.conversation.reasoning(text(block.thinking, "thinking"))
+        if block.thinking:
+            chat.conversation.reasoning(block.thinking)
     elif block.type == "redacted_thinking":  # Only Anthropic's own models can read it.
         chat.ignore("redacted_thinking")
     else:
         raise unsupported("type", block.type, " in the assistant's message")
 
 
-def _take_input(chat: ChatRequest, said: Content, block: _Block) -> None:
+def _take_input(message: tuple[ChatRequest, Content], block: _Block) -> None:
     """A block of the user's. Results must follow their calls, so they go ahead of what is said."""
+    chat, said = message
     if block.type != "tool_result":
         _take_content(said, block)
         return
-    if not block.tool_use_id:
-        raise bad_field("tool_use_id", "is required")
-    content = [] if block.content == NULL else _content(block.content, "content")
-    if block.is_error:  # A chat has no such flag, so the model is told in words.
-        if content and isinstance(content[0], Raw):
-            content[0] = joined(b"Error: ", content[0])
-        else:
-            content.insert(0, joined(b"Error"))
-    chat.conversation.result(block.tool_use_id, content)
+    result: str | Content
+    if isinstance(block.content, list):
+        result = []
+        for_each(block.content, "content", _take_content, result)
+    else:
+        result = block.content or ""
+    if block.is_error or block.status == "failed":
+        result = _as_error(result)
+    chat.conversation.result(block.tool_use_id or missing("tool_use_id"), result)
 
 
-def _content(value: Raw, name: str) -> Content:
-    if is_text(value):
-        return [value]
-    content: Content = []
-    for_each(_BLOCKS.read(value, name), name, partial(_take_content, content))
-    return content
+def _as_error(result: str | Content) -> Content:
+    """A chat has no flag for it, so the model is told in words."""
+    parts: Content = [result] if isinstance(result, str) else result
+    if parts and isinstance(parts[0], str):
+        return [f"Error: {parts[0]}", *parts[1:]]
+    return ["Error", *parts]
 
 
-def _texts(value: Raw, name: str) -> list[Raw]:
-    if is_text(value):
-        return [value]
-    texts: list[Raw] = []
-
-    def take(block: _Block) -> None:
-        if block.type != "text":
-            raise unsupported("type", block.type, " here")
-        texts.append(text(block.text, "text"))
-
-    for_each(_BLOCKS.read(value, name), name, take)
+def _texts(content: str | list[_Block] | None, name: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    texts: list[str] = []
+    for_each(missing(name) if content is None else content, name, _take_text, texts)
     return texts
+
+
+def _take_text(texts: list[str], block: _Block) -> None:
+    if block.type != "text":
+        raise unsupported("type", block.type, " here")
+    texts.append(missing("text") if block.text is None else block.text)
 
 
 def _take_content(content: Content, block: _Block) -> None:
     if block.type == "text":
-        content.append(text(block.text, "text"))
+        content.append(missing("text") if block.text is None else block.text)
     elif block.type == "image":
-        content.append(_image(_SOURCE.read(block.source, "source")))
+        content.append(_image(_source_of(block)))
     elif block.type in ("document", "search_result"):
         content += _document(block)
     elif block.type == "tool_reference":  # The tool itself is in the prompt, deferred or not.
-        content.append(text(block.tool_name, "tool_name"))
+        content.append(block.tool_name or missing("tool_name"))
     else:
         raise unsupported("type", block.type)
 
 
+def _source_of(block: _Block) -> _Source:
+    if not isinstance(block.source, _Source):
+        raise bad_field("source", "must be an object")
+    return block.source
+
+
 def _image(source: _Source) -> Image:
     if source.type == "url":
-        return Image(text(source.url, "source.url"))
+        return Image(source.url or missing("source.url"))
     if source.type != "base64":
         raise unsupported("source.type", source.type)
-    media_type = text(source.media_type, "source.media_type")
-    return Image(joined(b"data:", media_type, b";base64,", text(source.data, "source.data")))
+    media_type = source.media_type or missing("source.media_type")
+    return Image(f"data:{media_type};base64,{source.data or missing('source.data')}")
 
 
-def _document(block: _Block) -> list[Raw]:
+def _document(block: _Block) -> list[str]:
     """Its text, after whatever the client says about it."""
-    if block.citations != NULL and _CITATIONS.read(block.citations, "citations").enabled:
+    if isinstance(block.citations, _Citations) and block.citations.enabled:
         raise bad_field("citations", "is not supported")
-    about = {"title": block.title, "context": block.context}
+    about = [block.title, block.context]
     if block.type == "search_result":
-        about["source"], body = block.source, _texts(block.content, "content")
-    elif (source := _SOURCE.read(block.source, "source")).type == "text":
-        body = [text(source.data, "source.data")]
+        about.append(block.source if isinstance(block.source, str) else missing("source"))
+        body = _texts(block.content, "content")
+    elif (source := _source_of(block)).type == "text":
+        body = _texts(source.data, "source.data")
     elif source.type == "content":
         body = _texts(source.content, "source.content")
     else:
         raise unsupported("source.type", source.type, " for a document: send its text")
-    return [text(value, name) for name, value in about.items() if value != NULL] + body
+    return [*filter(None, about), *body]

@@ -16,4 +16,7 @@ _TYPES = {
 
 def error_body(error: ApiError) -> bytes:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return encode({"type": "error", "error": {"type": kind, "message": error.message}})
+    said: dict[str, object] = {"type": kind, "message": error.message}
+    if error.param == "thread":  # The SDK's tool loop then sends whole conversations instead.
+        said["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
+    return encode({"type": "error", "error": said})

@@ -1,22 +1,21 @@
 """Translates a request of Anthropic's Messages API into a chat."""
 
-from functools import partial
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
 from proxy.api.anthropic.content import read_conversation
 from proxy.api.anthropic.writer import MessageWriter
 from proxy.api.front_end import ParsedRequest
-from proxy.api.translation.request import PASSED_FIELDS, ChatRequest, Effort, Function
+from proxy.api.translation.request import PASSED_FIELDS, ChatRequest, Effort, Function, TokenLimit
 from proxy.api.translation.values import (
     Shape,
     check_known,
     for_each,
-    joined,
+    missing,
     options,
-    quoted,
-    text,
+    paragraphs,
+    spelling,
     unsupported,
 )
 from proxy.protocol.errors import bad_field
@@ -27,6 +26,7 @@ _KNOWN_FIELDS = PASSED_FIELDS | {
     *("tools", "tool_choice", "thinking", "output_config", "output_format", "context_management"),
     # These concern billing, caching and where Anthropic would serve it, and not the answer.
     *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
+    *("billing_policy", "server_timeout_minutes"),
 }
 _CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -38,7 +38,7 @@ _CHOICES: dict[str, Literal["auto", "none", "required"]] = {
 class _Tool(Struct, gc=False):
     type: str | None = None
     name: str = ""
-    description: Raw = NULL
+    description: str | None = None
     input_schema: Raw = NULL
     input_examples: Raw = NULL
     strict: bool | None = None
@@ -55,17 +55,16 @@ class _Metadata(Struct, gc=False):
     user_id: str | None = None
 
 
-_TOOLS = Shape(list[_Tool])
+_TOOLS = Shape[list[_Tool]](list[_Tool])
 
 
 def translate_message(fields: Fields, chat: ChatRequest) -> ParsedRequest:
-    chat.max_tokens = read(fields, "max_tokens", Annotated[int, Meta(ge=1)])
-    if chat.max_tokens is None:
-        raise bad_field("max_tokens", "is required")
+    limit = read(fields, "max_tokens", TokenLimit) or missing("max_tokens")
+    chat.limit_output(limit)
     if stops := read(fields, "stop_sequences", list[str]):
         chat.body["stop"] = fields["stop_sequences"]
     translate_prompt(fields, chat)
-    parsed = chat.parsed(MessageWriter(chat, stops or []))
+    parsed = chat.parsed(MessageWriter(chat, limit, stops or []))
     if (metadata := read(fields, "metadata", _Metadata)) and metadata.user_id:
         parsed.cache_key = metadata.user_id.encode()  # Claude Code's names its session.
     return parsed
@@ -73,10 +72,12 @@ def translate_message(fields: Fields, chat: ChatRequest) -> ParsedRequest:
 
 def translate_prompt(fields: Fields, chat: ChatRequest) -> ChatRequest:
     """All that `count_tokens` has in common with a message."""
+    if "thread" in fields and given(fields, "thread"):
+        raise bad_field("thread", "is not supported, since no conversation is stored")
     check_known(fields, _KNOWN_FIELDS)
     read_conversation(fields, chat)
     if (tools := fields.get("tools", NULL)) != NULL:
-        for_each(_TOOLS.read(tools, "tools"), "tools", partial(_offer, chat))
+        for_each(_TOOLS.read(tools, "tools"), "tools", _offer, chat)
     if "tool_choice" in fields:
         _choose(fields, chat)
     if "thinking" in fields:
@@ -86,7 +87,7 @@ def translate_prompt(fields: Fields, chat: ChatRequest) -> ChatRequest:
     if "context_management" in fields:
         management = options(fields, "context_management", {"edits"})
         edits = read(management, "context_management.edits", list[_Edit]) or []
-        for_each(edits, "context_management.edits", _check_edit)
+        for_each(edits, "context_management.edits", _check_edit, chat)
     chat.finish("messages")
     return chat
 
@@ -94,17 +95,16 @@ def translate_prompt(fields: Fields, chat: ChatRequest) -> ChatRequest:
 def _offer(chat: ChatRequest, tool: _Tool) -> None:
     if tool.type not in (None, "custom"):
         raise unsupported("type", tool.type, ": a tool must bring its own `input_schema`")
-    if not tool.name:
-        raise bad_field("name", "is required")
     if not is_object(tool.input_schema):
         raise bad_field("input_schema", "must be an object")
-    description = None if tool.description == NULL else text(tool.description, "description")
+    description = tool.description
     if tool.input_examples != NULL:
-        examples = quoted(tool.input_examples)
-        description = joined(description or b"", rb"\n\nExamples of input: ", examples)
+        examples = spelling(tool.input_examples, "input_examples")
+        description = paragraphs(description, f"Examples of input: {examples}")
     if tool.defer_loading:
         chat.ignore("tools.defer_loading")
-    chat.offer(Function(tool.name, description, tool.input_schema, bool(tool.strict)))
+    name = tool.name or missing("name")
+    chat.offer(Function(name, description, tool.input_schema, bool(tool.strict)))
 
 
 def _choose(fields: Fields, chat: ChatRequest) -> None:
@@ -123,7 +123,7 @@ def _choose(fields: Fields, chat: ChatRequest) -> None:
 
 
 def _think(fields: Fields, chat: ChatRequest) -> None:
-    thinking = options(fields, "thinking", {"type", "budget_tokens", "display"})
+    thinking = options(fields, "thinking", {"type", "budget_tokens", "display", "block_binding"})
     if not thinking:
         return
     kind = read(thinking, "thinking.type", str)
@@ -150,7 +150,7 @@ def _configure_output(fields: Fields, chat: ChatRequest) -> None:
             chat.require_schema({"name": raw("output"), "schema": schema, "strict": TRUE})
 
 
-def _check_edit(edit: _Edit) -> None:
+def _check_edit(_: ChatRequest, edit: _Edit) -> None:
     """Claude Code always asks to keep all thinking, which is to edit nothing."""
     if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
         raise unsupported("type", edit.type, " unless it keeps everything")

@@ -40,8 +40,10 @@ _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 class MessageWriter(TurnWriter):
     keeps_text = False
 
-    def __init__(self, chat: ChatRequest, stop_sequences: list[str]) -> None:
+    def __init__(self, chat: ChatRequest, limit: int, stop_sequences: list[str]) -> None:
+        """`limit` is the client's `max_tokens`, which the worker may not have been given."""
         super().__init__(chat)
+        self._limit = limit
         self._model = chat.model_name
         self._stop_sequences = stop_sequences
         self._index = -1  # Of the open block.
@@ -105,6 +107,8 @@ class MessageWriter(TurnWriter):
             reason = "tool_use"
         elif reason is None and self.stop_string in self._stop_sequences:
             reason, sequence = "stop_sequence", self.stop_string
+        elif reason == "max_tokens" and self.usage and 0 < self.usage.output < self._limit:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason or "end_turn", "stop_sequence": sequence}
 
     def _usage(self) -> Json:
@@ -113,7 +117,8 @@ class MessageWriter(TurnWriter):
             "input_tokens": (usage.prompt_tokens or 0) - usage.cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": usage.cached,
-            "output_tokens": usage.completion_tokens or 0,
+            "output_tokens": usage.output,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning},
         }
 
 

@@ -1,7 +1,7 @@
 """Recognizes a worker's refusal of a request that does not fit the model's context.
 
-Agents shorten their history when they get this error in their own API's words. Engines give it no
-code, so it is known by theirs.
+Agents shorten their history when they get this error in their own API's words. Most engines give
+it no code, so it is known by their words.
 """
 
 import re
@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 from proxy.protocol.errors import ApiError
 
+OVERFLOW = "context_length_exceeded"  # OpenAI's code for it.
+
 _OVERFLOW = re.compile(
     r"context (?:length|size|window)|maximum (?:model|allowed) length"
     r"|should not exceed max_(?:num_tokens|seq_len|input_len)|max_req_total_len",
     re.IGNORECASE,
 )
 _LIMIT = re.compile(
-    r"(?:(?:context|model|allowed) length|exceed max_\w+)(?: is | of | \()(\d{1,9})"
+    r"(?:(?:context|model|allowed) length|context holds|exceed max_\w+)(?: is | of | \(| )(\d{1,9})"
 )
 # A count after "at least" is only where the engine stopped counting, so it is not taken.
 _PROMPT = re.compile(
-    r"(?:prompt (?:contains|has)|request has|[Ii]nput(?: length)? \(|prompt \(length) ?(\d{1,9})"
+    r"(?:prompt (?:contains|has)|request has|[Ii]nput(?: length)? \(|prompt \(length) ?"
+    r"(\d{1,9})(?!\d| characters)"
     r"|(\d{1,9}) (?:tokens from the input|in the messages)"
 )
 
@@ -32,7 +35,7 @@ class Overflow(NamedTuple):
 
 
 def overflow_in(error: ApiError) -> Overflow | None:
-    if error.status != 400 or not _OVERFLOW.search(error.message):
+    if error.status != 400 or not (error.code == OVERFLOW or _OVERFLOW.search(error.message)):
         return None
     prompt, limit = _PROMPT.search(error.message), _LIMIT.search(error.message)
     return Overflow(

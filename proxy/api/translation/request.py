@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from controlplane.capabilities import Engine
 from proxy.api.front_end import ParsedRequest, ResponseWriter
@@ -20,6 +20,7 @@ from proxy.protocol.fields import FALSE, NULL, SMALL_BYTES, TRUE, Fields, raw, r
 
 T = TypeVar("T")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TokenLimit = Annotated[int, Meta(ge=1, lt=1 << 31)]
 
 # They mean the same in a chat. Most are the engines' own, which clients send as extra fields.
 PASSED_FIELDS = frozenset(ANY_DIALECT.grammar) | {
@@ -29,11 +30,12 @@ PASSED_FIELDS = frozenset(ANY_DIALECT.grammar) | {
     *("cache_salt", "priority", "lora_path", "chat_template_kwargs", "thinking_token_budget"),
 }
 
-# While a request is translated: its texts are joined, encoded and, if they are reasoning or a
-# call's input, doubled. Each of its objects is a few of Python's.
-SCRATCH_BYTES_PER_BYTE = 4
+# While a request is translated: its texts are decoded, at up to four bytes for a character, and
+# joined and encoded, reasoning twice. Each of its objects is a few of Python's.
+SCRATCH_BYTES_PER_BYTE = 10
 SCRATCH_BYTES_PER_OBJECT = 768
 MAX_INLINE_SCRATCH = 8 * MIB  # Some ten milliseconds of work.
+MIN_CONTEXT = 256  # No model has less, so a lower limit need not be compared with its context.
 
 _ARGUMENTS = "chat_template_kwargs"
 _WITH_USAGE = raw({"include_usage": True})
@@ -43,9 +45,14 @@ _STRICT_ENGINES = Engine.which(lambda can: can.refuse_unknown_fields)
 
 class Function(Struct, gc=False, omit_defaults=True):
     name: str
-    description: Raw | None = None
+    description: str | None = None
     parameters: Raw | None = None
     strict: bool = False
+
+
+class _Tool(Struct, gc=False):
+    type: str
+    function: Function
 
 
 class ChatRequest:
@@ -53,13 +60,16 @@ class ChatRequest:
 
     def __init__(self, fields: Fields, placer: Placer) -> None:
         self._requested = read(fields, "model", str)
+        self._placer = placer
+        self._served_name = ""
         self.model: Model | None = None
         self._strict = False  # Whether a worker may refuse a field that others know.
         self.model_name = self._requested or ""
         try:
-            self.model, name, *_ = placer.select(self._requested)
+            self.model, name, _, _ = placer.select(self._requested)
+            self._served_name = name or self.model.name
             self._strict = not _STRICT_ENGINES.isdisjoint(placer.engines_of(self.model))
-            self.model_name = self._requested or name
+            self.model_name = self._requested or self._served_name
         except Refusal as refusal:  # Admission will meet it again, and tell the client.
             detach(refusal)
         self.stream = bool(read(fields, "stream", bool))
@@ -67,9 +77,9 @@ class ChatRequest:
         self.functions: dict[str, Function] = {}
         self.single_call = False
         self.max_tokens: int | None = None
-        self.body = {
-            name: value for name, value in fields.items() if name in PASSED_FIELDS and value != NULL
-        }
+        self.body: Fields = {}
+        if not PASSED_FIELDS.isdisjoint(fields):
+            self.body = {k: v for k, v in fields.items() if k in PASSED_FIELDS and v != NULL}
         self._arguments: Fields = {}  # For the template.
         self._engines: frozenset[Engine] | None = None
         self._ignored: set[str] = set()
@@ -77,6 +87,14 @@ class ChatRequest:
     def ignore(self, name: str) -> None:
         """Tell the client of something that agents always send, and that no chat can carry."""
         self._ignored.add(name)
+
+    def limit_output(self, tokens: int | None) -> None:
+        """Agents ask for more than many a context holds. That limits nothing, and is refused."""
+        if tokens and tokens >= MIN_CONTEXT:
+            listed = self._placer.listed_name(self._served_name)
+            if listed and listed.max_model_len and tokens >= listed.max_model_len:
+                return
+        self.max_tokens = tokens
 
     def offer(self, function: Function) -> None:
         if self.functions.setdefault(function.name, function) is not function:
@@ -126,8 +144,7 @@ class ChatRequest:
         body = self.body
         body["messages"] = self.conversation.encoded(messages_field)
         if self.functions:
-            functions = self.functions.values()
-            body["tools"] = raw([{"type": "function", "function": each} for each in functions])
+            body["tools"] = raw([_Tool("function", each) for each in self.functions.values()])
         if self._arguments:
             body[_ARGUMENTS] = raw(self._arguments | (read(body, _ARGUMENTS, Fields) or {}))
 

@@ -96,6 +96,10 @@ class Usage(Struct, gc=False):
     reasoning_tokens: int | None = None  # SGLang has it here.
 
     @property
+    def output(self) -> int:
+        return self.completion_tokens or 0
+
+    @property
     def cached(self) -> int:
         details = self.prompt_tokens_details
         return min((details and details.cached_tokens) or 0, self.prompt_tokens or 0)

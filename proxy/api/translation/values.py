@@ -1,22 +1,22 @@
 """Reads the values of a request that is to be translated, and refuses them by their full names.
 
-Texts, images and schemas are nearly all of an agent's request. They stay `Raw`, which is JSON as
-the client wrote it, and are at most put end to end. A text here is such a `Raw`, quotes included.
+A conversation is decoded in one pass, and only as far as its types name fields. Schemas and the
+inputs of calls stay `Raw`, which is JSON as the client wrote it.
 """
 
 import re
 from collections.abc import Callable, Iterable, Set
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from proxy.protocol.errors import BadField, bad_field
-from proxy.protocol.fields import NULL, Fields, given, is_text, read
+from proxy.protocol.fields import NULL, Fields, given, read
 
 T = TypeVar("T")
+Target = TypeVar("Target")
 
-EMPTY = Raw(b'""')
 MAX_SHOWN = 64  # Characters of a client's word that an error repeats.
 
 _PLACE = re.compile(r" - at `\$(.*)`$")
@@ -25,8 +25,8 @@ _PLACE = re.compile(r" - at `\$(.*)`$")
 class Shape(Generic[T]):
     """What a field of a request must look like. Only what the type names is decoded."""
 
-    def __init__(self, kind: type[T]) -> None:
-        self._decode = msgspec.json.Decoder(kind).decode
+    def __init__(self, kind: object) -> None:
+        self._decode: Callable[[Raw], T] = msgspec.json.Decoder(kind).decode
 
     def read(self, value: Raw, name: str) -> T:
         try:
@@ -38,13 +38,17 @@ class Shape(Generic[T]):
             raise bad_field(name, f"is not valid: {complaint[: 4 * MAX_SHOWN]}") from None
 
 
-def for_each(items: Iterable[T], name: str, take: Callable[[T], object]) -> None:
+def for_each(
+    items: Iterable[T], name: str, take: Callable[[Target, T], None], into: Target
+) -> None:
     """Take the items of the list `name`. A refusal of an item's field gets the item's place."""
-    for index, item in enumerate(items):
-        try:
-            take(item)
-        except BadField as refusal:
-            raise refusal.within(f"{name}[{index}]") from None
+    taken = 0
+    try:
+        for item in items:
+            take(into, item)
+            taken += 1
+    except BadField as refusal:
+        raise refusal.within(f"{name}[{taken}]") from None
 
 
 def check_known(fields: Fields, known: Set[str], within: str = "") -> None:
@@ -67,19 +71,17 @@ def unsupported(name: str, value: Any, advice: str = "") -> BadField:
     return bad_field(name, f"is `{str(value)[:MAX_SHOWN]}`, which is not supported{advice}")
 
 
-def text(value: Raw, name: str) -> Raw:
-    if not is_text(value):
-        raise bad_field(name, "must be a string")
-    return value
+def missing(name: str) -> NoReturn:
+    raise bad_field(name, "is required")
 
 
-def joined(*pieces: Raw | bytes) -> Raw:
-    """One text, from others that have passed `text` and from bytes that are escaped already."""
-    inner = [memoryview(piece)[1:-1] if type(piece) is Raw else piece for piece in pieces]
-    return Raw(b"".join([b'"', *inner, b'"']))
+def spelling(value: Raw, name: str) -> str:
+    """A value's JSON, as a text."""
+    try:
+        return str(value, "utf-8")
+    except UnicodeDecodeError:
+        raise bad_field(name, "is not UTF-8") from None
 
 
-def quoted(value: Raw) -> Raw:
-    """The text that spells a JSON value. Line ends and tabs can only stand between its tokens."""
-    spelling = bytes(value).translate(None, b"\n\r\t")
-    return Raw(b'"%b"' % spelling.replace(b"\\", b"\\\\").replace(b'"', b'\\"'))
+def paragraphs(first: str | None, second: str | None) -> str | None:
+    return f"{first}\n\n{second}" if first and second else first or second

@@ -1,21 +1,23 @@
 """Reads the `instructions` and `input` of a Responses request into a conversation."""
 
-from functools import partial
-
 from msgspec import Raw, Struct
 
 from proxy.api.openai.responses.tools import as_arguments, function_name
 from proxy.api.translation.conversation import Content, Image
 from proxy.api.translation.request import ChatRequest
-from proxy.api.translation.values import EMPTY, Shape, for_each, joined, text, unsupported
+from proxy.api.translation.values import Shape, for_each, missing, unsupported
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import NULL, Fields, is_text, raw
+from proxy.protocol.fields import NULL, Fields
 
-_NO_ARGUMENTS = raw("{}")
 _TEXT_TYPES = frozenset({"input_text", "output_text", "text", "reasoning_text", "summary_text"})
-_CALLS_AND_OUTPUTS = frozenset(
-    {"function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"}
-)
+
+
+class _Part(Struct, gc=False):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class _Item(Struct, gc=False):
@@ -23,118 +25,102 @@ class _Item(Struct, gc=False):
 
     type: str | None = None
     role: str = ""
-    content: Raw = NULL
-    summary: Raw = NULL
+    content: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
     encrypted_content: Raw = NULL
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: Raw = NULL
-    input: Raw = NULL
-    output: Raw = NULL
+    arguments: str | None = None
+    input: str | None = None
+    output: str | list[_Part] | None = None
 
 
-class _Part(Struct, gc=False):
-    type: str
-    text: Raw = NULL
-    refusal: Raw = NULL
-    image_url: Raw = NULL
-    detail: str | None = None
-
-
-_ITEMS = Shape(list[_Item])
-_PARTS = Shape(list[_Part])
+_INPUT = Shape[str | list[_Item]](str | list[_Item])
+_INSTRUCTIONS = Shape[str](str)
 
 
 def read_conversation(fields: Fields, chat: ChatRequest) -> None:
     if (instructions := fields.get("instructions", NULL)) != NULL:
-        chat.conversation.system([text(instructions, "instructions")])
-    if (items := fields.get("input", NULL)) == NULL:
-        raise bad_field("input", "is required")
-    if is_text(items):
+        chat.conversation.system([_INSTRUCTIONS.read(instructions, "instructions")])
+    if "input" not in fields:
+        missing("input")
+    if isinstance(items := _INPUT.read(fields["input"], "input"), str):
         chat.conversation.user([items])
     else:
-        for_each(_ITEMS.read(items, "input"), "input", partial(_take_item, chat))
+        for_each(items, "input", _take_item, chat)
 
 
 def _take_item(chat: ChatRequest, item: _Item) -> None:
-    kind, conversation = item.type, chat.conversation
+    kind = item.type
     if kind == "message" or kind is None:
         _take_message(chat, item)
+    elif kind == "function_call" or kind == "custom_tool_call":
+        name = function_name(item.name or missing("name"), item.namespace)
+        arguments = item.arguments if kind == "function_call" else as_arguments(item.input or "")
+        chat.conversation.call(item.call_id or missing("call_id"), name, arguments or "{}")
+    elif kind == "function_call_output" or kind == "custom_tool_call_output":
+        output = item.output if isinstance(item.output, str) else _content(item.output, "output")
+        chat.conversation.result(item.call_id or missing("call_id"), output)
     elif kind == "reasoning":
         _take_reasoning(chat, item)
-    elif kind not in _CALLS_AND_OUTPUTS:
-        raise unsupported("type", kind)
-    elif not item.call_id:
-        raise bad_field("call_id", "is required")
-    elif kind.endswith("_output"):
-        conversation.result(item.call_id, _content(item.output, "output"))
-    elif not item.name:
-        raise bad_field("name", "is required")
     else:
-        if kind == "custom_tool_call":
-            arguments = as_arguments(text(item.input, "input"))
-        else:
-            arguments = _NO_ARGUMENTS if item.arguments == EMPTY else item.arguments
-        name = function_name(item.name, item.namespace)
-        conversation.call(item.call_id, name, text(arguments, "arguments"))
+        raise unsupported("type", kind)
 
 
 def _take_message(chat: ChatRequest, item: _Item) -> None:
     conversation = chat.conversation
-    if item.role == "user":
-        conversation.user(_content(item.content, "content"))
-    elif item.role == "assistant":
+    if item.role == "assistant":
         conversation.next_message()
-        for each in _texts(item.content, "content"):
-            conversation.assistant(each)
+        conversation.assistant("".join(_texts(item.content, "content")))
+    elif item.role == "user":
+        conversation.user(_content(item.content, "content"))
     elif item.role in ("system", "developer"):  # Few templates know the second.
         conversation.system(_texts(item.content, "content"))
     else:
-        raise unsupported("role", item.role) if item.role else bad_field("role", "is required")
+        raise unsupported("role", item.role or missing("role"))
 
 
 def _take_reasoning(chat: ChatRequest, item: _Item) -> None:
     """Its own text, or else its summary."""
-    thoughts = [] if item.content == NULL else _texts(item.content, "content")
-    if not thoughts and item.summary != NULL:
-        summary = _texts(item.summary, "summary")
-        thoughts = summary[:1] + [joined(rb"\n\n", each) for each in summary[1:]]
-    if not thoughts and item.encrypted_content != NULL:  # Only OpenAI's own models can read it.
+    thought = "".join(_texts(item.content or [], "content"))
+    if thought := thought or "\n\n".join(_texts(item.summary or [], "summary")):
+        chat.conversation.next_message()
+        chat.conversation.reasoning(thought)
+    elif item.encrypted_content != NULL:  # Only OpenAI's own models can read it.
         chat.ignore("input.encrypted_content")
-    chat.conversation.next_message()
-    for each in thoughts:
-        chat.conversation.reasoning(each)
 
 
-def _content(value: Raw, name: str) -> Content:
-    if is_text(value):
+def _content(value: str | list[_Part] | None, name: str) -> Content:
+    if isinstance(value, str):
         return [value]
     content: Content = []
-    for_each(_PARTS.read(value, name), name, lambda part: content.append(_text_or_image(part)))
+    for_each(missing(name) if value is None else value, name, _take_text_or_image, content)
     return content
 
 
-def _texts(value: Raw, name: str) -> list[Raw]:
-    if is_text(value):
+def _texts(value: str | list[_Part] | None, name: str) -> list[str]:
+    if isinstance(value, str):
         return [value]
-    texts: list[Raw] = []
-    for_each(_PARTS.read(value, name), name, lambda part: texts.append(_text(part)))
+    texts: list[str] = []
+    for_each(missing(name) if value is None else value, name, _take_text, texts)
     return texts
 
 
-def _text_or_image(part: _Part) -> Raw | Image:
+def _take_text_or_image(content: Content, part: _Part) -> None:
     if part.type != "input_image":
-        return _text(part)
-    if part.image_url == NULL:
+        _take_text(content, part)
+    elif part.image_url:
+        detail = part.detail if part.detail in ("low", "high") else None  # All that a chat knows.
+        content.append(Image(part.image_url, detail))
+    else:
         raise bad_field("image_url", "is required, since no `file_id` is stored")
-    detail = part.detail if part.detail in ("low", "high") else None  # All that a chat knows.
-    return Image(text(part.image_url, "image_url"), detail)
 
 
-def _text(part: _Part) -> Raw:
+def _take_text(content: Content | list[str], part: _Part) -> None:
     if part.type in _TEXT_TYPES:
-        return text(part.text, "text")
-    if part.type == "refusal":
-        return text(part.refusal, "refusal")
-    raise unsupported("type", part.type, " here")
+        content.append(missing("text") if part.text is None else part.text)
+    elif part.type == "refusal":
+        content.append(part.refusal or missing("refusal"))
+    else:
+        raise unsupported("type", part.type, " here")

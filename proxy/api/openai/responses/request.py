@@ -1,14 +1,10 @@
 """Translates a Responses request into a chat."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from proxy.api.front_end import ParsedRequest, cache_key_in
 from proxy.api.openai.responses.items import read_conversation
 from proxy.api.openai.responses.tools import read_tools
 from proxy.api.openai.responses.writer import ResponsesWriter
-from proxy.api.translation.request import PASSED_FIELDS, ChatRequest, Effort
+from proxy.api.translation.request import PASSED_FIELDS, ChatRequest, Effort, TokenLimit
 from proxy.api.translation.values import check_known, options, unsupported
 from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, Fields, is_object, raw, read
@@ -21,7 +17,6 @@ _KNOWN_FIELDS = PASSED_FIELDS | {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options"),
 }
 _LOGPROBS = "message.output_text.logprobs"  # All else that `include` can name is never there.
-_LIMIT = Annotated[int, Meta(ge=1)]
 
 
 def translate_response(fields: Fields, chat: ChatRequest) -> ParsedRequest:
@@ -30,7 +25,9 @@ def translate_response(fields: Fields, chat: ChatRequest) -> ParsedRequest:
         raise unsupported("include", _LOGPROBS)
     if (truncation := read(fields, "truncation", str)) not in (None, "disabled"):
         raise unsupported("truncation", truncation)
-    chat.max_tokens = read(fields, "max_output_tokens", _LIMIT)
+    if "prompt_cache_options" in fields:  # Its `prewarm` asks for no answer at all.
+        options(fields, "prompt_cache_options", {"mode", "ttl", "comparison_response_id"})
+    chat.limit_output(read(fields, "max_output_tokens", TokenLimit))
     read_conversation(fields, chat)
     callees = read_tools(fields, chat)
     if "reasoning" in fields:

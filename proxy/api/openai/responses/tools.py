@@ -4,16 +4,15 @@ A chat has only functions, with plain names. So a custom tool, whose input is fr
 function with one string, and a tool in a namespace gets the namespace in front of its name.
 """
 
-from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from proxy.api.translation.request import ChatRequest, Function
-from proxy.api.translation.values import Shape, for_each, joined, quoted, text, unsupported
+from proxy.api.translation.values import Shape, for_each, missing, paragraphs, unsupported
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import NULL, Fields, is_object, is_text, raw, read
+from proxy.protocol.fields import NULL, Fields, encode, is_object, is_text, raw, read
 
 _ONE_STRING = raw(
     {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -23,7 +22,7 @@ _ONE_STRING = raw(
 class _Format(Struct, gc=False):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] = "lark"
-    definition: Raw = NULL
+    definition: str | None = None
 
 
 class _Tool(Struct, gc=False):
@@ -31,11 +30,13 @@ class _Tool(Struct, gc=False):
 
     type: str
     name: str = ""
-    description: Raw = NULL
+    description: str | None = None
     parameters: Raw = NULL
     strict: bool | None = None
     format: _Format | None = None
-    tools: Raw = NULL
+    tools: "list[_Tool] | None" = None
+    is_async: Literal[False] | None = field(default=None, name="async")
+    output_schema: Raw = NULL
     defer_loading: bool | None = None
     allowed_callers: tuple[Literal["direct"]] | None = None
     external_web_access: bool | None = None
@@ -57,15 +58,24 @@ class Callee(NamedTuple):
     is_custom: bool = False
 
 
-_TOOLS = Shape(list[_Tool])
+class _Scope(Struct, gc=False):
+    """The request's list of tools, or a namespace's."""
+
+    chat: ChatRequest
+    callees: dict[str, Callee]
+    namespace: str | None = None
+    description: str | None = None  # It is said once, before its first tool's own.
+
+
+_TOOLS = Shape[list[_Tool]](list[_Tool])
 
 
 def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def as_arguments(custom_input: Raw) -> Raw:
-    return quoted(Raw(b'{"input": %b}' % bytes(custom_input)))
+def as_arguments(custom_input: str) -> str:
+    return f'{{"input": {encode(custom_input).decode()}}}'
 
 
 def as_input(arguments: str) -> str:
@@ -79,62 +89,53 @@ def as_input(arguments: str) -> str:
 
 def read_tools(fields: Fields, chat: ChatRequest) -> dict[str, Callee]:
     """Returns the functions that the client knows as something else, by their names in the chat."""
-    callees: dict[str, Callee] = {}
+    scope = _Scope(chat, {})
     if (tools := fields.get("tools", NULL)) != NULL:
-        for_each(_TOOLS.read(tools, "tools"), "tools", partial(_offer, chat, callees, None))
+        for_each(_TOOLS.read(tools, "tools"), "tools", _offer, scope)
     if is_text(fields.get("tool_choice", NULL)):
         chat.choose(read(fields, "tool_choice", Literal["auto", "none", "required"]))
     elif choice := read(fields, "tool_choice", _Choice):
         _choose(chat, choice)
     if read(fields, "parallel_tool_calls", bool) is False:
         chat.allow_one_call()
-    return callees
+    return scope.callees
 
 
-def _offer(chat: ChatRequest, callees: dict[str, Callee], group: _Tool | None, tool: _Tool) -> None:
-    if tool.type == "web_search" and tool.external_web_access is False:
-        chat.ignore("tools.web_search")  # Codex's default: only OpenAI's own index of the web.
-        return
-    if tool.type not in ("function", "custom") and (group or tool.type != "namespace"):
+def _offer(scope: _Scope, tool: _Tool) -> None:
+    if tool.type == "function" or tool.type == "custom":
+        _offer_function(scope, tool)
+    elif tool.type == "namespace" and scope.namespace is None:
+        inner = _Scope(scope.chat, scope.callees, tool.name or missing("name"), tool.description)
+        for_each(tool.tools or (), "tools", _offer, inner)
+    elif tool.type == "web_search" and tool.external_web_access is False:
+        scope.chat.ignore("tools.web_search")  # Codex's default: only OpenAI's own index.
+    else:
         raise unsupported("type", tool.type, ": the client must run its tools itself")
-    if not tool.name:
-        raise bad_field("name", "is required")
-    if tool.description != NULL:
-        text(tool.description, "description")
-    if tool.type == "namespace":
-        for_each(_TOOLS.read(tool.tools, "tools"), "tools", partial(_offer, chat, callees, tool))
-        return
-    if tool.defer_loading:
-        chat.ignore("tools.defer_loading")
-    callee = Callee(tool.name, group.name if group else None, tool.type == "custom")
-    function = _as_function(chat, tool, function_name(callee.name, callee.namespace))
-    if group and group.description != NULL:  # It is said once, before its first tool's own.
-        function.description = _paragraphs(group.description, function.description)
-        group.description = NULL
-    chat.offer(function)
-    if callee.namespace or callee.is_custom:
-        callees[function.name] = callee
 
 
-def _as_function(chat: ChatRequest, tool: _Tool, name: str) -> Function:
-    description = None if tool.description == NULL else tool.description
-    function = Function(name, description, strict=bool(tool.strict))
-    if tool.type == "custom":
+def _offer_function(scope: _Scope, tool: _Tool) -> None:
+    chat, is_custom = scope.chat, tool.type == "custom"
+    name = function_name(tool.name or missing("name"), scope.namespace)
+    function = Function(name, tool.description, None, bool(tool.strict))
+    if is_custom:
         function.parameters = _ONE_STRING
-        if tool.format and tool.format.type == "grammar":
+        if (form := tool.format) and form.type == "grammar":
             chat.ignore("tools.format")  # The model is told of it, but nothing enforces it.
-            lead = rb"`input` must follow this %b grammar:\n" % tool.format.syntax.encode()
-            grammar = joined(lead, text(tool.format.definition, "format.definition"))
-            function.description = _paragraphs(description, grammar)
+            grammar = form.definition or missing("format.definition")
+            rule = f"`input` must follow this {form.syntax} grammar:\n{grammar}"
+            function.description = paragraphs(function.description, rule)
     elif is_object(tool.parameters):
         function.parameters = tool.parameters
     elif tool.parameters != NULL:
         raise bad_field("parameters", "must be an object")
-    return function
-
-
-def _paragraphs(first: Raw | None, second: Raw | None) -> Raw | None:
-    return joined(first, rb"\n\n", second) if first and second else first or second
+    if tool.defer_loading:
+        chat.ignore("tools.defer_loading")
+    if tool.output_schema != NULL:
+        chat.ignore("tools.output_schema")
+    if scope.namespace or is_custom:
+        function.description = paragraphs(scope.description, function.description)
+        scope.callees[name], scope.description = Callee(tool.name, scope.namespace, is_custom), None
+    chat.offer(function)
 
 
 def _choose(chat: ChatRequest, choice: _Choice) -> None:

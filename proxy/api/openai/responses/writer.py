@@ -4,7 +4,7 @@ import time
 
 from proxy.api.openai.responses.events import event, failure_events
 from proxy.api.openai.responses.tools import Callee, as_input
-from proxy.api.translation.overflow import overflow_in
+from proxy.api.translation.overflow import OVERFLOW, overflow_in
 from proxy.api.translation.request import ChatRequest
 from proxy.api.translation.turn import CALL, REASONING, TEXT, Part, TurnWriter, new_id
 from proxy.engines.transcript import Transcript
@@ -12,7 +12,6 @@ from proxy.protocol.chunks import Json
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import NULL, SMALL_BYTES, Fields, encode
 
-OVERFLOW = "context_length_exceeded"
 # Three events repeat a part as it closes. Three repeat the request's settings, of which two leave
 # together, and each is encoded, framed and joined to the next.
 COPIES_OF_TEXT, COPIES_OF_SETTINGS = 4, 5
@@ -190,7 +189,7 @@ class ResponsesWriter(TurnWriter):
     def _usage(self) -> Json | None:
         if (usage := self.usage) is None:
             return None
-        prompt, output = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        prompt, output = usage.prompt_tokens or 0, usage.output
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

@@ -1,9 +1,10 @@
 """What Anthropic's SDK makes of a worker's answers."""
 
+import anthropic
 import pytest
 
 from devengine.simulated import expected_text
-from tests.proxy.api.chats import SCHEMA, WHOLE_TURN
+from tests.proxy.api.chats import SCHEMA, WHOLE_TURN, Turn
 from tests.proxy.streams import HELLO
 
 TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
@@ -43,3 +44,20 @@ def test_a_turn_has_thinking_text_and_calls(model, create):
     assert (message.stop_reason, message.model) == ("tool_use", "simulated")
     usage = message.usage
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (8, 32, 9)
+
+
+def test_the_sdks_tool_loop_falls_back_from_threads_to_whole_conversations(proxy, model):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tell the weather."""
+        model.answer = Turn("Take a coat.")
+        return f"Rain in {city}."
+
+    model.answer = WHOLE_TURN
+    with proxy.anthropic() as client:
+        loop = client.beta.messages.tool_runner(
+            model="simulated", max_tokens=99, messages=HELLO, tools=[weather]
+        )
+        assert loop.until_done().content[0].text == "Take a coat."
+    said = [message["content"] for message in model.asked["messages"]]
+    assert said == ["Hello", "I will look.", "Rain in Oslo.", "Rain in Köln."]
