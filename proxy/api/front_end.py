@@ -126,6 +126,7 @@ class FrontEnd:
     uncounted_paths: Collection[str] = ()
     # One that only its clients send. They get its routes before any others with the same path.
     client_header = b""
+    request_id_header = b""  # If its clients look for the id elsewhere than in `x-request-id`.
 
     def __init__(self, replica: ReplicaView) -> None:
         """Called once, at start-up. Routes that need the replica are set here."""

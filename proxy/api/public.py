@@ -80,6 +80,8 @@ class PublicApi:
         request_id = http.headers.get(b"x-request-id") or b"%032x" % random.getrandbits(128)
         http.headers[b"x-request-id"] = request_id
         reply.headers += _REPLY_HEADERS % (self._replica_id, request_id)
+        if name := self._owner(http).request_id_header:
+            reply.headers += b"%b: %b\r\n" % (name, request_id)
         parse = self._parsers.get((http.method, http.path))
         if parse is None:
             await self._answer_otherwise(http, reply)

@@ -23,6 +23,7 @@ USUAL_PAGE, MAX_PAGE = 20, 1000  # Of models, as Anthropic has them.
 
 class AnthropicApi(FrontEnd):
     client_header = b"anthropic-version"
+    request_id_header = b"request-id"
 
     def __init__(self, replica: ReplicaView) -> None:
         self._placer = replica.placer

@@ -4,18 +4,10 @@ from msgspec import Raw
 
 from proxy.api.anthropic.errors import error_body
 from proxy.api.front_end import ResponseWriter
+from proxy.api.translation.chat_answer import Usage, read_chunk
 from proxy.api.translation.overflow import overflow_in
 from proxy.api.translation.request import ChatRequest
-from proxy.api.translation.turn import (
-    CALL,
-    REASONING,
-    TEXT,
-    Part,
-    TurnWriter,
-    Usage,
-    new_id,
-    read_chunk,
-)
+from proxy.api.translation.turn import CALL, REASONING, TEXT, Part, TurnWriter, new_id
 from proxy.engines.transcript import Transcript
 from proxy.protocol.chunks import Json
 from proxy.protocol.errors import ApiError

@@ -5,20 +5,23 @@ no such order. One chunk may add to several parts, a call's name may come in pie
 another call may come before a call's arguments are whole. So one part is open and streamed, and any
 that begin meanwhile wait until it can be closed: at once if it is text or reasoning, and when its
 arguments are a JSON object if it is a call. The end of the stream closes whatever is left.
+
+Engines pass on the line breaks around a model's calls as text. Clients would show those as empty
+messages, so white space begins no part in a turn that has calls.
 """
 
 import random
 from abc import ABC, abstractmethod
 from collections import deque
 from enum import Enum, auto
-from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
 from proxy.api.front_end import ResponseWriter
+from proxy.api.translation.chat_answer import CallFunction, CallPiece, Choice, Usage, read_chunk
 from proxy.api.translation.request import ChatRequest
-from proxy.protocol.fields import encode, parse_answer
+from proxy.protocol.fields import encode
 
 PART_BYTES = 1024  # A part's objects, and what a writer makes of it, without its text.
 
@@ -57,75 +60,6 @@ class Part(Struct, gc=False, eq=False):
             return False
 
 
-class _Function(Struct, gc=False):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-
-
-class _Call(Struct, gc=False):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
-class _Delta(Struct, gc=False):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Choice(Struct, gc=False):
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    finish_reason: str | None = None
-    stop_reason: Any = None  # The stop string or token, as vLLM and TensorRT-LLM call it.
-    matched_stop: Any = None  # And SGLang.
-
-
-class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-    reasoning_tokens: int | None = None  # SGLang has it here.
-
-    @property
-    def output(self) -> int:
-        return self.completion_tokens or 0
-
-    @property
-    def cached(self) -> int:
-        details = self.prompt_tokens_details
-        return min((details and details.cached_tokens) or 0, self.prompt_tokens or 0)
-
-    @property
-    def reasoning(self) -> int:
-        details = self.completion_tokens_details
-        return (details and details.reasoning_tokens) or self.reasoning_tokens or 0
-
-
-class _Chunk(Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
-
-
-def read_chunk(data: bytes) -> _Chunk:
-    """Or a whole reply."""
-    try:
-        return _decode_chunk(data)
-    except ValueError:  # It may only have a logprob of `-Infinity`.
-        return msgspec.convert(parse_answer(data), _Chunk)
-
-
 def new_id(prefix: str) -> str:
     return f"{prefix}_{random.getrandbits(96):024x}"
 
@@ -146,7 +80,8 @@ class TurnWriter(ResponseWriter, ABC):
         self._waiting: deque[Part] = deque()
         self._calls: dict[int | None, Part] = {}  # The latest with each index.
         self._call_ids: set[str] = set()
-        self._finish = _Choice()
+        self._finish = Choice()
+        self._blank = bytearray()  # White space that may yet prove to be the start of a text.
 
     @abstractmethod
     def start_events(self) -> bytes: ...
@@ -191,7 +126,7 @@ class TurnWriter(ResponseWriter, ABC):
             raise ValueError("a chat's reply has no message")
         if reasoning := message.reasoning or message.reasoning_content:
             self._wait(Part(REASONING), reasoning)
-        if message.content:
+        if message.content and not (message.tool_calls and message.content.isspace()):
             self._wait(Part(TEXT), message.content)
         for index, call in enumerate(message.tool_calls or ()):
             call.index = index
@@ -225,6 +160,8 @@ class TurnWriter(ResponseWriter, ABC):
 
     def ending(self) -> bytes:
         self._complete_calls()
+        if self._blank and not self._calls:
+            self._wait(Part(TEXT, self._blank), "")
         events = [self.started()]
         while self._waiting:
             events.append(self._open_next())
@@ -238,12 +175,18 @@ class TurnWriter(ResponseWriter, ABC):
             return self.delta_events(text)
         if waiting and waiting[-1].kind is kind:
             self._keep(waiting[-1], text)
-        else:
+        elif kind is REASONING:
             self._wait(Part(kind), text)
+        elif text.isspace():
+            self._blank += (encoded := text.encode())
+            self.kept_bytes += len(encoded)
+        else:
+            self._wait(Part(kind, self._blank), text)
+            self._blank = bytearray()
         return self._advance()
 
-    def _add_to_call(self, piece: _Call) -> bytes:
-        function = piece.function or _Function()
+    def _add_to_call(self, piece: CallPiece) -> bytes:
+        function = piece.function or CallFunction()
         name, arguments = function.name or "", function.arguments or ""
         if isinstance(arguments, dict):
             arguments = encode(arguments).decode()
@@ -252,6 +195,7 @@ class TurnWriter(ResponseWriter, ABC):
             is_unwanted = self._single_call and bool(self._calls)
             call = self._calls[piece.index] = Part(CALL)
             self.kept_bytes += PART_BYTES
+            self._blank.clear()
             if not is_unwanted:
                 self.parts.append(call)
                 self._waiting.append(call)
@@ -308,7 +252,7 @@ class TurnWriter(ResponseWriter, ABC):
 
     def _complete_calls(self) -> None:
         """At the end, a call may still lack arguments, and the limit may even have cut its name."""
-        tokens = self.usage and self.usage.completion_tokens
+        tokens = self.usage and self.usage.output
         at_limit = tokens and self.max_tokens and tokens >= self.max_tokens
         if at_limit and self.parts and not self.parts[-1].is_whole:
             self._finish.finish_reason = "length"  # Some engines say `tool_calls` even so.
@@ -322,7 +266,7 @@ class TurnWriter(ResponseWriter, ABC):
                 part.content = part.content or bytearray(b"{}")
 
 
-def _begins_another(call: Part, piece: _Call, name: str, arguments: str) -> bool:
+def _begins_another(call: Part, piece: CallPiece, name: str, arguments: str) -> bool:
     """Some engines give all calls one index or none, and some give each piece a new id."""
     if not (name and piece.id and call.call_id) or piece.id == call.call_id:
         return False
