@@ -32,6 +32,8 @@ class Settings:
     chat_template: Path | None
     default_chat_template_kwargs: dict[str, Any] | None
     generation_config: GenerationConfig | None
+    reasoning_parser: str | None
+    tool_call_parser: str | None
     api_key: str | None
     admin_api_key: str | None
     max_model_len: int | None

@@ -13,7 +13,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from devengine import SIMULATED_TOKENIZER
 from devengine.core.chat_template import ChatTemplate, Message
 from devengine.core.detokenizer import Detokenizer
-from devengine.core.model import Sampling, Token
+from devengine.core.model import Sampling, Script, Token
 from devengine.core.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(SIMULATED_TOKENIZER)
@@ -62,8 +62,17 @@ class SimulatedContext:
         weights = (sampling.adapter_path or "").encode()
         dice = xxh3_64_intdigest(self._hash.digest() + weights, seed % 2**64)
         dice, thousandths = divmod(dice, 1000)
-        token = self._choose(dice, may_end=may_end and sampling.open_ended)
+        if sampling.script:
+            token = self._follow(sampling.script, dice, may_end=may_end)
+        else:
+            token = self._choose(dice, may_end=may_end and sampling.open_ended)
         return Token(token, -(thousandths + 1) / 1000)
+
+    def _follow(self, script: Script, dice: int, *, may_end: bool) -> int:
+        token = script.choose(array("I", self._packed[script.start * _ID_BYTES :]))
+        if token is None or (token == TOKENIZER.end_id and not may_end):
+            return _WORD_IDS[dice % len(_WORD_IDS)]
+        return token
 
     def _choose(self, dice: int, *, may_end: bool) -> int:
         if self._wide and (continuation := self._rest_of_character()):
@@ -127,6 +136,7 @@ def expected_ids(
     *,
     seed: int | None = None,
     adapter: str | None = None,
+    script: Script | None = None,
     **template_arguments: Any,
 ) -> list[int]:
     """The tokens that a worker answers with.
@@ -134,7 +144,7 @@ def expected_ids(
     A `seed` stands for any temperature above 0, and `adapter` is a LoRA adapter's path.
     """
     context = SimulatedContext(array("I", prompt_ids(prompt, **template_arguments)).tobytes())
-    sampling = Sampling(seed is not None, seed or 0, max_tokens is None, adapter)
+    sampling = Sampling(seed is not None, seed or 0, max_tokens is None, adapter, script)
     output: list[int] = []
     while len(output) != max_tokens and TOKENIZER.end_id not in output[-1:]:
         output.append(context.sample(sampling, may_end=True).id)

@@ -11,11 +11,14 @@ from devengine.contracts.call import Body, Call
 from devengine.contracts.contract import EngineApi, Json, answering, convert, decode
 from devengine.contracts.reply import CompletionJson
 from devengine.contracts.sse import EventStream
+from devengine.contracts.turns import TurnJson
 from devengine.core.errors import EngineFailed, Refused
 from devengine.core.faults import Faults
 from devengine.core.sequence import Emit, Run, Step, collect
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
+
+ChoiceWriter = CompletionJson | TurnJson
 
 
 def error_fields(message: str, status: int) -> Json:
@@ -27,6 +30,7 @@ def error_fields(message: str, status: int) -> Json:
 class OpenAI(EngineApi):
     owner: ClassVar[str] = "devengine"
     default_completion_tokens: ClassVar[int | None] = 16
+    turn_json: ClassVar[type[TurnJson]] = TurnJson
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
@@ -42,12 +46,14 @@ class OpenAI(EngineApi):
         self.check(call)
         self.settle(call)
         call.jobs = call.body.jobs(self.worker, self.prompts(call), faults, call.adapter)
-        runs = self.plan(call)
         reply = self.reply(call)
+        is_parsed = chat and (self.settings.reasoning_parser or self.settings.tool_call_parser)
+        writer = self.turn_json(call, reply, self.settings) if is_parsed else reply
+        runs = self.plan(call)
         if call.body.stream:
-            await self._stream(call, runs, reply, EventStream(exchange, faults))
+            await self._stream(call, runs, reply, writer, EventStream(exchange, faults))
             return None
-        return json_response(await self._collect(call, runs, reply))
+        return json_response(await self._collect(call, runs, reply, writer))
 
     # What differs between engines.
 
@@ -103,22 +109,29 @@ class OpenAI(EngineApi):
         response_id = ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(8)
         return Call(exchange, fields, body, chat, response_id, self.settings.served_model_name)
 
-    async def _collect(self, call: Call, runs: list[Run], reply: CompletionJson) -> Json:
+    async def _collect(
+        self, call: Call, runs: list[Run], reply: CompletionJson, writer: ChoiceWriter
+    ) -> Json:
         choices = []
         for index, run in enumerate(runs):
             steps = await collect(run)
             extras = self.choice_fields(call, index, steps) | call.choice_extras
-            choices.append(reply.choice(index, steps) | extras)
+            choices.append(writer.choice(index, steps) | extras)
         return reply.whole(choices) | call.reply_extras
 
     async def _stream(
-        self, call: Call, runs: list[Run], reply: CompletionJson, stream: EventStream
+        self,
+        call: Call,
+        runs: list[Run],
+        reply: CompletionJson,
+        writer: ChoiceWriter,
+        stream: EventStream,
     ) -> None:
         if not self.holds_headers:
             stream.start()
         try:
             for index, run in enumerate(runs):
-                await run(self._chunk_writer(call, index, reply, stream))
+                await run(self._chunk_writer(call, index, reply, writer, stream))
         except EngineFailed as error:
             await stream.send(self.error_event(error))
         except Refused as error:
@@ -129,14 +142,19 @@ class OpenAI(EngineApi):
         await stream.done()
 
     def _chunk_writer(
-        self, call: Call, index: int, reply: CompletionJson, stream: EventStream
+        self,
+        call: Call,
+        index: int,
+        reply: CompletionJson,
+        writer: ChoiceWriter,
+        stream: EventStream,
     ) -> Emit:
         first = True
 
         async def emit(step: Step) -> None:
             nonlocal first
             opening = [reply.opening(index)] if first and call.chat else []
-            chunks = reply.chunks(index, step, first=first)
+            chunks = writer.chunks(index, step, first=first)
             for chunk in chunks:
                 chunk["choices"][0] |= self.choice_fields(call, index, [step])
             for chunk in opening + chunks:

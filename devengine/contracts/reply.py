@@ -46,6 +46,10 @@ class CompletionJson:
     def chunks(self, index: int, step: Step, *, first: bool) -> list[Json]:
         return [self.chunk(self.delta(index, step, first=first))]
 
+    def chat_chunks(self, index: int, step: Step, delta: Json) -> list[Json]:
+        """For a step of a chat, and what the parsers have made of it, which may be nothing."""
+        return [self.chunk(self._choice(index, {"delta": delta}, [step], first=False))]
+
     def delta(self, index: int, step: Step, *, first: bool) -> Json:
         text = self._text(index, [step], first=first)
         fields = {"delta": {"content": text}} if self.call.chat else {"text": text}
@@ -74,6 +78,15 @@ class CompletionJson:
             "completion_tokens": completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in prompts)},
         }
+
+    def reasoning_tokens(self) -> int | None:
+        counts = [job.reasoning_tokens for job in self.call.jobs]
+        return None if None in counts else sum(filter(None, counts))
+
+    def spelling(self, index: int, token: int) -> Json:
+        """How a chat's logprobs name the next token of a choice."""
+        text = self._tokenizer.decode([token])
+        return {"token": text, "bytes": list(text.encode())}
 
     def completion_logprobs(self, index: int, scored: list[tuple[str, float | None]]) -> Json:
         """The chosen token is the only candidate listed."""
@@ -109,13 +122,10 @@ class CompletionJson:
 
     def _logprobs(self, index: int, steps: Sequence[Step], *, first: bool) -> Json:
         tokens = [step.token for step in steps if step.token]
-        scored = [(self._tokenizer.decode([token.id]), token.logprob) for token in tokens]
         if not self.call.chat:
+            scored = [(self._tokenizer.decode([token.id]), token.logprob) for token in tokens]
             echoed = self.scored_prompt(index) if first and self.echoes else []
             return self.completion_logprobs(index, [*echoed, *scored])
-        entries = [
-            {"token": text, "logprob": logprob, "bytes": list(text.encode())}
-            for text, logprob in scored
-        ]
+        entries = [self.spelling(index, token.id) | {"logprob": token.logprob} for token in tokens]
         tops = self.call.body.top_logprobs
         return {"content": [each | {"top_logprobs": [each] if tops else []} for each in entries]}

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from devengine.core.errors import Cut
 from devengine.core.faults import Faults
 from devengine.server import Exchange
 
@@ -14,6 +15,7 @@ class EventStream:
         self._exchange = exchange
         self._faults = faults
         self._padding = faults.pad_first_event
+        self._events_sent = 0
         self._newline = b"\r\n" if faults.crlf else b"\n"
 
     def start(self) -> None:
@@ -33,6 +35,9 @@ class EventStream:
 
     async def _write(self, lines: bytes) -> None:
         self.start()
+        if self._events_sent == self._faults.cut_after_events:
+            raise Cut
+        self._events_sent += 1
         event = lines + self._newline * 2
         if not self._faults.byte_at_a_time:
             await self._exchange.write(event)

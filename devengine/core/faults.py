@@ -33,6 +33,7 @@ class Faults(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     finish_at_first_token: bool = False
 
     # How a stream is written.
+    cut_after_events: Count | None = None
     byte_at_a_time: bool = False
     crlf: bool = False
     no_done: bool = False

@@ -1,6 +1,7 @@
 """What the engine needs from a model."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,12 +17,22 @@ class Token(NamedTuple):
     logprob: float
 
 
+class Script(Protocol):
+    """Gives the simulated model's answer a form."""
+
+    start: int  # Where the answer begins in the context, which may be inside the prompt.
+
+    def choose(self, written: Sequence[int]) -> int | None:
+        """The token that follows these, or None for any word."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 0
     seed: int = 0
     open_ended: bool = False  # Nothing but the model, or the context length, ends this answer.
     adapter_path: str | None = None
+    script: Script | None = None
 
 
 class Context(Protocol):

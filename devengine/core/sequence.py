@@ -62,6 +62,7 @@ class SequenceState:
 
     # Filled in as the job runs.
     cached_tokens: int = 0
+    reasoning_tokens: int | None = None  # None unless a parser counts them.
     output: list[int] = field(default_factory=list)
     timings: Timings = field(default_factory=Timings)
 

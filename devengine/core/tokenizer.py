@@ -10,6 +10,12 @@ import tokenizers
 # A character is at most four bytes, so this many tokens of the prompt settle how output decodes.
 _DECODING_CONTEXT = 4
 
+# A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -25,6 +31,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         return self._compiled.decode(self._known(ids), skip_special_tokens=skip_special)
+
+    def bytes_of(self, token: int) -> bytes:
+        """Even of a token that is only part of a character."""
+        text, spelling = self.decode([token]), self._compiled.id_to_token(token) or ""
+        if "\ufffd" in text and _BYTES.keys() >= set(spelling):
+            return bytes(_BYTES[character] for character in spelling)
+        return text.encode()
 
     def decoder_after(self, prompt: Sequence[int]) -> tokenizers.DecodeStream:
         tail = self._known(prompt[-_DECODING_CONTEXT:])

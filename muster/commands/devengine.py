@@ -34,7 +34,10 @@ ENGINES_BY_FLAG = {
     "generation_config": ("sglang", "vllm"),
     "max_total_tokens": ("sglang",),
     "admin_api_key": ("sglang",),
+    "reasoning_parser": ("trtllm", "sglang", "vllm", "openai"),
+    "tool_call_parser": ("trtllm", "sglang", "vllm", "openai"),
 }
+SIMULATED_ONLY = ("lora", "reasoning_parser", "tool_call_parser")
 
 
 def _adapters(_context: click.Context, _flag: click.Parameter, given: list[str]) -> dict[str, str]:
@@ -93,6 +96,16 @@ def _json(shape: Any) -> Callable[[click.Context, click.Parameter, str | Path | 
     type=FILE,
     callback=_json(GenerationConfig),
     help="sglang, vllm: a generation_config.json with the model's sampling defaults.",
+)
+@flag(
+    "--reasoning-parser",
+    type=click.Choice(["qwen3"]),
+    help="Make the simulated model reason in chats, and report that apart from its text.",
+)
+@flag(
+    "--tool-call-parser",
+    type=click.Choice(["hermes", "qwen", "qwen3"]),
+    help="Make the simulated model call a chat's tools. These are three names for one format.",
 )
 @flag("--api-key", help="Require this bearer token.")
 @flag("--admin-api-key", help="sglang: the bearer token for adapters, aborts and flushes.")
@@ -164,11 +177,11 @@ def _check(settings: Settings) -> None:
     if Engine(settings.engine).can.handoff is Handoff.NONE and settings.role != "aggregated":
         raise click.BadParameter("a plain OpenAI server is always aggregated", param_hint="--role")
     for name, engines in ENGINES_BY_FLAG.items():
+        hint = "--" + name.replace("_", "-")
         if getattr(settings, name) and settings.engine not in engines:
-            hint = "--" + name.replace("_", "-")
             raise click.BadParameter(f"it is for {' and '.join(engines)}", param_hint=hint)
-    if settings.lora and settings.model:
-        raise click.BadParameter("it needs --simulated", param_hint="--lora")
+        if getattr(settings, name) and settings.model and name in SIMULATED_ONLY:
+            raise click.BadParameter("it needs --simulated", param_hint=hint)
     if max(settings.port, settings.bootstrap_port) + settings.workers - 1 > HIGHEST_PORT:
         raise click.BadParameter(f"ports end at {HIGHEST_PORT}", param_hint="--workers")
     if not re.fullmatch(r"tcp://.+:\d{1,5}", settings.kv_events_endpoint):

@@ -12,7 +12,7 @@ from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
 from muster.flags.shared import flag
 from muster.up import cluster
-from muster.up.plan import HOST, SIMULATED, ServedModel
+from muster.up.plan import HOST, SIMULATED, SIMULATED_WITH_PARSERS, ServedModel
 
 COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 
@@ -24,6 +24,7 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 @flag("--port", type=click.IntRange(1, 65535), default=8000, help="The API's port, on loopback.")
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")
 @flag("--simulated", is_flag=True, help="Use the simulated model, which needs no download.")
+@flag("--tool-calls", is_flag=True, help="Use a simulated model that reasons and calls tools.")
 @flag(
     "--engine",
     type=click.Choice([engine.value for engine in Engine]),
@@ -38,6 +39,7 @@ def command(
     port: int,
     model: str,
     simulated: bool,
+    tool_calls: bool,
     engine: str,
     proxy_flags: tuple[str, ...],
 ) -> None:
@@ -50,7 +52,9 @@ def command(
     workers = {Role.PREFILL: context, Role.DECODE: generation}
     if Engine(engine).can.handoff is Handoff.NONE:
         workers = {Role.AGGREGATED: context + generation}
-    served = SIMULATED if simulated else _fetch(model)
+    if tool_calls and Engine(engine).can.need_bridge:
+        raise click.BadParameter(f"the devengine's {engine} has none", param_hint="--tool-calls")
+    served = SIMULATED_WITH_PARSERS if tool_calls else SIMULATED if simulated else _fetch(model)
     cluster_spec = cluster.ClusterSpec(workers, proxies, port, Engine(engine), served, proxy_flags)
     asyncio.run(cluster.run(cluster_spec))
 

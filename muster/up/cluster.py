@@ -96,6 +96,10 @@ def _welcome(cluster_spec: ClusterSpec, plan: Plan, monitor: ProcessSpec, logs: 
     url = http_url(HOST, cluster_spec.port)
     question = {"role": "user", "content": "What is the capital of France?"}
     body = {"model": cluster_spec.model.name, "messages": [question], "max_tokens": 32}
+    if cluster_spec.model.has_parsers:
+        country = {"type": "object", "properties": {"country": {"type": "string"}}}
+        tool = {"type": "function", "function": {"name": "look_up", "parameters": country}}
+        body |= {"tools": [tool], "max_tokens": 200}
     return f"""
 Muster is serving at {url}/v1. Try it:
 

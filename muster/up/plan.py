@@ -12,15 +12,18 @@ from controlplane.workers import Role
 from devengine import SIMULATED_TOKENIZER
 
 HOST = "127.0.0.1"
+PARSERS = ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
 
 
 @dataclass(frozen=True)
 class ServedModel:
     name: str
     folder: Path | None  # None for the simulated model.
+    has_parsers: bool = False  # It then reasons and calls tools.
 
 
 SIMULATED = ServedModel("simulated", None)
+SIMULATED_WITH_PARSERS = ServedModel("simulated", None, has_parsers=True)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Plan:
         devengine = self._muster(
             name,
             *("devengine", *identity, *weights, "--served-model-name", model.name),
+            *(PARSERS if model.has_parsers else ()),
             *(("--pd-master-port", master_port) if master_port else ()),
         )
         agent = self._muster(

@@ -3,6 +3,7 @@
 The suite runs against the devengine from here, and against real vLLM and SGLang from
 `tests/real/test_contract.py`. A test may ask which engine it has, and cannot tell if that is real.
 Both have the simulated model's tokenizer. They differ in the words that their models choose.
+A real engine with parsers has the reciter instead, whose tokenizer and template are its own.
 """
 
 import json
@@ -138,6 +139,12 @@ def vllm(start_engine) -> Engine:
 @pytest.fixture
 def sglang(start_engine) -> Engine:
     return start_engine("sglang", "aggregated")
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def parsing(request, start_engine) -> Engine:
+    """One with a reasoning parser and a tool parser, whose model reasons and calls tools."""
+    return start_engine(request.param, "aggregated", parsers=True)
 
 
 @pytest.fixture(params=[{"prompt": "Hi"}, {"messages": HI}], ids=["completion", "chat"])

@@ -7,18 +7,20 @@ from pathlib import Path
 import pytest
 
 from tests.contract import engines as suite
+from tests.real import reciter
 from tests.real.engines import START_TIMEOUT, start_sglang, start_vllm
 from tests.real.tiny_model import KV_BYTES_PER_TOKEN, RANK, write_adapter, write_model
 
 pytestmark = pytest.mark.timeout(2 * START_TIMEOUT)
 
 MOST_AT_ONCE = 2  # Each takes 2 GB or more. With the pairs last, none is started twice.
+LAST = {"test_handoff": 1, "test_turns": 2}
 
 
 def _take_over_the_suite():
     """Pytest collects the tests and fixtures that it finds among this module's names."""
     files = sorted(Path(suite.__file__).parent.glob("test_*.py"))
-    names = sorted((file.stem for file in files), key=lambda name: name == "test_handoff")
+    names = sorted((file.stem for file in files), key=lambda name: LAST.get(name, 0))
     for module in (suite, *(import_module(f"tests.contract.{name}") for name in names)):
         for name, value in vars(module).items():
             if name.startswith("test_") or isinstance(value, type(suite.engine)):
@@ -28,7 +30,9 @@ def _take_over_the_suite():
 _take_over_the_suite()
 
 
-def launch(name: str, role: str, folder: Path):
+def launch(name: str, role: str, folder: Path, *, parsers: bool):
+    if parsers:
+        return reciter.start(name, role, folder)
     adapter = f"{suite.ADAPTER}={folder / suite.ADAPTER}"
     arguments = (
         *(role, folder / "model", folder, "--chat-template", suite.TEMPLATE),
@@ -62,11 +66,12 @@ def start_engine(tmp_path_factory):
         write_adapter(folder / adapter, seed)
     running = {}  # The one that was last wanted comes last.
 
-    def start(name, role):
-        worker = running.pop((name, role), None)
+    def start(name, role, *, parsers=False):
+        worker = running.pop((name, role, parsers), None)
         if len(running) == MOST_AT_ONCE:
             running.pop(next(iter(running))).process.close()
-        running[name, role] = started = worker or launch(name, role, folder)
+        started = worker or launch(name, role, folder, parsers=parsers)
+        running[name, role, parsers] = started
         if not worker:
             started.wait_healthy(START_TIMEOUT)
         return suite.Engine(name, started.url, folder)

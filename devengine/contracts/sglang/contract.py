@@ -19,6 +19,7 @@ from devengine.contracts.sglang.models import Models, default_temperature
 from devengine.contracts.sglang.native import NativeRoute
 from devengine.contracts.sglang.reply import SgLangJson
 from devengine.contracts.sglang.scheduler import NEW, OLD, Scheduler
+from devengine.contracts.sglang.turns import SgLangTurnJson
 from devengine.core.cache import Cleared
 from devengine.core.errors import Refused
 from devengine.core.lengths import Lengths
@@ -39,6 +40,7 @@ class _Abort(msgspec.Struct):
 
 class SgLang(OpenAI):
     releases = (OLD, NEW)
+    turn_json = SgLangTurnJson
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)

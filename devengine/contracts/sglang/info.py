@@ -60,6 +60,8 @@ class Info:
             "max_req_input_len": worker.lengths.request - worker.lengths.prompt_margin,
             "context_length": settings.max_model_len,
             "chat_template": settings.chat_template and str(settings.chat_template),
+            "reasoning_parser": settings.reasoning_parser,
+            "tool_call_parser": settings.tool_call_parser,
             "sampling_defaults": "model",
             "enable_lora": settings.model is None,
             "kv_events_config": self._events_config(),

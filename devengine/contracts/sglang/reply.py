@@ -46,20 +46,27 @@ class SgLangJson(CompletionJson):
             return [
                 {"usage": None} | self.chunk(choice | self._additions(index, [step], first=first))
             ]
+        return self.chat_chunks(index, step, {"content": step.text} if step.text else {})
+
+    def chat_chunks(self, index: int, step: Step, delta: Json) -> list[Json]:
         chunks = []
-        if step.text or (step.token and self.with_logprobs):
-            choice = self.delta(index, step._replace(finish_reason=None), first=first)
-            choice["delta"] = {"reasoning_content": None} | (choice["delta"] if step.text else {})
-            chunks.append(self.chunk(choice | {"matched_stop": None}))
+        if delta or (step.token and self.with_logprobs):
+            delta = {"reasoning_content": None} | delta
+            chunks = super().chat_chunks(index, step._replace(finish_reason=None), delta)
+            [choice] = chunks[0]["choices"]
+            choice |= {"logprobs": step.token and choice["logprobs"], "matched_stop": None}
         if step.finish_reason:
             chunks.append(self._bare_chunk(index, {}, step))
         return chunks
+
+    def spelling(self, index: int, token: int) -> Json:
+        return super().spelling(index, token) | {"bytes": list(self._tokenizer.bytes_of(token))}
 
     def running_usage(self) -> Json:
         return self.usage() if self.call.chat else self.usage() | {"prompt_tokens_details": None}
 
     def usage(self) -> Json:
-        reasoning = {"reasoning_tokens": 0}
+        reasoning = {"reasoning_tokens": self.reasoning_tokens() or 0}
         return super().usage() | reasoning | {"completion_tokens_details": reasoning}
 
     def completion_logprobs(self, index: int, scored: list[tuple[str, float | None]]) -> Json:

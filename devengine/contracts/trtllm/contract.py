@@ -22,6 +22,7 @@ from devengine.contracts.trtllm.schema import (
     SchemaViolation,
     check_fields,
 )
+from devengine.contracts.trtllm.turns import TensorRtLlmTurnJson, forced_prefix
 from devengine.core.engine import Prefilled
 from devengine.core.errors import Cut, EngineFailed, Refused, TransferFailed
 from devengine.core.sequence import Emit, Run, SequenceState, Step
@@ -37,6 +38,7 @@ class TensorRtLlm(OpenAI):
     owner = "tensorrt_llm"
     failure_status = 400  # Even for the worker's own failures.
     default_completion_tokens = None
+    turn_json = TensorRtLlmTurnJson
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
@@ -93,7 +95,10 @@ class TensorRtLlm(OpenAI):
             return [read_ids(self.worker.model, ids)]
         if call.body.tools:
             call.body.tools = chats.as_declared(call.body.tools)
-        return super().prompts(call)
+        prompts = super().prompts(call)
+        if call.chat and self.settings.tool_call_parser:
+            prompts[0] += self.worker.model.tokenizer.encode(forced_prefix(call.body))
+        return prompts
 
     def choice_fields(self, call: Call, index: int, steps: Sequence[Step]) -> Json:
         return {"stop_reason": steps[-1].matched_stop}

@@ -17,6 +17,7 @@ from devengine.contracts.reply import CompletionJson
 from devengine.contracts.vllm import checks, events, metrics, prompts
 from devengine.contracts.vllm.models import Models
 from devengine.contracts.vllm.reply import VERSION, VllmJson
+from devengine.contracts.vllm.turns import VllmTurnJson
 from devengine.core import transfer
 from devengine.core.cache import Cleared
 from devengine.core.detokenizer import hold_characters
@@ -44,6 +45,8 @@ class _Ticket(msgspec.Struct):
 
 
 class Vllm(OpenAI):
+    turn_json = VllmTurnJson
+
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         for engine in worker.engines:

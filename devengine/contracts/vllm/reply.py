@@ -1,6 +1,6 @@
 """vLLM's replies. A whole one has every field, if only as null; a chunk leaves most out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from devengine.contracts.call import Call
@@ -11,6 +11,7 @@ from devengine.core.tokenizer import Tokenizer
 
 VERSION = "0.32.0"
 FINGERPRINT: Json = {"system_fingerprint": f"vllm-{VERSION}-devengine"}
+LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 def _nulls(names: str) -> Json:
@@ -23,6 +24,7 @@ class VllmJson(CompletionJson):
         self._block_size = block_size
         self._with_ids = bool(call.fields.get("return_token_ids"))
         self._offsets: Counter[int] = Counter()  # How far each choice's logprobs have come.
+        self._unspelled: defaultdict[int, list[int]] = defaultdict(list)  # By choice.
         self.options.continuous_usage_stats = (
             self.options.include_usage and self.options.continuous_usage_stats
         )
@@ -32,7 +34,7 @@ class VllmJson(CompletionJson):
         reply |= _nulls("service_tier kv_transfer_params ec_transfer_params metrics")
         usage, details = reply["usage"], "prompt_tokens_details"
         usage[details] = _nulls("created_cache_tokens multimodal_tokens") | usage[details]
-        usage["completion_tokens_details"] = None
+        usage.setdefault("completion_tokens_details", None)
         if self.call.chat:
             reply |= _nulls("prompt_logprobs prompt_text") | self._prompt_ids(0)
         return reply
@@ -53,19 +55,32 @@ class VllmJson(CompletionJson):
         return chunk
 
     def chunks(self, index: int, step: Step, *, first: bool) -> list[Json]:
+        if self.call.chat:
+            return self.chat_chunks(index, step, {"content": step.text} if step.text else {})
         [shown] = self._shown([step])
         choice = self.delta(index, shown, first=first) | self._ending([step])
-        if not self.call.chat:
-            choice["prompt_token_ids"] = None
+        return [self.chunk(choice | {"prompt_token_ids": None}) | self._fingerprint(step)]
+
+    def chat_chunks(self, index: int, step: Step, delta: Json) -> list[Json]:
+        if not (delta or step.finish_reason or self._with_ids or self.with_logprobs):
+            return []
+        [chunk] = super().chat_chunks(index, step, delta)
+        [choice] = chunk["choices"]
+        choice |= self._ending([step])
+        if not step.finish_reason:
+            del choice["stop_reason"]
+        return [chunk | self._fingerprint(step)]
+
+    def spelling(self, index: int, token: int) -> Json:
+        """A character of several tokens is put down to the last of them."""
+        tokens = self._unspelled[index]
+        tokens.append(token)
+        text = self._tokenizer.decode(tokens)
+        if text.endswith("\ufffd") and len(tokens) < LONGEST_CHARACTER:
+            text = ""
         else:
-            if not step.text:
-                if not (step.finish_reason or self._with_ids or self.with_logprobs):
-                    return []
-                choice["delta"] = {}
-            if not step.finish_reason:
-                del choice["stop_reason"]
-        is_last = step.finish_reason and not self.options.include_usage
-        return [self.chunk(choice) | FINGERPRINT if is_last else self.chunk(choice)]
+            tokens.clear()
+        return {"token": text, "bytes": list(text.encode())}
 
     def usage_chunk(self) -> Json:
         return super().usage_chunk() | FINGERPRINT
@@ -73,7 +88,7 @@ class VllmJson(CompletionJson):
     def running_usage(self) -> Json:
         usage = super().usage()
         del usage["prompt_tokens_details"]
-        return usage | {"completion_tokens_details": None} if self.call.chat else usage
+        return {"completion_tokens_details": None} | usage if self.call.chat else usage
 
     def usage(self) -> Json:
         usage = super().usage()
@@ -81,6 +96,8 @@ class VllmJson(CompletionJson):
             details, length = usage["prompt_tokens_details"], usage["prompt_tokens"]
             in_blocks = length - length % self._block_size
             details["created_cache_tokens"] = max(0, in_blocks - details["cached_tokens"])
+        if (reasoning := self.reasoning_tokens()) is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
 
     def completion_logprobs(self, index: int, scored: list[tuple[str, float | None]]) -> Json:
@@ -95,6 +112,10 @@ class VllmJson(CompletionJson):
         if self.echoes and self.call.fields.get("max_tokens") == 0:
             return [Step(None, finish_reason="length")]
         return steps
+
+    def _fingerprint(self, step: Step) -> Json:
+        """Only a stream's last chunk has it."""
+        return FINGERPRINT if step.finish_reason and not self.options.include_usage else {}
 
     def _ending(self, steps: Sequence[Step]) -> Json:
         ids = token_ids(steps) if self._with_ids else None
