@@ -297,6 +297,25 @@ def test_a_schema_or_grammar_is_refused_since_the_workers_would_ignore_it(stage,
     assert (response.status_code, response.json()["error"]["param"]) == (400, *field)
 
 
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_tools_are_refused_on_every_api_since_calls_would_come_as_text(stage, path, streamed):
+    function = {"name": "f", "parameters": {"type": "object"}}
+    bodies = {
+        "completions": {"messages": CHAT, "tools": [{"type": "function", "function": function}]},
+        "messages": {
+            "messages": CHAT,
+            "max_tokens": 8,
+            "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+        },
+        "responses": {"input": "Hi", "tools": [{"type": "function"} | function]},
+    }
+    body = bodies[path.rpartition("/")[2]] | {"model": "simulated", "stream": streamed}
+    response = stage.proxy.post(path, body)
+    assert response.status_code == 400
+    assert "`tools` needs an aggregated worker" in response.json()["error"]["message"]
+
+
 def test_lightllm_s_details_have_the_worker_s_token_ids(stage):
     stop = expected_text("Hi", 3).removeprefix(expected_text("Hi", 2))
     body = {"inputs": "Hi", "parameters": {"stop_sequences": stop, "return_details": True}}
