@@ -18,13 +18,25 @@ def assert_serves(up):
     return Route.of(response)
 
 
+def suggestion(printed):
+    """The address and the body of the request that a new user is told to try."""
+    _, url, _, _, _, body = shlex.split(re.search(r"curl .*\n.*", printed)[0].replace("\\\n", ""))
+    return url, json.loads(body)
+
+
+def test_with_tool_calls_what_it_prints_gets_reasoning_and_a_call(tmp_path):
+    with Up(tmp_path, "--tool-calls", "--proxies", 1) as up:
+        url, request = suggestion(up.process.log)
+        [choice] = http().post(url, json=request).json()["choices"]
+        assert choice["finish_reason"] == "tool_calls"
+        assert choice["message"]["reasoning_content"]
+        assert choice["message"]["tool_calls"][0]["function"]["name"] == "look_up"
+
+
 def test_what_it_prints_works_and_ctrl_c_leaves_nothing_behind(tmp_path):
     with Up(tmp_path, "--simulated") as up:
         printed = up.process.log
-        _, url, _, _, _, body = shlex.split(
-            re.search(r"curl .*\n.*", printed)[0].replace("\\\n", "")
-        )
-        request = json.loads(body)
+        url, request = suggestion(printed)
         answer = http().post(url, json=request).json()["choices"][0]["message"]["content"]
         assert answer == expected_text(request["messages"], request["max_tokens"])
         assert http().get(re.search(r"Dashboard +(\S+)", printed)[1]).status_code == 200
