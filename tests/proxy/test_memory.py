@@ -13,8 +13,9 @@ import pytest
 from devengine import SIMULATED_TOKENIZER
 from proxy.budget import SEQUENCE_BYTES
 from tests.harness import wait_until
+from tests.proxy.api.chats import chunk, framed
 from tests.proxy.scripted import DONE, FOR_EVER, Scripted, Status, answer, token
-from tests.proxy.streams import dial, open_request, read_all, stall, upload
+from tests.proxy.streams import HELLO, dial, open_request, read_all, stall, upload
 
 MIB = 1 << 20
 BUDGET = 64 * MIB
@@ -307,6 +308,37 @@ def test_an_event_is_counted_however_short_the_read_that_ends_it(small, serving,
         assert small.state()["buffered_bytes"] > 2 * size
         measured.set()
         assert lines.read().endswith(DONE.encode())
+
+
+TRANSLATED = {"/v1/messages": "messages", "/v1/responses": "input"}
+CHAT_ANSWER = json.dumps({"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]})
+
+
+@pytest.mark.parametrize("path", TRANSLATED)
+@pytest.mark.parametrize(
+    ("content", "count"),
+    [("😀\n" + "a" * 4 * MIB, 1), ([{"type": "text", "text": "a"}] * 2, 15_000)],
+    ids=["wide text", "many parts"],
+)
+def test_translating_is_counted_and_keeps_nothing(small, serving, path, content, count):
+    serving(lambda _: [CHAT_ANSWER])
+    limit = {"max_tokens": 1} if path == "/v1/messages" else {}
+    messages = [{"role": "user", "content": content}] * count
+    body = json.dumps({TRANSLATED[path]: messages} | limit)
+    for _ in range(2):
+        statuses = post_together(small, path, body, 4)
+        assert (statuses[0], set(statuses) - {200, 429}) == (200, set())
+    body = json.dumps({TRANSLATED[path]: messages * 4} | limit)
+    assert small.post(path, content=body).status_code == 413
+
+
+@pytest.mark.parametrize("path", TRANSLATED)
+def test_so_are_the_arguments_that_a_translated_stream_keeps(small, serving, path):
+    call = {"index": 0, "function": {"name": "f", "arguments": "a" * 50_000}}
+    serving(lambda _: repeat(framed([chunk(tool_calls=[call])])[0], 4000))
+    limit = {"max_tokens": 1} if path == "/v1/messages" else {}
+    body = {TRANSLATED[path]: HELLO, "stream": True} | limit
+    assert "this proxy's limit" in small.post(path, body).text[-2000:].lower()
 
 
 def test_a_stream_outlasts_the_room_for_its_transcript(small, serving):

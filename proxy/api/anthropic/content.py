@@ -39,7 +39,7 @@ class _Block(Struct, gc=False):
     source: str | _Source | None = None
     title: str | None = None
     context: str | None = None
-    citations: list[Raw] | _Citations | None = None  # Those of an earlier answer, or a wish.
+    citations: Raw = NULL
     tool_name: str | None = None
     toolset_name: None = None
     transformations: None = None
@@ -53,6 +53,7 @@ class _Message(Struct, gc=False):
 
 
 _MESSAGES = Shape[list[_Message]](list[_Message])
+_CITATIONS = Shape[_Citations](_Citations)
 _SYSTEM = Shape[str | list[_Block]](str | list[_Block])
 
 
@@ -174,7 +175,7 @@ def _image(source: _Source) -> Image:
 
 def _document(block: _Block) -> list[str]:
     """Its text, after whatever the client says about it."""
-    if isinstance(block.citations, _Citations) and block.citations.enabled:
+    if block.citations != NULL and _CITATIONS.read(block.citations, "citations").enabled:
         raise bad_field("citations", "is not supported")
     about = [block.title, block.context]
     if block.type == "search_result":

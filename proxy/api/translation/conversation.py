@@ -4,12 +4,13 @@ Both APIs come through here, so one conversation gives one prompt. A message dep
 came before it, so the next turn's request begins with the same bytes, and is tokenized from there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from msgspec import Raw, Struct
 
 from proxy.api.billing import text_without_billing_line
+from proxy.prompts import ChatTokenizer
 from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import raw
 
@@ -45,9 +46,8 @@ class _Message(Struct, gc=False, omit_defaults=True):
 
 
 class Conversation:
-    def __init__(self, shows_late_system: Callable[[], bool]) -> None:
-        """`shows_late_system` says whether the template takes a system message in mid-chat."""
-        self._shows_late_system = shows_late_system
+    def __init__(self, tokenizer: ChatTokenizer | None) -> None:
+        self._tokenizer = tokenizer
         self._instructions: list[list[str]] = []  # The system messages before any other.
         self._messages: list[_Message] = []
         # The assistant's turn, until another role speaks.
@@ -67,8 +67,8 @@ class Conversation:
                 self._instructions.append(texts)
         elif texts:
             self._show_images()
-            role = "system" if self._shows_late_system() else "user"
-            self._messages.append(_Message(role, self._parts(texts)))
+            is_shown = self._tokenizer is None or self._tokenizer.shows_late_system
+            self._messages.append(_Message("system" if is_shown else "user", self._parts(texts)))
 
     def user(self, content: Content) -> None:
         self._end_turn()
@@ -107,15 +107,15 @@ class Conversation:
             raise bad_field(name, "ends with the assistant's turn, which must then end in text")
         return bool(self._said)
 
-    def encoded(self, name: str) -> Raw:
-        """The chat's `messages`. `name` is the field that they came from."""
+    def take_messages(self, name: str) -> Raw:
+        """The chat's `messages`, which it then forgets. `name` is the client's field for them."""
         self._end_turn()
         self._show_images()
-        if self._instructions:
-            return raw([_Message("system", self._system_content()), *self._messages])
-        if not self._messages:
+        first = [_Message("system", self._system_content())] if self._instructions else []
+        messages, self._instructions, self._messages = first + self._messages, [], []
+        if not messages:
             raise bad_field(name, "must have at least one message")
-        return raw(self._messages)
+        return raw(messages)
 
     def _system_content(self) -> _ChatContent:
         """Many templates take only one system message, so several become its paragraphs."""

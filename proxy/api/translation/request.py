@@ -73,7 +73,7 @@ class ChatRequest:
         except Refusal as refusal:  # Admission will meet it again, and tell the client.
             detach(refusal)
         self.stream = bool(read(fields, "stream", bool))
-        self.conversation = Conversation(self._shows_late_system)
+        self.conversation = Conversation(self.model.tokenizer if self.model else None)
         self.functions: dict[str, Function] = {}
         self.single_call = False
         self.max_tokens: int | None = None
@@ -142,9 +142,10 @@ class ChatRequest:
     def finish(self, messages_field: str) -> None:
         """Complete `body`. `messages_field` is the client's name for the conversation."""
         body = self.body
-        body["messages"] = self.conversation.encoded(messages_field)
+        body["messages"] = self.conversation.take_messages(messages_field)
         if self.functions:
             body["tools"] = raw([_Tool("function", each) for each in self.functions.values()])
+            self.functions.clear()
         if self._arguments:
             body[_ARGUMENTS] = raw(self._arguments | (read(body, _ARGUMENTS, Fields) or {}))
 
@@ -162,10 +163,6 @@ class ChatRequest:
         if self._ignored:
             parsed.headers = b"x-muster-ignored: %b\r\n" % ", ".join(sorted(self._ignored)).encode()
         return parsed
-
-    def _shows_late_system(self) -> bool:
-        tokenizer = self.model.tokenizer if self.model else None
-        return tokenizer is None or tokenizer.shows_late_system
 
 
 async def translate(

@@ -2,6 +2,7 @@
 
 import ssl
 
+import anthropic
 import httpx
 import pytest
 import trustme
@@ -9,7 +10,7 @@ import trustme
 from controlplane.workers import Role, Worker
 from proxy.upstream.errors import WorkerError
 from tests.harness import Cluster, Route, free_port, muster
-from tests.proxy.streams import ask, request_for
+from tests.proxy.streams import HELLO, ask, request_for
 
 CLIENT_KEY, WORKER_KEY, SECRET = "client-key-1", "worker-key-2", "cluster-secret-3"
 
@@ -35,6 +36,20 @@ def test_everything_but_health_needs_the_api_key(guarded, headers):
     for path in ("/v1/models", "/cluster_info", "/perf_metrics", "/prometheus/metrics"):
         assert proxy.get(path, headers=headers).json()["error"]["code"] == "invalid_api_key"
     assert proxy.get("/health", headers=headers).is_success
+
+
+def test_anthropics_clients_may_give_the_key_either_way_and_are_refused_in_their_shape(guarded):
+    (proxy,) = guarded.proxies
+    body = {"model": "simulated", "messages": HELLO, "max_tokens": 1}
+    for headers in ({"x-api-key": CLIENT_KEY}, bearer(CLIENT_KEY)):
+        assert proxy.post("/v1/messages?beta=true", body, headers=headers).is_success
+        assert "x-api-key" not in guarded.workers[0].stats()["requests"][-1]["headers"]
+    assert proxy.post("/v1/messages", body, headers={"x-api-key": ""}).status_code == 401
+    with proxy.anthropic("wrong") as client:
+        for ask_for in (client.models.list, lambda: client.messages.create(**body)):
+            with pytest.raises(anthropic.AuthenticationError) as refused:
+                ask_for()
+            assert refused.value.body["type"] == "error"
 
 
 def test_workers_get_their_own_key_and_only_allowed_headers(guarded):

@@ -35,6 +35,32 @@ def test_a_session_finds_its_worker_once_its_chat_cannot_be_tokenized(proxy, car
     assert [chat(proxy, words(2000), **hint).aggregated for _ in range(3)] == [home] * 3
 
 
+@pytest.mark.parametrize(
+    ("path", "hint", "headers"),
+    [
+        ("/v1/messages", {"metadata": {"user_id": "a session"}}, {}),
+        ("/v1/messages", {}, {"x-claude-code-session-id": "of messages"}),
+        ("/v1/responses", {"prompt_cache_key": "a key"}, {}),
+        ("/v1/responses", {}, {"session-id": "of responses"}),
+    ],
+    ids=["user_id", "messages' header", "prompt_cache_key", "responses' header"],
+)
+def test_so_does_a_session_of_the_agents_apis(proxy, path, hint, headers):
+    """Each request has another image in front, so only the hint links them."""
+
+    def worker():
+        url, text = f"data:image/png;base64,{words(4)}", {"type": "text", "text": words(2000)}
+        if path == "/v1/messages":
+            image = {"type": "image", "source": {"type": "url", "url": url}}
+            body = {"messages": [{"role": "user", "content": [image, text]}], "max_tokens": 1}
+        else:
+            image = {"type": "input_image", "image_url": url}
+            body = {"input": [{"role": "user", "content": [image, text]}], "max_output_tokens": 1}
+        return Route.of(proxy.post(path, body | hint, headers=headers).raise_for_status())
+
+    assert len({worker().aggregated for _ in range(6)}) == 1
+
+
 def test_a_hint_is_ignored_for_prompts_that_can_be_tokenized(proxy):
     routes = [chat(proxy, words(2000), tokenizable=True, prompt_cache_key="k") for _ in range(12)]
     assert len({route.aggregated for route in routes}) > 1

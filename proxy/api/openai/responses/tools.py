@@ -14,6 +14,8 @@ from proxy.api.translation.values import Shape, for_each, missing, paragraphs, u
 from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, Fields, encode, is_object, is_text, raw, read
 
+MAX_NAMESPACE = 128  # Characters, which each of its tools repeats. OpenAI allows half as many.
+
 _ONE_STRING = raw(
     {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 )
@@ -105,6 +107,8 @@ def _offer(scope: _Scope, tool: _Tool) -> None:
     if tool.type == "function" or tool.type == "custom":
         _offer_function(scope, tool)
     elif tool.type == "namespace" and scope.namespace is None:
+        if len(tool.name) > MAX_NAMESPACE:
+            raise bad_field("name", f"is longer than {MAX_NAMESPACE} characters")
         inner = _Scope(scope.chat, scope.callees, tool.name or missing("name"), tool.description)
         for_each(tool.tools or (), "tools", _offer, inner)
     elif tool.type == "web_search" and tool.external_web_access is False:
