@@ -124,10 +124,10 @@ class Body(Options, kw_only=True):
         if self.continue_final_message and self.add_generation_prompt:
             raise Refused("Cannot set both `continue_final_message` and `add_generation_prompt`")
         arguments = {"tools": self.tools, "add_generation_prompt": self.add_generation_prompt}
+        arguments |= self.chat_template_kwargs or {}  # `transformers` takes its own from these too.
+        continues = self.continue_final_message or bool(arguments.get("continue_final_message"))
         text = worker.chat_template.render(
-            self.messages,
-            arguments | (self.chat_template_kwargs or {}),
-            continue_final_message=self.continue_final_message,
+            self.messages, arguments, continue_final_message=continues
         )
         return worker.model.tokenizer.encode(text)
 

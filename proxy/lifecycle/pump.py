@@ -321,6 +321,8 @@ class EventPump:
         if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
                 self._charge(needed + kept)
+                if self._call_bytes > SMALL_BYTES:  # Letting them go copies them all at once.
+                    account.afford(3 * self._call_bytes)
                 return
             except NoRoom:
                 if kept < buffered:

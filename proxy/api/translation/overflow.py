@@ -21,9 +21,8 @@ _LIMIT = re.compile(
 )
 # A count after "at least" is only where the engine stopped counting, so it is not taken.
 _PROMPT = re.compile(
-    r"(?:prompt (?:contains|has)|request has|[Ii]nput(?: length)? \(|prompt \(length) ?"
-    r"(\d{1,9})(?!\d| characters)"
-    r"|(\d{1,9}) (?:tokens from the input|in the messages)"
+    r"(?:prompt (?:contains|has) |request has |prompt \(length |(?:[Ii]nput|prompt)(?: length)? \()"
+    r"(\d{1,9})(?!\d| characters)|(\d{1,9}) (?:tokens from the input|in the messages)"
 )
 
 

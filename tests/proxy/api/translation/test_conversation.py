@@ -14,65 +14,10 @@ from proxy.placement import Model
 from proxy.protocol.errors import BadField
 from proxy.protocol.fields import encode, parse_body
 from tests.harness import Route
-from tests.proxy.api.chats import SCHEMA, call
+from tests.proxy.api.chats import events_of
+from tests.proxy.api.conversations import as_chat, as_message, as_response
 from tests.proxy.placement.clients import informed, words
-
-TOOL = {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}
-ARGUMENTS = '{"city":"Köln"}'
-
-
-def as_chat(system, question):
-    turn = dict.fromkeys(["reasoning", "reasoning_content"], "Look it up.")
-    turn |= {"content": "I will look.", "tool_calls": [call("weather", ARGUMENTS)]}
-    messages = [
-        {"role": "system", "content": system},
-        {"role": "user", "content": question},
-        {"role": "assistant"} | turn,
-        {"role": "tool", "tool_call_id": "call_1", "content": "Rain."},
-    ]
-    tools = [{"type": "function", "function": TOOL}]
-    return "/v1/chat/completions", {"messages": messages, "tools": tools, "max_tokens": 2}
-
-
-def as_message(system, question):
-    billing = f"x-anthropic-billing-header: cch={Random(question).getrandbits(20):x};"
-    turn = [
-        {"type": "thinking", "thinking": "Look it up.", "signature": "unsigned"},
-        {"type": "text", "text": "I will look."},
-        {"type": "tool_use", "id": "call_1", "name": "weather", "input": json.loads(ARGUMENTS)},
-    ]
-    result = {"type": "tool_result", "tool_use_id": "call_1", "content": "Rain."}
-    return "/v1/messages", {
-        "system": [{"type": "text", "text": billing}, {"type": "text", "text": system}],
-        "messages": [
-            {"role": "user", "content": [{"type": "text", "text": question}]},
-            {"role": "assistant", "content": turn},
-            {"role": "user", "content": [result]},
-        ],
-        "tools": [{"name": "weather", "description": "Tells it.", "input_schema": SCHEMA}],
-        "max_tokens": 2,
-    }
-
-
-def as_response(system, question):
-    thought = [{"type": "reasoning_text", "text": "Look it up."}]
-    return "/v1/responses", {
-        "instructions": system,
-        "input": [
-            {"role": "user", "content": question},
-            {"type": "reasoning", "summary": [], "content": thought},
-            {"role": "assistant", "content": [{"type": "output_text", "text": "I will look."}]},
-            {
-                "type": "function_call",
-                "call_id": "call_1",
-                "name": "weather",
-                "arguments": ARGUMENTS,
-            },
-            {"type": "function_call_output", "call_id": "call_1", "output": "Rain."},
-        ],
-        "tools": [{"type": "function"} | TOOL],
-        "max_output_tokens": 2,
-    }
+from tests.proxy.streams import text_of
 
 
 def test_the_worker_gets_the_same_chat(proxy, model):
@@ -98,10 +43,7 @@ def test_so_they_share_a_cache(cache_aware):
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == length
     assert usage["cache_read_input_tokens"] > 2000
     usage = response.json()["usage"]
-    assert (usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"] > 2000) == (
-        length,
-        True,
-    )
+    assert 2000 < usage["input_tokens_details"]["cached_tokens"] <= usage["input_tokens"] == length
 
 
 def test_a_changing_billing_block_costs_no_cache_and_a_hand_off_is_no_hit(cache_aware):
@@ -109,6 +51,37 @@ def test_a_changing_billing_block_costs_no_cache_and_a_hand_off_is_no_hit(cache_
     answers = [cache_aware.post(*as_message(system, words(5))).json() for _ in range(2)]
     cold, warm = (each["usage"]["cache_read_input_tokens"] for each in answers)
     assert cold < 500 < 1900 < warm
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang", "lightllm", "openai"])
+def test_and_every_engine_gives_the_same_answer(stage, proxy, engine, stream):
+    stage.cast(engine, aggregated=1)
+    assert_same_answer(proxy, stream)
+
+
+def test_so_does_a_pair_of_lightllms(cluster):
+    cluster.add_agents(*cluster.add_pair("lightllm", register=False))
+    proxy = cluster.add_proxy()
+    proxy.wait_healthy()
+    for stream in (False, True):
+        assert_same_answer(proxy, stream)
+
+
+def assert_same_answer(proxy, stream):
+    def post(write, **fields):
+        path, body = write("Be brief.", "And in Köln?")
+        return proxy.post(path, body | {"temperature": 0} | fields)
+
+    expected = text_of(post(as_chat))
+    message, response = (post(write, stream=stream) for write in (as_message, as_response))
+    if stream:
+        said = "".join(event.get("delta", {}).get("text", "") for event in events_of(message))
+        response = events_of(response)[-1]["response"]
+    else:
+        said, response = message.json()["content"][0]["text"], response.json()
+    assert said == response["output"][0]["content"][0]["text"] == expected != ""
+    assert response["usage"]["output_tokens"] == 2
 
 
 def translated(translator, body, tokenizer=None):

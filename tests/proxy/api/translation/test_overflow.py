@@ -17,7 +17,10 @@ SAID = {
         f"{MOST} on this server. You requested a total of 350 tokens: 150 tokens from the input",
         (150, 300),
     ),
-    "trtllm": ("prompt length (412) should not exceed max_num_tokens (300)", (412, 300)),
+    "trtllm": (
+        "The sum of prompt length (412.0), query length (0) should not exceed max_num_tokens (300)",
+        (412, 300),
+    ),
     "another mistake": ("temperature must be positive", None),
 }
 
