@@ -93,6 +93,11 @@ def unbroken(parsing) -> Heard:
 
 
 either_way = pytest.mark.parametrize("way", ["ids", "message"])
+either_force = pytest.mark.parametrize(
+    "forced",
+    [{"type": "function", "function": {"name": "get_time"}}, "required"],
+    ids=["named", "required"],
+)
 streamed_or_not = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
 
@@ -218,16 +223,26 @@ def test_only_vllm_heeds_a_wish_for_one_call(parsing):
     assert heard.names == parsing.pick(vllm=NAMES[:1], sglang=NAMES)
 
 
+@either_force
+def test_a_forced_call_follows_the_reasoning_without_any_text(parsing, forced):
+    """Only the start counts: under SGLang's grammar the reciter loses its way in the arguments."""
+    chunks = choices(parsing.ask(**TURN, tool_choice=forced, stream=True))
+    deltas = [each["delta"] for each in chunks]
+    first = next(place for place, delta in enumerate(deltas) if delta.get("tool_calls"))
+    assert not any(delta.get("content") for delta in deltas[:first])
+    assert any(delta.get("reasoning") or delta.get("reasoning_content") for delta in deltas[:first])
+    name = deltas[first]["tool_calls"][0]["function"]["name"]
+    assert name in (NAMES if forced == "required" else ["get_time"])
+
+
 @streamed_or_not
-@pytest.mark.parametrize("named", [True, False], ids=["named", "required"])
-def test_a_forced_call_has_no_text(parsing, named, stream):
-    if parsing.name == "sglang":
-        pytest.skip("the grammar of a forced call fails on the reciter's tags")
-    forced = {"type": "function", "function": {"name": "get_time"}} if named else "required"
+@either_force
+@pytest.mark.parametrize("parsing", ["vllm"], indirect=True)
+def test_vllm_reports_a_plain_stop_after_a_named_call(parsing, forced, stream):
     heard = hear(parsing, TURN | {"tool_choice": forced}, stream=stream)
     assert (heard.text, heard.names[-1]) == ("", "get_time")
     assert json.loads(heard.calls[-1][1]) == {"zone": STR}
-    assert heard.finish_reason == ("stop" if named else "tool_calls")
+    assert heard.finish_reason == ("tool_calls" if forced == "required" else "stop")
 
 
 def test_a_whole_reply_that_ends_inside_its_second_call(parsing, unbroken):
@@ -259,10 +274,10 @@ def test_structured_output_follows_the_reasoning(parsing, tools, stream):
     assert json.loads(heard.text) == {"city": STR, "degrees": INT}
 
 
+@pytest.mark.parametrize("parsing", ["sglang"], indirect=True)
 def test_sglang_names_its_parsers(parsing):
-    if parsing.name == "sglang":
-        info = reply(parsing.get("/server_info"))
-        assert info == including({"reasoning_parser": "qwen3", "tool_call_parser": STR})
+    info = reply(parsing.get("/server_info"))
+    assert info == including({"reasoning_parser": "qwen3", "tool_call_parser": STR})
 
 
 @either_way
@@ -320,12 +335,14 @@ def test_a_grammar_waits_for_the_end_of_begun_reasoning(parsing, way):
     assert heard == replace(whole, reasoning="\n")
 
 
+@either_way
 @pytest.mark.parametrize("thinks", [True, False], ids=["after reasoning", "without"])
-def test_a_grammar_starts_begun_json_again_unless_it_still_waits(parsing, thinks):
+def test_a_grammar_starts_begun_json_again_unless_it_still_waits(parsing, thinks, way):
     fields = STRUCTURED | ({} if thinks else NO_THINKING)
     whole = hear(parsing, fields)
-    heard = hear(parsing, continued(parsing, fields, through(whole.raw, "city"), "message"))
+    heard = hear(parsing, continued(parsing, fields, through(whole.raw, "city"), way))
     if parsing.name == "sglang" and thinks:
-        assert heard.text == whole.text.partition("city")[2]
+        rest = whole.text.partition("city")[2]
+        assert (heard.reasoning, heard.text) == ((rest, "") if way == "ids" else ("", rest))
     else:
         assert heard.text.lstrip().startswith("{")

@@ -32,7 +32,9 @@ _take_over_the_suite()
 
 def launch(name: str, role: str, folder: Path, *, parsers: bool):
     if parsers:
-        return reciter.start(name, role, folder)
+        # SGLang's other backend fails on the tags of a forced call.
+        flags = ("--grammar-backend", "xgrammar") if name == "sglang" else ()
+        return reciter.start(name, role, folder, *flags)
     adapter = f"{suite.ADAPTER}={folder / suite.ADAPTER}"
     arguments = (
         *(role, folder / "model", folder, "--chat-template", suite.TEMPLATE),
