@@ -72,7 +72,7 @@ def test_a_stop_sequence_is_named(ask):
 def test_a_prefill_is_continued(ask):
     start, stop = "Let me look:", " is likely"
     messages = [*QUESTION, {"role": "assistant", "content": start}]
-    message = ask(messages=messages, thinking={"type": "disabled"}, stop_sequences=[stop])
+    message = ask(messages=messages, stop_sequences=[stop])
     assert start + message.content[0].text == reciter.CALLS.text.partition(stop)[0]
 
 

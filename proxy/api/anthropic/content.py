@@ -65,8 +65,6 @@ def read_conversation(fields: Fields, chat: ChatRequest) -> None:
     if not (messages := _MESSAGES.read(fields["messages"], "messages")):
         raise bad_field("messages", "must have at least one message")
     for_each(messages, "messages", _take_message, chat)
-    if chat.conversation.take_prefill("messages"):
-        chat.continue_final_message()
 
 
 def _take_message(chat: ChatRequest, message: _Message) -> None:

@@ -88,6 +88,8 @@ def translate_prompt(fields: Fields, chat: ChatRequest) -> ChatRequest:
         management = options(fields, "context_management", {"edits"})
         edits = read(management, "context_management.edits", list[_Edit]) or []
         for_each(edits, "context_management.edits", _check_edit, chat)
+    if chat.conversation.take_prefill("messages"):
+        chat.continue_final_message()
     chat.finish("messages")
     return chat
 

@@ -133,6 +133,8 @@ class ChatRequest:
         self.body["response_format"] = raw({"type": "json_schema", "json_schema": json_schema})
 
     def continue_final_message(self) -> None:
+        """The text has begun, so the engine's parser must not take the rest for reasoning."""
+        self.think(enabled=False)
         self.body["add_generation_prompt"] = FALSE
         if self._strict:  # Those lack the field, but hand any argument to the template's renderer.
             self._arguments["continue_final_message"], self._engines = TRUE, _STRICT_ENGINES
