@@ -72,7 +72,7 @@ def _take_message(chat: ChatRequest, item: _Item) -> None:
     conversation = chat.conversation
     if item.role == "assistant":
         conversation.next_message()
-        conversation.assistant("".join(_texts(item.content, "content")))
+        conversation.assistant(_text(item.content, "content"))
     elif item.role == "user":
         conversation.user(_content(item.content, "content"))
     elif item.role in ("system", "developer"):  # Few templates know the second.
@@ -83,7 +83,7 @@ def _take_message(chat: ChatRequest, item: _Item) -> None:
 
 def _take_reasoning(chat: ChatRequest, item: _Item) -> None:
     """Its own text, or else its summary."""
-    thought = "".join(_texts(item.content or [], "content"))
+    thought = _text(item.content or "", "content")
     if thought := thought or "\n\n".join(_texts(item.summary or [], "summary")):
         chat.conversation.next_message()
         chat.conversation.reasoning(thought)
@@ -97,6 +97,15 @@ def _content(value: str | list[_Part] | None, name: str) -> Content:
     content: Content = []
     for_each(missing(name) if value is None else value, name, _take_text_or_image, content)
     return content
+
+
+def _text(value: str | list[_Part] | None, name: str) -> str:
+    """A model's own words, which nearly always come back as one part."""
+    if isinstance(value, list) and len(value) == 1:
+        (part,) = value
+        if part.text and part.type in _TEXT_TYPES:
+            return part.text
+    return "".join(_texts(value, name))
 
 
 def _texts(value: str | list[_Part] | None, name: str) -> list[str]:

@@ -2,15 +2,18 @@
 
 import copy
 import json
+import shutil
 from random import Random
 from types import SimpleNamespace
 
 import pytest
 
+from devengine import SIMULATED_TOKENIZER
 from proxy.api.anthropic.request import translate_message
 from proxy.api.openai.responses.request import translate_response
 from proxy.api.translation.request import ChatRequest
 from proxy.placement import Model
+from proxy.prompts.tokenizer import load_tokenizer
 from proxy.protocol.errors import BadField
 from proxy.protocol.fields import encode, parse_body
 from tests.harness import Route
@@ -65,13 +68,13 @@ def test_so_does_a_pair_of_lightllms(cluster):
     proxy = cluster.add_proxy()
     proxy.wait_healthy()
     for stream in (False, True):
-        assert_same_answer(proxy, stream)
+        assert_same_answer(proxy, stream, tools=None)  # Its bridge parses no calls.
 
 
-def assert_same_answer(proxy, stream):
+def assert_same_answer(proxy, stream, **common):
     def post(write, **fields):
         path, body = write("Be brief.", "And in Köln?")
-        return proxy.post(path, body | {"temperature": 0} | fields)
+        return proxy.post(path, body | {"temperature": 0} | common | fields)
 
     expected = text_of(post(as_chat))
     message, response = (post(write, stream=stream) for write in (as_message, as_response))
@@ -94,11 +97,18 @@ def translated(translator, body, tokenizer=None):
     return json.loads(encode(translator(fields, ChatRequest(fields, placer)).bodies[0]))
 
 
-@pytest.mark.parametrize(("is_shown", "role"), [(True, "system"), (False, "user")])
-def test_a_late_system_message_stays_in_its_place(is_shown, role):
+@pytest.mark.parametrize(
+    ("for_late_system", "role"),
+    [("m.content", "system"), ("''", "user"), ("raise_exception('Too late.')", "user")],
+    ids=["shown", "left out", "refused"],
+)
+def test_a_late_system_message_keeps_its_place_in_any_template(tmp_path, for_late_system, role):
+    shutil.copy(SIMULATED_TOKENIZER / "tokenizer.json", tmp_path)
+    each = f"{for_late_system} if m.role == 'system' and not loop.first else m.content"
+    template = "{% for m in messages %}{{ " + each + " }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
     items = [{"role": each, "content": "a"} for each in ("user", "developer", "user")]
-    tokenizer = SimpleNamespace(shows_late_system=is_shown)
-    chat = translated(translate_response, {"input": items}, tokenizer)
+    chat = translated(translate_response, {"input": items}, load_tokenizer(str(tmp_path)))
     assert [each["role"] for each in chat["messages"]] == ["user", role, "user"]
 
 
