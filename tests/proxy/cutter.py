@@ -11,32 +11,36 @@ from tests.harness.waiting import TIMEOUT
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # Its chunks show that an answer was cut, as a real death does.
+
     def do_GET(self):
         cutter, body = self.server, self.rfile.read(int(self.headers["content-length"] or 0))
         headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
         request = {"url": cutter.worker_url + self.path, "headers": headers, "content": body}
+        self.close_connection = True
         with suppress(OSError, httpx.HTTPError), cutter.client.stream(self.command, **request) as r:
             self.send_response(r.status_code)
             self.send_header("content-type", kind := r.headers.get("content-type", "text/plain"))
+            self.send_header("transfer-encoding", "chunked")
+            self.send_header("connection", "close")
             self.end_headers()
-            if kind.startswith("text/event-stream"):
-                self.relay(r)
-            else:
-                self.wfile.write(r.read())
+            for piece in self.events(r) if kind.startswith("text/event-stream") else r.iter_bytes():
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+            self.wfile.write(b"0\r\n\r\n")
 
     def do_POST(self):
         self.do_GET()
 
-    def relay(self, reply):
+    def events(self, reply):
         cutter = self.server
         limit = cutter.cuts.popleft() if cutter.cuts else None
         cutter.streams.append(passed := [])
         for line in filter(None, reply.iter_lines()):
             if len(passed) == limit:
                 cutter.made += 1
-                return
+                raise ConnectionAbortedError
             passed.append(line)
-            self.wfile.write(f"{line}\n\n".encode())
+            yield f"{line}\n\n".encode()
 
     def log_message(self, *_):
         pass

@@ -58,11 +58,10 @@ class TurnResumption:
 
     async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
         sequence, transcript = self._sequence, broken.transcript
-        if broken.state >= FINISHED:
-            usage = [] if broken.state is COUNTED else await self._usage(transcript)
-            return None, usage
         if self._has_sent_more:
             self._trace, self._tried = Trace.of(self._plan, transcript), set()
+        if broken.state >= FINISHED:
+            return None, [] if broken.state is COUNTED else await self._usage(transcript)
         if self._is_exhausted(transcript):
             output: Json = {"delta": {}} if sequence.path == CHAT else {"text": ""}
             choice = {"index": 0, **output, "finish_reason": "length"}
@@ -92,7 +91,11 @@ class TurnResumption:
             output += len(self._plan.ids) if self._plan else 0
         else:
             output = self._estimated_tokens()
-        return [self._send({"choices": [], "usage": translation.usage_of(prompt, output)})]
+        usage = translation.usage_of(prompt, output)
+        if self._sent.text_of(REASONING):
+            count = await self._ways.reasoning_tokens(transcript.worker, self._sent, self._trace)
+            usage["completion_tokens_details"] = {"reasoning_tokens": min(count, output)}
+        return [self._send({"choices": [], "usage": usage})]
 
     def _estimated_tokens(self) -> int:
         """It falls short by the tags, which such a stream does not show."""

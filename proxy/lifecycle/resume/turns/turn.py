@@ -70,7 +70,8 @@ class Turn:
         A parser keeps back what may begin a tag, so the raw output may run further. If it `lags`,
         it may instead lack some of the last piece.
         """
-        runs = ["".join(text for _, text in run) for _, run in groupby(self.pieces, lambda p: p[0])]
+        pieces = [piece for piece in self.pieces if piece[0] not in self.call_names]
+        runs = ["".join(text for _, text in run) for _, run in groupby(pieces, lambda p: p[0])]
         runs[0] = runs[0].lstrip()  # Some tokenizers drop the space with which a text begins.
         *earlier, last = runs
         start = 0
@@ -82,7 +83,7 @@ class Turn:
         if not lags:
             found = rest.rfind(last)
             return None if found < 0 else raw_output[: start + found + len(last)]
-        for known in range(len(last), max(0, len(last) - len(self.pieces[-1][1])) - 1, -1):
+        for known in range(len(last), max(0, len(last) - len(pieces[-1][1])) - 1, -1):
             lacks_tag = earlier and not rest[: len(rest) - known].strip()
             if rest.endswith(last[:known]) and not lacks_tag:
                 return raw_output + last[known:]
@@ -93,7 +94,8 @@ class Turn:
         if with_tags:
             text = self.text_of(TEXT)
             return cut.removesuffix(text).rstrip() if text else cut
-        if not (words := self.text_of(REASONING).strip()):
-            return ""
+        reasoning = self.text_of(REASONING)
+        if not (words := reasoning.strip()):
+            return reasoning
         opening, _, closing = cut.partition(words)
         return cut[len(opening.rstrip()) : len(cut) - len(closing.lstrip())]

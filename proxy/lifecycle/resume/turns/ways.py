@@ -106,11 +106,20 @@ class Ways:
         for way, build in builders.items():
             if way not in tried and (plan := await build(worker, fields, cut)):
                 plan.channel, plan.drops_format = sent.last_channel, drops_format
-                with_tags = worker.engine.can.count_reasoning_tags
-                if reasoning := sent.reasoning_in(cut.text, with_tags=with_tags):
-                    plan.reasoning_tokens = len(await self._encode(reasoning) or ())
+                plan.reasoning_tokens = await self._count_reasoning(worker, sent, cut)
                 return plan
         return replay
+
+    async def reasoning_tokens(self, worker: Worker, sent: Turn, trace: Trace) -> int:
+        """Of a turn that has ended, as this worker would have counted them."""
+        return await self._count_reasoning(worker, sent, await self._cut(worker, sent, trace))
+
+    async def _count_reasoning(self, worker: Worker, sent: Turn, cut: _Cut | None) -> int:
+        reasoning = sent.text_of(REASONING)
+        if cut is not None:
+            with_tags = worker.engine.can.count_reasoning_tags
+            reasoning = sent.reasoning_in(cut.text, with_tags=with_tags)
+        return len(await self._encode(reasoning) or ()) if reasoning else 0
 
     def _can_join(self, sent: Turn, drops_format: bool) -> bool:
         fields = self._sequence.fields
