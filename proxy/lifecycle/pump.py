@@ -3,10 +3,7 @@
 They go from socket to socket inside one callback: the request's task sleeps from the hand-off to
 the end of the stream. Each whole event is shown to the transcript, moves the attempt's state, is
 rewritten if anyone needs that, and is sent. While the client does not read, neither do we.
-
-Events are held back at two times. Those before the first output wait for it, so that a retry stays
-invisible. Those from the first tool call on wait for the turn's end, so that a resume can make the
-calls again with nothing to retract. The server pings the client meanwhile.
+Some events first wait in the `Holdback`.
 
 A stream that has been silent for `--silence-timeout` moves to another worker. That costs a prefill
 and proves nothing against its worker, which may only have preempted it. A stream that cannot move
@@ -33,6 +30,7 @@ from proxy.engines.transcript import (
 )
 from proxy.http.reply import Reply
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
+from proxy.lifecycle.holdback import Holdback
 from proxy.lifecycle.resume.breaks import Resumption
 from proxy.lifecycle.resume.safety import CannotResume, WentAstray, can_move
 from proxy.lifecycle.states import DECODING, FINISHED
@@ -43,8 +41,6 @@ from proxy.protocol.fields import SMALL_BYTES
 from proxy.protocol.sse import DONE, EventScanner, EventTooLarge, data_of
 from proxy.upstream.faults import Cause, WorkerFault
 
-MAX_OPENING_EVENTS = 16  # Those without output, such as a chat's role, that are held back.
-BYTES_PER_EVENT = 48  # What keeping one takes beside its bytes.
 # In silence timeouts: for a stream that cannot move, or whose worker sends only comments. A tool
 # call may be buffered for that long.
 LONG_SILENCE = 6
@@ -79,12 +75,10 @@ class EventSink(Struct):
 class EventPump:
     __slots__ = (
         "_attempt",
-        "_call_bytes",
         "_charged",
         "_event_deadline",
         "_exchange",
         "_has_prompt_ids",
-        "_held",
         "_outgoing",
         "_resumption",
         "_rewrite",
@@ -94,7 +88,7 @@ class EventPump:
         "_sink",
         "_transcript",
         "_uncharged",
-        "calls",
+        "holdback",
     )
 
     def __init__(
@@ -115,9 +109,7 @@ class EventPump:
         self._has_prompt_ids = response.prompt_ids is not None or resumption is not None
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
-        self._held: list[bytes] = []  # Events as the worker sent them, here and below.
-        self.calls: list[bytes] = []  # All from the first tool call on, while a resume is possible.
-        self._call_bytes = 0
+        self.holdback = Holdback(attempt, transcript)
         self._silence = attempt.pools.settings.silence_timeout
         # When the next event is due, before any extension.
         self._event_deadline = response.exchange.deadline
@@ -135,6 +127,9 @@ class EventPump:
                 kept = self._transcript.held_bytes if self._attempt.has_output else 0
                 self._charge(min(self._charged, kept))
         exchange.result()
+        if self.holdback.events:
+            self._release_if_finished()
+            self._flush()
         if self._attempt.state < FINISHED:
             raise WorkerFault(exchange.worker, Cause.ERROR, "did not finish its stream")
 
@@ -177,9 +172,14 @@ class EventPump:
             attempt.sequence.timeline.output_events += 1
         else:
             self._advance(kind)
-        may_wait = self._held or self._transcript.has_calls or attempt.state < DECODING
-        if may_wait and self._hold(event):
-            return False
+        if self.holdback.events or self._transcript.has_calls or attempt.state < DECODING:
+            if attempt.has_output:
+                self._outgoing.append(b"")  # Its worker is alive, even if the client gets nothing.
+            ready = self.holdback.take(event)
+            if self.holdback.events:
+                self._send_held(ready)
+                return False
+            self._send_held(ready[:-1])
         if self._rewrites:
             return self._send_rewritten(event, data)
         self._outgoing.append(event + b"\n\n")
@@ -197,38 +197,22 @@ class EventPump:
             return True
         return False
 
-    def _hold(self, event: bytes) -> bool:
-        """Hold the event back if it must wait. Otherwise let those go that have waited for it."""
-        attempt, transcript = self._attempt, self._transcript
-        must_wait = not attempt.has_output
-        if transcript.has_calls and transcript.resumable and attempt.sequence.resumes_left:
-            if not self.calls:
-                self._release()  # The chat's role.
-            self.calls.append(event)
-            self._call_bytes += len(event) + BYTES_PER_EVENT
-            must_wait = attempt.holds_calls
-            self._outgoing.append(b"")  # Its worker is alive, even if the client gets nothing.
-        if must_wait:
-            self._held.append(event)
-        else:
-            self._release()
-        return must_wait
-
-    def _release(self) -> None:
-        held, self._held = self._held, []
-        for event in held:
+    def _send_held(self, events: list[bytes]) -> None:
+        for event in events:
             written = self._rewritten(data_of(event)) if self._rewrites else event + b"\n\n"
             self._outgoing.append(written)
+
+    def _release_if_finished(self) -> None:
+        """At the end of a stream, whose usage has not come."""
+        self.holdback.stop_awaiting_usage()
+        if self._attempt.state >= FINISHED:
+            self._send_held(self.holdback.release())
 
     def _advance(self, kind: Event) -> None:
         """Move the attempt's state. The client's stream begins when that reaches DECODING."""
         attempt, had_output = self._attempt, self._attempt.has_output
-        if kind is NO_OUTPUT or kind is USAGE:
-            if had_output or len(self._held) < MAX_OPENING_EVENTS:
-                attempt.advance(kind)
-                return
-            kind = OUTPUT  # No more can be held back.
-        attempt.advance(kind)
+        if self.holdback.advance(kind) in (NO_OUTPUT, USAGE):
+            return
         attempt.sequence.timeline.output_events += 1
         if not had_output:
             self._sink.reply.begin(attempt.route_header)
@@ -242,7 +226,7 @@ class EventPump:
             reads_reasons = transcript.resumable and transcript.worker.engine.can.send_finish_reason
             if not reads_reasons:
                 self._attempt.advance(FINISH)
-                self._release()
+            self._release_if_finished()
         self._exchange.close(within=TAIL_SECONDS)
 
     def _pass_comment(self, event: bytes) -> None:
@@ -314,9 +298,9 @@ class EventPump:
         self._uncharged = 0
         buffered = self._scanner.held_bytes
         if not self._attempt.has_output:
-            buffered += sum(map(len, self._held))
+            buffered += sum(map(len, self.holdback.events))
         needed = buffered + self._sink.writer.held_bytes()
-        kept = self._transcript.held_bytes + self._call_bytes
+        kept = self._transcript.held_bytes + self.holdback.call_bytes
         account = self._attempt.sequence.request.account
         if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
@@ -328,7 +312,7 @@ class EventPump:
                 if kept < buffered:
                     raise
         self._transcript.give_up("the proxy had no memory to keep its text")
-        self.calls, self._call_bytes = [], 0  # The next event takes the held ones along.
+        self.holdback.forget_calls()
         self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 
     def _charge(self, size: int) -> None:

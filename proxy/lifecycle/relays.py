@@ -114,7 +114,7 @@ class StreamRelay:
             raise
         except BaseException:
             if attempt.has_output:
-                self._note_break(attempt, transcript, pump.calls, response.prompt_ids)
+                self._note_break(attempt, transcript, pump.holdback.calls, response.prompt_ids)
             raise
         finally:
             if usage := transcript.usage:

@@ -9,6 +9,7 @@ thread, and the memory for that is charged to the request.
 
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -37,6 +38,7 @@ from proxy.prompts import bodies
 from proxy.prompts.chats import ChatCache
 from proxy.prompts.turns import TurnCache
 from proxy.protocol.errors import NoRoom, detach
+from proxy.protocol.fields import FALSE, only, raw
 from proxy.routing.requests import Prompt
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ _DECODED_FIELDS = (
     *("add_special_tokens", "cache_salt", "lora_path"),
 )
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_THINKING_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
 _PROBE = [
     {"role": role, "content": " One, two.\n"} for role in ["user", "assistant"] * 2 + ["user"]
 ]
@@ -120,6 +123,23 @@ class ChatTokenizer:
         except Untokenizable:
             return self.template_error is not None  # Then only the engine knows.
 
+    def reasoning_tags(self, fields: Fields) -> tuple[str, str] | None:
+        """What the template writes before a turn's reasoning, and between that and its text."""
+        question = only(dict(fields), *_THINKING_FIELDS) | {"messages": raw(_PROBE[:1])}
+        turn = {
+            "role": "assistant",
+            "reasoning": "Hmm",
+            "reasoning_content": "Hmm",
+            "content": "So",
+        }
+        answered = question | {"messages": raw([_PROBE[0], turn]), "add_generation_prompt": FALSE}
+        try:
+            prompt, whole = self._text(question), self._text(answered)
+        except Untokenizable:
+            return None
+        found = re.match(f"{re.escape(prompt)}(.*)Hmm(.+)So", whole, re.DOTALL)
+        return (found[1], found[2]) if found else None
+
     def encode(self, text: str) -> list[int]:
         """The ids of the text, with no special tokens added."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
@@ -169,11 +189,11 @@ class ChatTokenizer:
         return self._chats.prompt(fields, root)
 
     def _pack_prompt(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:
-        name, raw = bodies.prompt_field(fields)
+        name, value = bodies.prompt_field(fields)
         if name == "messages":
             return self._pack_chat(fields, pack)
         special = option(fields, "add_special_tokens", bool, True)
-        prompt = bodies.text_or_ids(name, raw)
+        prompt = bodies.text_or_ids(name, value)
         return pack(prompt, special) if isinstance(prompt, str) else prompt
 
     def _pack_chat(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:

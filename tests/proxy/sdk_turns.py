@@ -7,11 +7,20 @@ asserts that the turn has one set of ids.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
+import anthropic
+import openai
+
+from tests.harness import Service
 from tests.proxy.cutter import Cutter
 
 PICTURE = "AAAA"  # In base64. Only the devengine takes it for an image.
 PICTURE_URL = f"data:image/png;base64,{PICTURE}"
+
+
+# Making a client takes longer than a turn does.
+_openai, _anthropic = (lru_cache(maxsize=1)(make) for make in (Service.openai, Service.anthropic))
 
 
 @dataclass
@@ -39,12 +48,13 @@ class Question:
 class Turn:
     reasoning: str
     text: str
-    calls: list[tuple[str, str]]  # Each name, with its arguments.
+    calls: list[tuple[str, dict]]  # Each name, with its arguments.
     ending: str
     usage: tuple  # The tokens of the prompt, of the output, and of the reasoning in that.
 
-    def __post_init__(self):
-        self.calls = [(name, json.loads(arguments)) for name, arguments in self.calls]
+
+class ResponseFailed(Exception):
+    """The SDK raises nothing for the event `response.failed`."""
 
 
 def by_chat(proxy, question: Question) -> Turn:
@@ -55,17 +65,16 @@ def by_chat(proxy, question: Question) -> Turn:
         form = {"name": "output", "schema": question.schema, "strict": True}
         request["response_format"] = {"type": "json_schema", "json_schema": form}
     chunks = []
-    with proxy.openai() as client:
-        for chunk in client.chat.completions.create(
-            messages=[{"role": "user", "content": parts if question.has_image else question.text}],
-            max_tokens=question.max_tokens,
-            stream=True,
-            stream_options={"include_usage": True},
-            **question.common | request,
-        ):
-            chunks.append(chunk)
-            if chunk.choices and chunk.choices[0].delta.content:
-                question.on_text()
+    for chunk in _openai(proxy).chat.completions.create(
+        messages=[{"role": "user", "content": parts if question.has_image else question.text}],
+        max_tokens=question.max_tokens,
+        stream=True,
+        stream_options={"include_usage": True},
+        **question.common | request,
+    ):
+        chunks.append(chunk)
+        if chunk.choices and chunk.choices[0].delta.content:
+            question.on_text()
     choices = [choice for chunk in chunks for choice in chunk.choices]
     deltas = [choice.delta.to_dict() for choice in choices]
     assert len({(chunk.id, chunk.model) for chunk in chunks}) == 1
@@ -78,34 +87,37 @@ def by_chat(proxy, question: Question) -> Turn:
     columns = [[[*filter(None, c)] for c in zip(*parts, strict=True)] for parts in calls.values()]
     assert len({call_id for (call_id,), _, _ in columns}) == len(calls)
     (ending,) = [choice.finish_reason for choice in choices if choice.finish_reason]
-    (usage,) = [chunk.usage for chunk in chunks if chunk.usage]
-    details = usage.completion_tokens_details or usage  # SGLang counts at the top.
+    counts = ()
+    for usage in filter(None, (chunk.usage for chunk in chunks)):
+        details = usage.completion_tokens_details or usage  # SGLang counts at the top.
+        counts += usage.prompt_tokens, usage.completion_tokens
+        counts += (getattr(details, "reasoning_tokens", 0),)
     return Turn(
         "".join(delta.get("reasoning") or delta.get("reasoning_content") or "" for delta in deltas),
         "".join(delta.get("content") or "" for delta in deltas),
-        [(name, "".join(arguments)) for _, (name,), arguments in columns],
+        [(name, json.loads("".join(arguments))) for _, (name,), arguments in columns],
         ending,
-        (usage.prompt_tokens, usage.completion_tokens, getattr(details, "reasoning_tokens", 0)),
+        counts,
     )
 
 
 def by_messages(proxy, question: Question) -> Turn:
     source = {"type": "base64", "media_type": "image/png", "data": PICTURE}
     parts = [{"type": "text", "text": question.text}, {"type": "image", "source": source}]
-    tools = [{"name": f["name"], "input_schema": f["parameters"]} for f in question.functions]
+    tools = [
+        {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+        for f in question.functions
+    ]
     request = {"tools": tools} if tools else {}
     if question.schema:
         request["output_config"] = {"format": {"type": "json_schema", "schema": question.schema}}
     kinds, shown = [], {"thinking": "", "text": ""}
-    with (
-        proxy.anthropic() as client,
-        client.messages.stream(
-            messages=[{"role": "user", "content": parts if question.has_image else question.text}],
-            max_tokens=question.max_tokens,
-            thinking={"type": "adaptive"},
-            **question.common | request,
-        ) as stream,
-    ):
+    with _anthropic(proxy).messages.stream(
+        messages=[{"role": "user", "content": parts if question.has_image else question.text}],
+        max_tokens=question.max_tokens,
+        thinking={"type": "adaptive"},
+        **question.common | request,
+    ) as stream:
         for event in stream:
             kinds.append(event.type)
             if event.type in shown:
@@ -121,7 +133,7 @@ def by_messages(proxy, question: Question) -> Turn:
     usage = message.usage
     return Turn(
         *shown.values(),
-        [(use.name, json.dumps(use.input)) for use in uses],
+        [(use.name, use.input) for use in uses],
         message.stop_reason,
         (usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens),
     )
@@ -135,21 +147,20 @@ def by_responses(proxy, question: Question) -> Turn:
         form = {"type": "json_schema", "name": "output", "schema": question.schema, "strict": True}
         request["text"] = {"format": form}
     events = []
-    with proxy.openai() as client:
-        for event in client.responses.create(
-            input=[{"role": "user", "content": parts if question.has_image else question.text}],
-            tools=[{"type": "function", **function} for function in question.functions],
-            max_output_tokens=question.max_tokens,
-            store=False,
-            stream=True,
-            **question.common | request,
-        ):
-            events.append(event)
-            if event.type == "response.output_text.delta":
-                question.on_text()
+    for event in _openai(proxy).responses.create(
+        input=[{"role": "user", "content": parts if question.has_image else question.text}],
+        tools=[{"type": "function", **function} for function in question.functions],
+        max_output_tokens=question.max_tokens,
+        store=False,
+        stream=True,
+        **question.common | request,
+    ):
+        events.append(event)
+        if event.type == "response.output_text.delta":
+            question.on_text()
     response = events[-1].response
     if response.error:
-        raise RuntimeError(response.error.message)
+        raise ResponseFailed(response.error.message)
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert {event.response.id for event in events if hasattr(event, "response")} == {response.id}
     shown = {e.item.id: "" for e in events if e.type == "response.output_item.added"}
@@ -166,7 +177,7 @@ def by_responses(proxy, question: Question) -> Turn:
     return Turn(
         texts.get("reasoning", ""),
         texts.get("message", ""),
-        [(call.name, call.arguments) for call in calls],
+        [(call.name, json.loads(call.arguments)) for call in calls],
         response.status,
         (usage.input_tokens, usage.output_tokens, usage.output_tokens_details.reasoning_tokens),
     )
@@ -175,27 +186,30 @@ def by_responses(proxy, question: Question) -> Turn:
 READERS = [by_chat, by_messages, by_responses]
 
 
-def at_every_cut(cutter: Cutter, read: Callable[[], Turn]) -> dict[int, Turn | str]:
-    """What the client gets, or its error, for each number of events before the cut."""
-    outcomes = {}
+def at_every_cut(cutter: Cutter, read: Callable[[], Turn]) -> list[Turn | str]:
+    """What the client gets after 0, 1, 2... events: a turn, or the message of its API's error."""
+    outcomes = []
     while True:
-        cutter.cut_after(events := len(outcomes))
+        cutter.cut_after(len(outcomes))
         try:
             outcome = read()
-        except Exception as error:
-            outcome = repr(error)
+        except (openai.APIError, anthropic.APIStatusError, ResponseFailed) as error:
+            outcome = str(error)
         if not cutter.made:
             assert outcomes, outcome
             return outcomes
-        outcomes[events] = outcome
+        outcomes.append(outcome)
+
+
+def assert_all_are(expected, outcomes: list):
+    wrong = [f"after {events}: {each}" for events, each in enumerate(outcomes) if each != expected]
+    assert not wrong, "\n".join([f"expected {expected}", *wrong])
 
 
 def assert_no_cut_shows(cutter: Cutter, read: Callable[[], Turn]) -> Turn:
     """Gives the unbroken turn."""
     cutter.cut_after()
     unbroken = read()
-    outcomes = at_every_cut(cutter, read)
-    wrong = [f"{events}: {turn}" for events, turn in outcomes.items() if turn != unbroken]
-    assert not wrong, "\n".join([f"unbroken: {unbroken}", *wrong])
+    assert_all_are(unbroken, outcomes := at_every_cut(cutter, read))
     print(f"{len(outcomes)} cuts gave the unbroken turn")
     return unbroken

@@ -29,6 +29,14 @@ class Stage:
         self.cluster.register(*workers)
         return workers
 
+    def move(self, worker, url):
+        """Have the proxies reach a worker at another address, under a new id."""
+        self.cluster.etcd.delete(worker.key)
+        self.proxy.wait_without(worker)
+        worker.id += "-moved"
+        worker.record["url"] = url
+        self.cluster.register(worker)
+
     def strike(self):
         """Check that nothing is left open, and clear the stage."""
         try:

@@ -3,8 +3,8 @@
 While a stream runs, its transcript keeps the text, and the token ids if the engine tells them. When
 the stream breaks:
 
-1. `safety` decides whether it can be continued at all. A grammar's or a parser's state dies with
-   the worker, and an error is better than a wrong answer.
+1. `safety` decides whether it can be continued at all, since an error is better than a wrong
+   answer. If a parser or a grammar was at work, or the chat has images, `turns` takes over.
 2. `authority` gets the prompt's token ids from the engine, or checks ours against it. `output`
    adds those of what the client has: the engine's, or else the text's in the engine's vocabulary.
 3. `continuation` makes a request whose prompt is the original prompt plus that output, with the
@@ -14,5 +14,5 @@ the stream breaks:
    and the counts of the whole answer. `stops` matches the stop strings, since the new worker cannot
    see one that began before the break.
 
-A `Resumption` holds these steps together, for as many breaks as the stream has.
+A `TextResumption` holds these steps together, for as many breaks as the stream has.
 """

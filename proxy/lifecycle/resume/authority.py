@@ -96,6 +96,13 @@ class Authority:
                 return ids[len(before) :]
         return None
 
+    def reasoning_tags(self) -> tuple[str, str] | None:
+        """By the chat template with which the stream began."""
+        if (tokenizer := self._ours) is None:
+            return None
+        styled = _in_style(tokenizer, ChatStyle.of(self._worker))
+        return styled.reasoning_tags(self._sequence.fields)
+
     # Which workers may be asked for ids, and given them
 
     def trusts(self, worker: Worker) -> bool:

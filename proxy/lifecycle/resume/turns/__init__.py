@@ -9,7 +9,8 @@ Say that a model wrote `<think>Hm</think>Let me look.<tool_call>{"name": "l`, an
 reasoning `Hm` and the text `Let me look.`.
 
 1. `turn` knows what the client has, and cuts the raw output there: `<think>Hm</think>Let me look.`.
-   The raw output comes from the stream's token ids, or from its logprobs.
+   The raw output comes from the stream's token ids or its logprobs. Where it has neither, the tags
+   are taken from the chat template.
 2. `ways` asks a worker for the rest. It puts the raw output into the prompt, as token ids or as
    the last message. Or it replays: the request goes again, and what the client has is skipped.
 3. `seams` checks the place where the two streams meet, before the client gets anything new. If they

@@ -87,24 +87,27 @@ class TurnResumption:
             return []
         if (prompt := self._prompt_tokens or await self._authority.prompt_tokens(None)) is None:
             return []
-        if output := _counted_tokens(transcript):
-            output += len(self._plan.ids) if self._plan else 0
+        if counted := _counted_tokens(transcript):
+            output = counted + (len(self._plan.ids) if self._plan else 0)
         else:
             output = self._estimated_tokens()
         usage = translation.usage_of(prompt, output)
-        if self._sent.text_of(REASONING):
+        if counted and self._sent.text_of(REASONING):
             count = await self._ways.reasoning_tokens(transcript.worker, self._sent, self._trace)
             usage["completion_tokens_details"] = {"reasoning_tokens": min(count, output)}
         return [self._send({"choices": [], "usage": usage})]
 
     def _estimated_tokens(self) -> int:
-        """It falls short by the tags, which such a stream does not show."""
+        """It falls short by a stop string and by the markup of calls, which no stream shows."""
         request, sent = self._sequence.request, self._sent
         if request.model.tokenizer is None:
             return len(sent.pieces)
-        text = "".join((*sent.texts().values(), *sent.call_names.values()))
+        tags = self._authority.reasoning_tags() if sent.text_of(REASONING) else None
+        calls = (name + sent.text_of(index) for index, name in sent.call_names.items())
+        text = "".join((sent.tagged(*tags or ("", "")), *calls))
         request.account.afford(len(text) * SCRATCH_BYTES)
-        return len(request.model.tokenizer.encode(text))
+        tokens = len(request.model.tokenizer.encode(text)) + 1  # The last one ends the turn.
+        return min(tokens, self._limit or tokens)
 
     # The dispatcher's side, which `Continues` describes
 
@@ -214,4 +217,6 @@ class TurnResumption:
 
 
 def _counted_tokens(transcript: OpenAiTranscript) -> int:
-    return len(transcript.token_ids) or transcript.logprob_tokens
+    """0 if the stream does not show them."""
+    spelled = transcript.logprob_tokens
+    return len(transcript.token_ids) or (spelled and spelled + transcript.spelling_lags)

@@ -64,15 +64,15 @@ class Turn:
     def last_channel(self) -> Channel:
         return self.pieces[-1][0]
 
-    def cut(self, raw_output: str, *, lags: bool) -> str | None:
+    def cut(self, raw_output: str, *, lags: bool = False, leads: bool = False) -> str | None:
         """The raw output, with its tags, up to the client's last character, if that is in it.
 
-        A parser keeps back what may begin a tag, so the raw output may run further. If it `lags`,
-        it may instead lack some of the last piece.
+        A parser keeps back what may begin a tag, so the raw output may run a little further. If it
+        `leads`, it may run much further. If it `lags`, it may instead lack some of the last piece.
         """
         pieces = [piece for piece in self.pieces if piece[0] not in self.call_names]
         runs = ["".join(text for _, text in run) for _, run in groupby(pieces, lambda p: p[0])]
-        runs[0] = runs[0].lstrip()  # Some tokenizers drop the space with which a text begins.
+        runs[0] = runs[0].lstrip() or runs[0]  # Some tokenizers drop a text's first space.
         *earlier, last = runs
         start = 0
         for run in earlier:
@@ -82,12 +82,21 @@ class Turn:
         rest = raw_output[start:]
         if not lags:
             found = rest.rfind(last)
-            return None if found < 0 else raw_output[: start + found + len(last)]
+            is_unclear = leads and found != rest.find(last)
+            return None if found < 0 or is_unclear else raw_output[: start + found + len(last)]
         for known in range(len(last), max(0, len(last) - len(pieces[-1][1])) - 1, -1):
             lacks_tag = earlier and not rest[: len(rest) - known].strip()
             if rest.endswith(last[:known]) and not lacks_tag:
                 return raw_output + last[known:]
         return None
+
+    def tagged(self, opening: str, closing: str) -> str:
+        """A raw output that has these tags. A parser may have left the space beside them."""
+        reasoning, text = self.text_of(REASONING), self.text_of(TEXT)
+        opening = opening.rstrip() if reasoning[:1].isspace() else opening
+        closing = closing.lstrip() if reasoning[-1:].isspace() else closing
+        closing = closing.rstrip() if text[:1].isspace() else closing
+        return opening + reasoning + (closing + text if text else "")
 
     def reasoning_in(self, cut: str, *, with_tags: bool) -> str:
         """The part of that cut whose tokens an engine counts as reasoning."""

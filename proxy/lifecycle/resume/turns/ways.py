@@ -66,7 +66,7 @@ class _Cut(Struct):
 
     text: str
     ids: list[int] | None  # If the engine's own end there.
-    splits_token: bool
+    is_exact: bool  # It is all that the model wrote, and ends with one of its tokens.
 
 
 class Ways:
@@ -94,8 +94,8 @@ class Ways:
         if (drops_format and replay) or not self._can_join(sent, drops_format):
             return replay
         cut = await self._cut(worker, sent, trace)
-        # From the middle of a token a model goes on well, but not as it would have.
-        if cut is None or (cut.splits_token and replay):
+        # From a cut that is not exact a model goes on well, but perhaps not as it would have.
+        if cut is None or (replay and not cut.is_exact):
             return replay
         if drops_format:
             fields = without(fields, "response_format")
@@ -134,13 +134,17 @@ class Ways:
             whole = await self._witnesses.text(self._sequence, trace.ids, _like(worker))
         elif trace.spelling is not None:
             whole = trace.spelling.decode(errors="ignore")
-        elif sent.text_of(REASONING) or safety.hides_reasoning(fields) or given(fields, "stop"):
-            return None  # Its tags are unknown, or the client may have the start of a stop string.
+        elif safety.hides_reasoning(fields) or given(fields, "stop"):
+            return None  # The client lacks some output, or may have the start of a stop string.
+        elif sent.text_of(REASONING):
+            tags = self._authority.reasoning_tags()
+            return _Cut(sent.tagged(*tags), None, is_exact=False) if tags else None
         else:
             whole = sent.text_of(TEXT)
-        if whole is None or (text := sent.cut(whole, lags=trace.lags)) is None:
+        leads = given(fields, "stop")  # An engine keeps text back until it is no stop string.
+        if whole is None or (text := sent.cut(whole, lags=trace.lags, leads=leads)) is None:
             return None
-        return _Cut(text, trace.ids if text == whole else None, len(text) < len(whole))
+        return _Cut(text, trace.ids if text == whole else None, len(text) >= len(whole))
 
     async def _by_ids(self, worker: Worker, fields: Fields, cut: _Cut) -> Plan | None:
         adapter, authority = ADAPTERS[worker.engine], self._authority

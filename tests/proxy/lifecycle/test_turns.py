@@ -1,0 +1,128 @@
+"""An agent's turn that breaks goes on elsewhere, and the client of no API can tell."""
+
+import json
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import pytest
+
+from devengine.turns.oracle import expected_turn
+from tests.proxy.cutter import Cutter
+from tests.proxy.sdk_turns import (
+    READERS,
+    Question,
+    assert_all_are,
+    assert_no_cut_shows,
+    at_every_cut,
+    by_chat,
+    by_messages,
+)
+
+ENGINES = ["vllm", "sglang", "trtllm", "openai"]
+PARSERS = ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+FUNCTIONS = [{"name": name, "description": "Counts.", "parameters": SCHEMA} for name in "fg"]
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+CALLING = Question("simulated", "Hello", TOOLS)
+ONE_CALL = replace(CALLING, tools=TOOLS[:1])
+WORDS = {"type": "object", "properties": {"s": {"type": "string"}}, "required": ["s"]}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.fixture
+def cast(stage):
+    """Puts an engine on the stage, and gives the cutter before its one worker that decodes."""
+    with ExitStack() as cutters:
+
+        def cast(engine, *, flags=PARSERS, alone=False):
+            counts = {"aggregated": 1} if alone or engine == "openai" else {}
+            record = {"reasoning_logprobs": engine == "sglang" and PARSERS[0] in flags}
+            worker = stage.cast(engine, flags=flags, record=record, **counts)[-1]
+            cutter = cutters.enter_context(Cutter(worker.url))
+            stage.move(worker, cutter.url)
+            return cutter
+
+        yield cast
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_cut_gives_the_unbroken_turn(cast, proxy, engine, read):
+    turn = assert_no_cut_shows(cast(engine), partial(read, proxy, CALLING))
+    thinks = {"enable_thinking": True} if read is by_messages else {}
+    messages = [{"role": "user", "content": CALLING.text}]
+    expected = expected_turn(messages, tools=TOOLS, chat_template_kwargs=thinks)
+    assert (turn.reasoning, turn.calls) == (expected.reasoning, expected.calls)
+    assert turn.text.strip() == expected.text.strip()
+    assert turn.usage[:2] == (len(expected.prompt_ids), len(expected.ids))
+
+
+QUESTIONS = {
+    "reasoning and text": Question("simulated", "Hello"),
+    "a call without reasoning": replace(ONE_CALL, extra=NO_THINKING),
+    "a forced call": replace(ONE_CALL, extra={"tool_choice": "required"}),
+    "a limit in the reasoning": replace(CALLING, max_tokens=10),
+    "a limit in the text": replace(CALLING, max_tokens=28),
+    "json": Question("simulated", "Hello", schema=SCHEMA),
+    "an image": Question("simulated", "Hello", has_image=True),
+    "a stop string": replace(CALLING, extra={"stop": [" ☀"]}),
+}
+# If TensorRT-LLM dies between its finish reason and its usage, nothing shows these turns' counts.
+UNCOUNTABLE = {("trtllm", kind) for kind in ("json", "an image", "a stop string")}
+
+
+@pytest.mark.parametrize("kind", QUESTIONS)
+@pytest.mark.parametrize("engine", ENGINES[:3])
+def test_so_does_every_cut_of_other_turns(cast, proxy, engine, kind):
+    cutter, read = cast(engine, alone=True), partial(by_chat, proxy, QUESTIONS[kind])
+    unbroken, outcomes = read(), at_every_cut(cutter, read)
+    if (engine, kind) in UNCOUNTABLE:
+        outcomes[-2].usage = unbroken.usage
+    assert_all_are(unbroken, outcomes)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:3])
+def test_so_does_every_cut_on_a_worker_with_only_a_tool_parser(cast, proxy, engine):
+    cutter = cast(engine, flags=PARSERS[2:])
+    assert assert_no_cut_shows(cutter, partial(by_chat, proxy, ONE_CALL)).calls
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_turn_survives_several_breaks(cast, proxy, engine):
+    cutter, unbroken = cast(engine), by_chat(proxy, CALLING)
+    for seed in range(8):
+        cutter.cut_after(*Random(seed).choices(range(2, 50), k=4))
+        assert by_chat(proxy, CALLING) == unbroken, seed
+        assert cutter.made > 1
+
+
+def form_of(outcome):
+    """What is left of a sampled turn without the words that the model chose, or of its error."""
+    if isinstance(outcome, str):
+        return outcome.rpartition("cannot be resumed, because ")[2]
+    reasoning, text = (re.sub(" [a-z]+", " _", part) for part in (outcome.reasoning, outcome.text))
+    return replace(outcome, reasoning=reasoning, text=text)
+
+
+SAMPLED = {
+    "calls": replace(ONE_CALL, temperature=1),
+    "image": Question("simulated", "Hello", has_image=True, temperature=1),
+    "json": Question("simulated", f"In JSON {json.dumps(WORDS)}", schema=WORDS, temperature=1),
+}
+
+
+@pytest.mark.parametrize("kind", SAMPLED)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_sampled(cast, proxy, engine, kind):
+    cutter, read = cast(engine), partial(by_chat, proxy, SAMPLED[kind])
+    first = read()
+    out = at_every_cut(cutter, read)
+    assert not out, f"{first}\n" + "\n".join(
+        f"{k} {str(v)[-200:]}"
+        for k, v in enumerate(out)
+        if (k and (form_of(v) != form_of(first)) and form_of(v) != form_of(out[k - 1]))
+        or (k and form_of(v) == form_of(first) != form_of(out[k - 1]))
+    )
