@@ -90,6 +90,7 @@ class ParsedRequest(Struct):
     writer: ResponseWriter = field(default_factory=ResponseWriter)
     engines: frozenset[Engine] | None = None  # If only some have the route.
     aggregated_only: bool = False
+    needs_tool_parser: bool = False
     copied_bytes: int = 0  # What it holds that is not part of the request's body.
     cache_key: bytes = b""  # The client's `prompt_cache_key`. See `cache_key_in`.
     headers: bytes = b""  # Lines to add to the answer's head.

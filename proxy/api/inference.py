@@ -61,6 +61,7 @@ class InferenceHandler:
             inf if self._total_timeout is None else monotonic() + self._total_timeout,
             parsed.engines,
             parsed.aggregated_only,
+            parsed.needs_tool_parser,
         )
         session = session_of(http) or parsed.cache_key
         sequences = []

@@ -4,7 +4,9 @@ import msgspec
 
 from controlplane.workers import Worker
 from proxy.engines import sglang
+from proxy.engines.adapter import Destination, LegSender, WorkerResponse
 from proxy.engines.transcript import FINISH, OUTPUT, Event, Transcript, check_reason, decode_event
+from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, Fields
 
 
@@ -12,6 +14,11 @@ class Adapter(sglang.Adapter):
     dialect = msgspec.structs.replace(
         sglang.Adapter.dialect, grammar={"guided_json", "guided_grammar", "regular_constraint"}
     )
+
+    async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
+        if legs.sequence.request.needs_tool_parser:
+            raise bad_field("tools", "needs an aggregated worker: LightLLM's pairs parse no calls")
+        return await super().disaggregated(legs, prefill)
 
     def chat_from_ids(self, worker: Worker, ids: msgspec.Raw) -> Fields:
         return {}

@@ -300,13 +300,14 @@ class EventPump:
         if not self._attempt.has_output:
             buffered += sum(map(len, self.holdback.events))
         needed = buffered + self._sink.writer.held_bytes()
-        kept = self._transcript.held_bytes + self.holdback.call_bytes
+        call_bytes = self.holdback.call_bytes
+        kept = self._transcript.held_bytes + call_bytes
         account = self._attempt.sequence.request.account
         if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
                 self._charge(needed + kept)
-                if self._call_bytes > SMALL_BYTES:  # Letting them go copies them all at once.
-                    account.afford(3 * self._call_bytes)
+                if call_bytes > SMALL_BYTES:  # Letting them go copies them all at once.
+                    account.afford(3 * call_bytes)
                 return
             except NoRoom:
                 if kept < buffered:

@@ -57,6 +57,9 @@ class ResponseFailed(Exception):
     """The SDK raises nothing for the event `response.failed`."""
 
 
+API_ERRORS = openai.APIError, anthropic.APIStatusError, ResponseFailed
+
+
 def by_chat(proxy, question: Question) -> Turn:
     image = {"type": "image_url", "image_url": {"url": PICTURE_URL}}
     parts = [{"type": "text", "text": question.text}, image]
@@ -193,7 +196,7 @@ def at_every_cut(cutter: Cutter, read: Callable[[], Turn]) -> list[Turn | str]:
         cutter.cut_after(len(outcomes))
         try:
             outcome = read()
-        except (openai.APIError, anthropic.APIStatusError, ResponseFailed) as error:
+        except API_ERRORS as error:
             outcome = str(error)
         if not cutter.made:
             assert outcomes, outcome

@@ -43,8 +43,6 @@ _CONSTRAINTS = (
     *("guided_choice", "guided_regex", "structural_tag", "structured_outputs"),
     *("ebnf", "grammar", "json_schema", "regex"),
 )
-# The fields that offer tools, each with the one that can forbid calling them.
-_CHOICE_FIELDS = {"tools": "tool_choice", "functions": "function_call"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,6 @@ class ModelInfo:
     max_len: int
     vocabulary_size: int | None
     templates: Mapping[str, ChatTemplate]
-    has_reasoning_parser: bool = False
 
 
 class _Config(msgspec.Struct):
@@ -77,7 +74,7 @@ def read_model(name: str, max_len: int, arguments: StartArguments, elsewhere: Pa
         log.warning("Cannot read the model's files in %s: %r", folder, error)
     if not templates:
         log.warning("No chat template in %s, so chats will be refused: see --tokenizer", folder)
-    return ModelInfo(name, max_len, vocabulary_size, templates, bool(arguments.reasoning_parser))
+    return ModelInfo(name, max_len, vocabulary_size, templates)
 
 
 def _find(folder: Path, arguments: StartArguments, file: str) -> Path | None:
@@ -95,13 +92,6 @@ class _ResponseFormat(msgspec.Struct):
     type: str
 
 
-class _ThinkingSwitches(msgspec.Struct):
-    """Templates know it by one name or the other."""
-
-    enable_thinking: Any = None
-    thinking: Any = None
-
-
 class Body(SamplingFields, kw_only=True):
     rid: str | None = None
     bootstrap_host: str
@@ -112,8 +102,6 @@ class Body(SamplingFields, kw_only=True):
     add_special_tokens: bool | None = None
     tool_choice: Any = None
     function_call: Any = None
-    chat_template_kwargs: _ThinkingSwitches | None = None
-    separate_reasoning: bool | None = None
     response_format: _ResponseFormat | None = None
     n: Annotated[int, Meta(ge=1, le=1)] | None = None  # The proxy splits batches and samples.
 
@@ -121,12 +109,6 @@ class Body(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     logprobs: bool | int | None = None
     return_token_ids: bool | None = None
-
-    @property
-    def wants_reasoning_apart(self) -> bool:
-        """As LightLLM takes it, unless the request says otherwise."""
-        switches = self.chat_template_kwargs or _ThinkingSwitches()
-        return False not in (self.separate_reasoning, switches.enable_thinking, switches.thinking)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,9 +139,6 @@ class Completion:
         return min(room, self.body.token_limit)
 
     def _render(self, model: ModelInfo) -> str:
-        if model.has_reasoning_parser and self.body.wants_reasoning_apart:
-            problem = "must be false unless thinking is off: the bridge parses no reasoning"
-            raise bad_field("separate_reasoning", f"{problem}. Or use an aggregated worker")
         try:
             return render_chat(model.templates, self.fields)
         except Untokenizable as error:
@@ -172,7 +151,6 @@ def read_completion(data: bytes, *, chat: bool) -> Completion:
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         body = msgspec.json.decode(data, type=Body, strict=False)
         unsupported, constraints = _given(fields, _UNSUPPORTED), _given(fields, _CONSTRAINTS)
-        offered = _given(fields, tuple(_CHOICE_FIELDS)) if chat else []
     except (ValueError, RecursionError) as error:
         raise BridgeError(400, f"The request is not valid: {error}") from None
     if body.response_format and body.response_format.type != "text":
@@ -182,11 +160,9 @@ def read_completion(data: bytes, *, chat: bool) -> Completion:
         raise bad_field(constraints[0], f"{problem} no schema or grammar")
     if unsupported:
         raise bad_field(unsupported[0], "is not supported by LightLLM's prefill and decode workers")
-    for tools, choice in _CHOICE_FIELDS.items():
-        if getattr(body, choice) not in (None, "none", "auto"):
-            raise bad_field(choice, "cannot force a call: the bridge parses none")
-        if tools in offered and getattr(body, choice) != "none":
-            raise bad_field(tools, "needs an aggregated worker: the bridge parses no calls")
+    for name in ("tool_choice", "function_call"):
+        if getattr(body, name) not in (None, "none", "auto"):
+            raise bad_field(name, "cannot force a call: the bridge parses none")
 
     sampling = body.sampling()
     # A chat template writes its own special tokens.

@@ -30,7 +30,6 @@ class StartArguments(msgspec.Struct, frozen=True):
     data_type: str | None = None
     llm_kv_type: str | None = None
     chat_template: str | None = None  # A file that replaces the model's own.
-    reasoning_parser: str | None = None  # Only LightLLM's own master runs it.
 
 
 class Handshake(msgspec.Struct, frozen=True):

@@ -161,6 +161,7 @@ class ChatRequest:
             body["stream"], body["stream_options"] = TRUE, _WITH_USAGE
         parsed = ParsedRequest(CHAT, self._requested, [body], self.stream, self.max_tokens)
         parsed.writer, parsed.engines = writer, self._engines
+        parsed.needs_tool_parser = "tools" in body and body.get("tool_choice") != raw("none")
         parsed.copied_bytes = sum(map(len, body.values()))
         if self._ignored:
             parsed.headers = b"x-muster-ignored: %b\r\n" % ", ".join(sorted(self._ignored)).encode()

@@ -12,6 +12,7 @@ import pytest
 from devengine.turns.oracle import expected_turn
 from tests.proxy.cutter import Cutter
 from tests.proxy.sdk_turns import (
+    API_ERRORS,
     READERS,
     Question,
     assert_all_are,
@@ -71,7 +72,7 @@ QUESTIONS = {
     "a stop string": replace(CALLING, extra={"stop": [" ☀"]}),
 }
 # If TensorRT-LLM dies between its finish reason and its usage, nothing shows these turns' counts.
-UNCOUNTABLE = {("trtllm", kind) for kind in ("json", "an image", "a stop string")}
+UNCOUNTABLE = {("trtllm", kind) for kind in ("an image", "a stop string")}
 
 
 @pytest.mark.parametrize("kind", QUESTIONS)
@@ -99,12 +100,11 @@ def test_a_turn_survives_several_breaks(cast, proxy, engine):
         assert cutter.made > 1
 
 
-def form_of(outcome):
-    """What is left of a sampled turn without the words that the model chose, or of its error."""
-    if isinstance(outcome, str):
-        return outcome.rpartition("cannot be resumed, because ")[2]
-    reasoning, text = (re.sub(" [a-z]+", " _", part) for part in (outcome.reasoning, outcome.text))
-    return replace(outcome, reasoning=reasoning, text=text)
+def form_of(turn):
+    """What is left of a sampled turn without the words that the model chose."""
+    assert not isinstance(turn, str), turn
+    reasoning, text = (re.sub(" [a-z]+", " _", part) for part in (turn.reasoning, turn.text))
+    return replace(turn, reasoning=reasoning, text=text)
 
 
 SAMPLED = {
@@ -115,14 +115,51 @@ SAMPLED = {
 
 
 @pytest.mark.parametrize("kind", SAMPLED)
-@pytest.mark.parametrize("engine", ENGINES)
-def test_sampled(cast, proxy, engine, kind):
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_sampled_turn_goes_on_from_every_cut(cast, proxy, engine, kind):
     cutter, read = cast(engine), partial(by_chat, proxy, SAMPLED[kind])
-    first = read()
-    out = at_every_cut(cutter, read)
-    assert not out, f"{first}\n" + "\n".join(
-        f"{k} {str(v)[-200:]}"
-        for k, v in enumerate(out)
-        if (k and (form_of(v) != form_of(first)) and form_of(v) != form_of(out[k - 1]))
-        or (k and form_of(v) == form_of(first) != form_of(out[k - 1]))
-    )
+    unbroken, outcomes = read(), at_every_cut(cutter, read)
+    assert_all_are(form_of(unbroken), [*map(form_of, outcomes)])
+    assert len({turn.reasoning for turn in outcomes}) > 1
+
+
+@pytest.mark.parametrize("kind", SAMPLED)
+@pytest.mark.parametrize("engine", ["trtllm", "openai"])
+def test_without_its_tokens_it_goes_on_rightly_or_ends_in_an_error(cast, proxy, engine, kind):
+    cutter, read = cast(engine), partial(by_chat, proxy, SAMPLED[kind])
+    unbroken, outcomes = read(), at_every_cut(cutter, read)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
+    assert errors and all("cannot be resumed, because" in error for error in errors)
+    if kind != "calls":  # As in `UNCOUNTABLE`.
+        outcomes[-2].usage = unbroken.usage
+    elif engine == "trtllm":  # Only a cut in its reasoning cannot be mended.
+        text_begins = [r'"content":"\n' in event for event in cutter.streams[-1]].index(True) + 1
+        assert not any(outcome in errors for outcome in outcomes[text_begins:])
+    turns = [form_of(outcome) for outcome in outcomes if outcome not in errors]
+    assert_all_are(form_of(unbroken), turns)
+
+
+@pytest.fixture(scope="module")
+def eager(shared_stage):
+    """A proxy that passes calls on as they come."""
+    proxy = shared_stage.cluster.add_proxy("--no-hold-tool-calls")
+    yield proxy
+    proxy.process.kill()
+
+
+@pytest.mark.parametrize("engine", ENGINES[:3])
+def test_calls_that_are_not_held_go_on_if_they_come_out_alike(cast, eager, engine):
+    cutter, read = cast(engine), partial(by_chat, eager, CALLING)
+    unbroken, outcomes = read(), at_every_cut(cutter, read)
+    if engine == "trtllm":  # As in `UNCOUNTABLE`.
+        outcomes[-2].usage = unbroken.usage
+    assert_all_are(unbroken, outcomes)
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_otherwise_they_end_with_the_apis_error(cast, eager, read):
+    cutter = cast("vllm")
+    read(eager, SAMPLED["calls"])
+    cutter.cut_after(len(cutter.streams[0]) - 6)
+    with pytest.raises(API_ERRORS, match="came out differently"):
+        read(eager, SAMPLED["calls"])

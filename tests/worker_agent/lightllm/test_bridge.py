@@ -298,22 +298,21 @@ def test_a_schema_or_grammar_is_refused_since_the_workers_would_ignore_it(stage,
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
-def test_tools_are_refused_on_every_api_since_calls_would_come_as_text(stage, path, streamed):
-    function = {"name": "f", "parameters": {"type": "object"}}
-    bodies = {
-        "completions": {"messages": CHAT, "tools": [{"type": "function", "function": function}]},
-        "messages": {
-            "messages": CHAT,
-            "max_tokens": 8,
-            "tools": [{"name": "f", "input_schema": {"type": "object"}}],
-        },
-        "responses": {"input": "Hi", "tools": [{"type": "function"} | function]},
+def test_the_agents_apis_refuse_tools_since_calls_would_come_as_text(stage, streamed):
+    function, schema = {"name": "f"}, {"type": "object"}
+    common = {"model": "simulated", "stream": streamed}
+    message = {"messages": CHAT, "max_tokens": 8, "tools": [function | {"input_schema": schema}]}
+    response = {"input": "Hi", "tools": [function | {"type": "function", "parameters": schema}]}
+    for path, body in (("/v1/messages", message), ("/v1/responses", response)):
+        refusal = stage.proxy.post(path, common | body)
+        assert refusal.status_code == 400
+        assert "`tools` needs an aggregated worker" in refusal.json()["error"]["message"]
+    chat = {
+        "messages": CHAT,
+        "max_tokens": 8,
+        "tools": [{"type": "function", "function": function}],
     }
-    body = bodies[path.rpartition("/")[2]] | {"model": "simulated", "stream": streamed}
-    response = stage.proxy.post(path, body)
-    assert response.status_code == 400
-    assert "`tools` needs an aggregated worker" in response.json()["error"]["message"]
+    assert stage.proxy.post("/v1/chat/completions", common | chat).status_code == 200
 
 
 def test_lightllm_s_details_have_the_worker_s_token_ids(stage):

@@ -6,11 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from devengine import SIMULATED_TOKENIZER
 from worker_agent.lightllm import pending
-from worker_agent.lightllm.completions import ModelInfo, read_completion, read_model
+from worker_agent.lightllm.completions import ModelInfo, read_completion
 from worker_agent.lightllm.failures import BridgeError
-from worker_agent.lightllm.handshake import StartArguments
 from worker_agent.lightllm.master import TOKENS_OF_A_TRANSFER
 from worker_agent.lightllm.messages import Finish, Metadata, Token
 from worker_agent.lightllm.output import StopTrimmer
@@ -18,7 +16,6 @@ from worker_agent.lightllm.rounds import ROUND_TOKENS, Rounds
 
 MODEL = ModelInfo("m", max_len=100, vocabulary_size=1000, templates={})
 PAIRING = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 8}
-TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def read(*, chat=False, **fields):
@@ -64,9 +61,6 @@ def read(*, chat=False, **fields):
         {"logit_bias": {"5": 1}},
         {"multimodal_params": {"images": [{}]}},
         {"tool_choice": "required"},
-        {"tools": [TOOL], "chat": True},
-        {"tools": [TOOL], "tool_choice": "auto", "chat": True},
-        {"functions": [TOOL["function"]], "chat": True},
         {"messages": [{"role": "user", "content": "no template"}], "chat": True},
         {"bootstrap_room": 7},
     ],
@@ -90,27 +84,6 @@ def test_what_the_worker_could_not_take_is_refused_by_name(fields):
 def test_the_four_fields_of_randomness_are_set_together(fields, expected):
     scalars = read(**fields).sampling.scalars
     assert tuple(map(scalars.get, ("do_sample", "temperature", "top_p", "top_k"))) == expected
-
-
-def render(reasoning_parser=None, **fields):
-    arguments = StartArguments(str(SIMULATED_TOKENIZER), 100, reasoning_parser=reasoning_parser)
-    model = read_model("m", 100, arguments, SIMULATED_TOKENIZER)
-    body = PAIRING | {"messages": [{"role": "user", "content": "Hi"}]} | fields
-    return read_completion(json.dumps(body).encode(), chat=True).prompt(model)
-
-
-def test_tools_that_may_not_be_called_are_no_obstacle():
-    assert render(tools=[]) == render()
-    assert "Hi" in render(tools=[TOOL], tool_choice="none")
-
-
-def test_a_chat_is_refused_if_the_worker_was_meant_to_set_reasoning_apart():
-    for fields in ({}, {"chat_template_kwargs": {"enable_thinking": True}}):
-        with pytest.raises(BridgeError, match="separate_reasoning"):
-            render("qwen3", **fields)
-    assert render("qwen3", separate_reasoning=False) == render()
-    for switch in ("enable_thinking", "thinking"):
-        assert render("qwen3", chat_template_kwargs={switch: False}) == render()
 
 
 def test_a_limit_is_cut_to_the_context_and_a_prompt_is_not():

@@ -91,11 +91,10 @@ class Turn:
         return None
 
     def tagged(self, opening: str, closing: str) -> str:
-        """A raw output that has these tags. A parser may have left the space beside them."""
+        """A raw output with these tags, and with their line breaks if the parser trims those."""
         reasoning, text = self.text_of(REASONING), self.text_of(TEXT)
-        opening = opening.rstrip() if reasoning[:1].isspace() else opening
-        closing = closing.lstrip() if reasoning[-1:].isspace() else closing
-        closing = closing.rstrip() if text[:1].isspace() else closing
+        if reasoning != reasoning.strip() or text[:1].isspace():
+            opening, closing = opening.rstrip(), closing.strip()
         return opening + reasoning + (closing + text if text else "")
 
     def reasoning_in(self, cut: str, *, with_tags: bool) -> str:

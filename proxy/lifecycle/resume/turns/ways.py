@@ -91,7 +91,7 @@ class Ways:
         replay = None if Way.REPLAY in tried else Plan(Way.REPLAY, fields)
         # A grammar waits for the reasoning's end. Once it has begun, it can only be left out.
         drops_format = safety.is_constrained(fields) and bool(sent.text_of(TEXT))
-        if (drops_format and replay) or not self._can_join(sent, drops_format):
+        if (drops_format and replay) or not self._can_join(sent, trace, drops_format):
             return replay
         cut = await self._cut(worker, sent, trace)
         # From a cut that is not exact a model goes on well, but perhaps not as it would have.
@@ -121,11 +121,14 @@ class Ways:
             reasoning = sent.reasoning_in(cut.text, with_tags=with_tags)
         return len(await self._encode(reasoning) or ()) if reasoning else 0
 
-    def _can_join(self, sent: Turn, drops_format: bool) -> bool:
+    def _can_join(self, sent: Turn, trace: Trace, drops_format: bool) -> bool:
         fields = self._sequence.fields
         if self._sequence.path != CHAT or sent.call_names or not sent.pieces:
             return False
-        return not (drops_format and safety.has_other_grammar(fields))
+        if drops_format:
+            return not safety.has_other_grammar(fields)
+        # Some grammars cover the reasoning too, and would begin it again. Only tokens show that.
+        return trace != Trace() or not safety.is_constrained(fields)
 
     async def _cut(self, worker: Worker, sent: Turn, trace: Trace) -> _Cut | None:
         fields = self._sequence.fields
