@@ -37,7 +37,8 @@ class TurnJson:
         self.parses_calls = bool(settings.tool_call_parser and offers_tools)
         task = self.task()
         for job in call.jobs:
-            job.sampling = replace(job.sampling, script=self.script(task, job))
+            if task.needs_script or call.body.tools:
+                job.sampling = replace(job.sampling, script=self.script(task, job))
             job.reasoning_tokens = self.reasoning_tokens([])
         self._reasoning_parsers = [self.reasoning_parser(job) for job in call.jobs]
         self._tool_parsers = [ToolParser(drops_stray_tags=self.drops_stray_tags) for _ in call.jobs]

@@ -37,7 +37,9 @@ def expected_turn(messages: Sequence[Message], *, seed: int | None = None, **fie
     prompt = prompt_ids(messages, tools=fields.get("tools"), **arguments)
     thinks = bool(arguments.get("enable_thinking", True))
     task = read_task(fields | {"messages": messages}, thinks=thinks, calls_tools=True)
-    ids = expected_ids(prompt, seed=seed, script=Script(task, len(prompt), 0, restarts=False))
+    script = Script(task, len(prompt), 0, restarts=False)
+    is_scripted = task.needs_script or fields.get("tools")
+    ids = expected_ids(prompt, seed=seed, script=script if is_scripted else None)
     raw = TOKENIZER.decode(ids, skip_special=True)
     sections = _TURN.fullmatch(raw)
     assert sections, "the pattern fits any text"

@@ -22,6 +22,11 @@ class Task:
     json: str | None = None  # The whole answer, if it is structured.
     has_grammar: bool = False  # Nothing may then come before the calls or the JSON.
 
+    @property
+    def needs_script(self) -> bool:
+        """Otherwise a chat without tools gets the usual words, which a completion can continue."""
+        return bool(self.thinks or self.json)
+
 
 class _Function(msgspec.Struct):
     name: str
