@@ -27,6 +27,9 @@ def main(seed, requests, engine):
     at_kill, at_freeze = report.pause_at_kill, report.pause_at_freeze
     checks = {
         f"{tally.right} right answers, under {report.blows.total()} blows": tally.right >= requests,
+        f"{len(tally.turns)} were agents' turns, and blows broke {report.broken_turns} of those": (
+            report.broken_turns > 0
+        ),
         f"{len(tally.failed)} failed, and {tally.refused} were not admitted": not tally.failed,
         f"{len(tally.wrong)} wrong": not tally.wrong,
         f"{report.misused_tickets} tickets misused": not report.misused_tickets,

@@ -19,14 +19,15 @@ from devengine.simulated import expected_text
 from tests.chaos import floods
 from tests.harness import Cluster, Service, Worker, muster, wait_until
 from tests.harness.firewall import Firewall
-from tests.proxy.streams import IMAGE, finish_stream, open_request
+from tests.proxy.streams import finish_stream, open_request
 
 RECOVERY_TIMEOUT = 90.0
 LULL = 1.0  # Between blows, so that a worker that has returned has streams to lose.
 SECONDS_PER_TOKEN = 0.02
 PREEMPTION_SECONDS = 15
+BUSY = 7  # A worker with more open requests very likely has a turn, and text that is streaming.
 
-UNMOVABLE = [{"role": "user", "content": [IMAGE]}]  # Such a stream is lost if it is cut.
+ECHOED = "Say this again"  # A stream that echoes its prompt is lost if it is cut.
 
 
 class Blows:
@@ -42,8 +43,8 @@ class Blows:
         self._monitors = monitors
         self._dice = dice
         self._workers_at_peace = workers_at_peace
-        self.kills: list[float] = []  # When engines were killed.
-        self.freezes: list[float] = []
+        self.kills: dict[float, str] = {}  # When engines were killed, and their workers' ids.
+        self.freezes: dict[float, str] = {}
 
     def strike(self, blows, enough) -> Counter:
         """Whole rounds of `blows`, each in a new order, until `enough` says so."""
@@ -61,7 +62,7 @@ class Blows:
 
     def kill_engine(self):
         for worker in self._one_of_each_role():
-            self.kills.append(time.monotonic())
+            self.kills[time.monotonic()] = self._id_of(worker)
             worker.process.kill()
             self._await_gone(worker)
             worker.process.start()
@@ -69,8 +70,9 @@ class Blows:
 
     def kill_host(self):
         for worker in self._one_of_each_role():
+            worker_id = self._id_of(worker)
             worker.agent.process.kill()
-            self.kills.append(time.monotonic())
+            self.kills[time.monotonic()] = worker_id
             worker.process.kill()
             self._await_gone(worker)
             worker.process.start()
@@ -79,7 +81,7 @@ class Blows:
 
     def freeze_host(self):
         for worker in self._one_of_each_role():
-            self.freezes.append(time.monotonic())
+            self.freezes[time.monotonic()] = self._id_of(worker)
             worker.agent.process.freeze()
             worker.process.freeze()
             self._await_gone(worker)
@@ -224,7 +226,7 @@ class Blows:
         candidates = self._workers("generation")
         self._dice.shuffle(candidates)
         yield wait_until(
-            lambda: next((worker for worker in candidates if worker.stats()["open"] > 2), None),
+            lambda: next((worker for worker in candidates if worker.stats()["open"] > BUSY), None),
             "a generation worker to be busy",
         )
         yield self._worker("context")
@@ -246,7 +248,8 @@ class Blows:
         sockets, route = [], f"generation={self._id_of(worker)};".encode()
 
         def open_another():
-            sock = open_request(self._cluster.proxies[0], UNMOVABLE, stream=True, max_tokens=tokens)
+            fields = {"stream": True, "echo": True, "max_tokens": tokens}
+            sock = open_request(self._cluster.proxies[0], ECHOED, **fields)
             (sockets if route in sock.recv(4096, socket.MSG_PEEK) else strays).append(sock)
             return len(sockets) == 2
 
@@ -258,7 +261,8 @@ class Blows:
 
     def _finish(self, sockets: list, tokens: int):
         for streamed in map(finish_stream, sockets):
-            assert (streamed.text(), streamed.error) == (expected_text(UNMOVABLE, tokens), None)
+            text = streamed.text().removeprefix(ECHOED)  # Only the devengine's vLLM does echo.
+            assert (text, streamed.error) == (expected_text(ECHOED, tokens), None)
 
     def _let_it_hurt(self):
         time.sleep(

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.harness.etcd import SMALL_QUOTA
 from tests.harness.firewall import Firewall
 
 USERS = 24
+AGENTS = 12
 MAX_SECONDS = 1200
 
 
@@ -32,6 +34,7 @@ class Footprint:
 class Report:
     tally: Tally
     blows: Counter
+    broken_turns: int  # Right turns whose worker was killed or frozen under them.
     misused_tickets: int
     tracebacks: list[str]  # The logs that have any.
     pause_at_kill: float  # The longest gap in any stream, in seconds.
@@ -47,6 +50,7 @@ def soak(
     """Runs until `requests` are done and every kind of blow has been struck."""
     with Cluster(logs, etcd=Etcd(logs, members=3, flags=[SMALL_QUOTA])) as cluster:
         flags = ("--decode-seconds-per-token", SECONDS_PER_TOKEN, "--cache-blocks", 512)
+        flags += ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
         for role in ["context"] * 2 + ["generation"] * 4:
             cluster.add_worker(role, engine=engine, flags=flags, register=False)
         cluster.add_agents(*cluster.workers)
@@ -57,7 +61,7 @@ def soak(
         on_workers = Blows(cluster, monitors, random.Random(f"workers {seed}"), peace)
         on_control = Blows(cluster, monitors, random.Random(f"control {seed}"), peace)
 
-        asyncio.run(load.run(USERS, until=lambda: load.tally.total >= requests // 5))
+        asyncio.run(load.run(USERS, lambda: load.tally.total >= requests // 5, AGENTS))
         before = _at_rest(cluster, proxies[0])
         warm, deadline = load.tally.total, time.monotonic() + MAX_SECONDS
 
@@ -71,6 +75,7 @@ def soak(
         return Report(
             load.tally,
             blows,
+            _turns_broken_by(on_workers.kills | on_workers.freezes, load.tally),
             sum(worker.stats()["misused"] for worker in cluster.workers),
             [log.name for log in logs.glob("*.log") if "Traceback" in log.read_text()],
             _longest_gap(load.tally, on_workers.kills),
@@ -83,7 +88,7 @@ def soak(
 
 async def _storm(load: Load, lanes, enough) -> Counter:
     striking = asyncio.gather(*(asyncio.to_thread(by.strike, blows, enough) for by, blows in lanes))
-    await load.run(USERS, until=striking.done)
+    await load.run(USERS, striking.done, AGENTS)
     return sum(await striking, Counter())
 
 
@@ -108,7 +113,15 @@ def _at_rest(cluster: Cluster, watched: Proxy) -> Footprint:
     return Footprint(process.memory_info().rss / 1e6, process.num_fds(), watched.state()["tasks"])
 
 
-def _longest_gap(tally: Tally, moments: list[float]) -> float:
+def _turns_broken_by(blows: dict[float, str], tally: Tally) -> int:
+    """Those that ended just after the blow are left out, as their worker may have finished them."""
+    return sum(
+        any(turn.worker_id == hit and turn.start < at < turn.end - 0.3 for at, hit in blows.items())
+        for turn in tally.turns
+    )
+
+
+def _longest_gap(tally: Tally, moments: Iterable[float]) -> float:
     """Of those that a blow began. Tokens that were already on their way may follow it."""
     begun = (gap for gap in tally.gaps if any(abs(gap[0] - moment) < 0.3 for moment in moments))
     return max((end - start for start, end in begun), default=0.0)
