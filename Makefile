@@ -26,9 +26,10 @@ test-local: setup ## Run the tests that need no Docker
 test-compose: .venv/.dev ## Run the compose stacks under load, or say why not
 	$(BIN)/pytest -rfEs tests/compose $(ARGS)
 
-test-real: setup ## Run against real vLLM and SGLang on the CPU; installs about 7 GB
+test-real: setup ## Run real vLLM, SGLang and coding agents on the CPU; installs about 8 GB
 	scripts/get-vllm
 	scripts/get-sglang
+	scripts/get-clients
 	$(BIN)/pytest -rA --show-capture=stdout tests/real $(ARGS)
 
 test-mooncake: setup ## Run their hand-offs over Mooncake on TCP; needs Linux and libibverbs
