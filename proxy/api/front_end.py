@@ -143,7 +143,11 @@ class FrontEnd:
 
 
 def cache_key_in(fields: Fields) -> bytes:
-    return (read(fields, "prompt_cache_key", str) or "").encode()
+    """It is only a hint, so one that cannot be read is for the engine to judge."""
+    try:
+        return (read(fields, "prompt_cache_key", str) or "").encode()
+    except ApiError:
+        return b""
 
 
 def check_fan_out(sequences: int, total_bytes: int = 0, *, exact: bool = True) -> None:

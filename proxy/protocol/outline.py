@@ -41,7 +41,7 @@ def has_more_items(text: bytes | Raw, items: int) -> bool:
 
 
 def most_objects(text: Raw) -> int:
-    """No fewer than it has. Braces in strings count too, which makes this very quick."""
+    """An upper bound on its JSON objects. It counts braces, even in strings, and so is quick."""
     codes = np.frombuffer(text, np.uint8)
     slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
     return sum(int(np.count_nonzero(each == ord("{"))) for each in slices)

@@ -65,7 +65,7 @@ def data_of(event: bytes) -> bytes:
 
 def frame(data: bytes) -> bytes:
     """The event that carries `data`, a JSON document."""
-    return b"data: %b\n\n" % data.replace(b"\n", b" ")
+    return b"data: %b\n\n" % data.replace(b"\n", b" ").replace(b"\r", b" ")
 
 
 def named_frame(name: str, data: bytes) -> bytes:

@@ -329,7 +329,15 @@ def test_translating_is_counted_and_keeps_nothing(small, serving, path, content,
         statuses = post_together(small, path, body, 4)
         assert (statuses[0], set(statuses) - {200, 429}) == (200, set())
     body = json.dumps({TRANSLATED[path]: messages * 4} | limit)
-    assert small.post(path, content=body).status_code == 413
+    # A Responses request is then passed on as it is.
+    assert small.post(path, content=body).status_code == (413 if limit else 200)
+
+
+def test_a_billing_line_without_an_end_takes_no_more(small, serving):
+    serving(lambda _: [CHAT_ANSWER])
+    system = "x-anthropic-billing-header:" + "a=;" * MIB
+    body = {"system": system, "messages": HELLO, "max_tokens": 1}
+    assert small.post("/v1/messages", body).status_code == 200
 
 
 @pytest.mark.parametrize("path", TRANSLATED)

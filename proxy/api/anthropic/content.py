@@ -24,7 +24,7 @@ class _Source(Struct, gc=False):
 
 
 class _Block(Struct, gc=False):
-    """The fields of every type of block. One whose type is `None` is there to be refused."""
+    """The fields of every type of block. A field that may only be `None` is there to be refused."""
 
     type: str
     text: str | None = None

@@ -62,6 +62,8 @@ def translate_message(fields: Fields, chat: ChatRequest) -> ParsedRequest:
     limit = read(fields, "max_tokens", TokenLimit) or missing("max_tokens")
     chat.limit_output(limit)
     if stops := read(fields, "stop_sequences", list[str]):
+        if "stop" in chat.body:
+            raise bad_field("stop", "cannot be given beside `stop_sequences`")
         chat.body["stop"] = fields["stop_sequences"]
     translate_prompt(fields, chat)
     parsed = chat.parsed(MessageWriter(chat, limit, stops or []))
@@ -134,7 +136,8 @@ def _think(fields: Fields, chat: ChatRequest) -> None:
     chat.think(enabled=kind != "disabled")
     if "thinking.budget_tokens" in thinking:
         chat.ignore("thinking.budget_tokens")
-    if read(thinking, "thinking.display", str) == "omitted":  # It could not be sent back.
+    if read(thinking, "thinking.display", str) == "omitted":
+        # It is shown even so, since the client must have it to send it back in the next turn.
         chat.ignore("thinking.display")
 
 

@@ -24,6 +24,7 @@ class Delta(Struct, gc=False):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[CallPiece] | None = None
+    refusal: str | None = None  # Its words are given as text.
 
 
 class Choice(Struct, gc=False):
@@ -70,7 +71,7 @@ _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
 def read_chunk(data: bytes) -> Chunk:
-    """Or a whole reply."""
+    """Reads a stream's chunk, or a whole reply."""
     try:
         return _decode_chunk(data)
     except ValueError:  # It may only have a logprob of `-Infinity`.

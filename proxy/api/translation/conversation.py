@@ -90,6 +90,9 @@ class Conversation:
         self._thoughts.append(text)
 
     def assistant(self, text: str) -> None:
+        """A chat has one text, so words from before and after a call must not run together."""
+        if self._calls and self._said and len((self._said[-1][-1:] + text[:1]).strip()) == 2:
+            self._said.append("\n\n")
         self._said.append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:

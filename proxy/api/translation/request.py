@@ -35,7 +35,6 @@ PASSED_FIELDS = frozenset(ANY_DIALECT.grammar) | {
 SCRATCH_BYTES_PER_BYTE = 10
 SCRATCH_BYTES_PER_OBJECT = 768
 MAX_INLINE_SCRATCH = 8 * MIB  # Some ten milliseconds of work.
-MIN_CONTEXT = 256  # No model has less, so a lower limit need not be compared with its context.
 
 _ARGUMENTS = "chat_template_kwargs"
 _WITH_USAGE = raw({"include_usage": True})
@@ -60,16 +59,16 @@ class ChatRequest:
 
     def __init__(self, fields: Fields, placer: Placer) -> None:
         self._requested = read(fields, "model", str)
-        self._placer = placer
-        self._served_name = ""
+        self._context_length: int | None = None
         self.model: Model | None = None
         self._strict = False  # Whether a worker may refuse a field that others know.
         self.model_name = self._requested or ""
         try:
             self.model, name, _, _ = placer.select(self._requested)
-            self._served_name = name or self.model.name
+            listed = placer.listed_name(served_name := name or self.model.name)
+            self._context_length = listed.max_model_len if listed else None
             self._strict = not _STRICT_ENGINES.isdisjoint(placer.engines_of(self.model))
-            self.model_name = self._requested or self._served_name
+            self.model_name = self._requested or served_name
         except Refusal as refusal:  # Admission will meet it again, and tell the client.
             detach(refusal)
         self.stream = bool(read(fields, "stream", bool))
@@ -90,11 +89,8 @@ class ChatRequest:
 
     def limit_output(self, tokens: int | None) -> None:
         """Agents ask for more than many a context holds. That limits nothing, and is refused."""
-        if tokens and tokens >= MIN_CONTEXT:
-            listed = self._placer.listed_name(self._served_name)
-            if listed and listed.max_model_len and tokens >= listed.max_model_len:
-                return
-        self.max_tokens = tokens
+        if not (tokens and self._context_length and tokens >= self._context_length):
+            self.max_tokens = tokens
 
     def offer(self, function: Function) -> None:
         if self.functions.setdefault(function.name, function) is not function:
@@ -134,6 +130,8 @@ class ChatRequest:
 
     def continue_final_message(self) -> None:
         """The text has begun, so the engine's parser must not take the rest for reasoning."""
+        if self._arguments.get("thinking") == TRUE:
+            self.ignore("thinking")
         self.think(enabled=False)
         self.body["add_generation_prompt"] = FALSE
         if self._strict:  # Those lack the field, but hand any argument to the template's renderer.

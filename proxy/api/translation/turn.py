@@ -126,8 +126,9 @@ class TurnWriter(ResponseWriter, ABC):
             raise ValueError("a chat's reply has no message")
         if reasoning := message.reasoning or message.reasoning_content:
             self._wait(Part(REASONING), reasoning)
-        if message.content and not (message.tool_calls and message.content.isspace()):
-            self._wait(Part(TEXT), message.content)
+        text = message.content or message.refusal
+        if text and not (message.tool_calls and text.isspace()):
+            self._wait(Part(TEXT), text)
         for index, call in enumerate(message.tool_calls or ()):
             call.index = index
             self._add_to_call(call)
@@ -149,8 +150,8 @@ class TurnWriter(ResponseWriter, ABC):
             return events
         if reasoning := delta.reasoning or delta.reasoning_content:
             events = self._add_text(REASONING, reasoning)
-        if delta.content:
-            events += self._add_text(TEXT, delta.content)
+        if text := delta.content or delta.refusal:
+            events += self._add_text(TEXT, text)
         if delta.tool_calls:
             events += b"".join([self._add_to_call(c) + self._advance() for c in delta.tool_calls])
         return events

@@ -12,13 +12,15 @@ import msgspec
 from msgspec import Raw
 
 from proxy.protocol.errors import BadField, bad_field
-from proxy.protocol.fields import NULL, Fields, given, read
+from proxy.protocol.fields import NULL, Fields, given, raw, read
 
 T = TypeVar("T")
 Target = TypeVar("Target")
 
 MAX_SHOWN = 64  # Characters of a client's word that an error repeats.
 
+_EMPTY = (NULL, raw([]), raw({}), raw(""))
+_OFF_BY_DEFAULT = frozenset({"background", "logprobs", "top_logprobs", "prewarm"})
 _PLACE = re.compile(r" - at `\$(.*)`$")
 
 
@@ -52,11 +54,12 @@ def for_each(
 
 
 def check_known(fields: Fields, known: Set[str], within: str = "") -> None:
-    """Any other field might change the answer, unless it is empty or false."""
+    """Any other field might change the answer, and `false` or 0 is not the default of all."""
     if fields.keys() <= known:
         return
-    for name in fields:
-        if name not in known and given(fields, name):
+    for name, value in fields.items():
+        is_unset = value in _EMPTY or (name in _OFF_BY_DEFAULT and not given(fields, name))
+        if name not in known and not is_unset:
             raise bad_field(within + name[:MAX_SHOWN], "is not supported")
 
 

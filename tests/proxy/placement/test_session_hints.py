@@ -66,8 +66,8 @@ def test_a_hint_is_ignored_for_prompts_that_can_be_tokenized(proxy):
     assert len({route.aggregated for route in routes}) > 1
 
 
-def test_a_cache_key_that_is_no_string_is_refused_by_name(proxy):
-    assert ask(proxy, HELLO, prompt_cache_key=[]).json()["error"]["param"] == "prompt_cache_key"
+def test_a_cache_key_that_is_no_string_is_left_to_the_engine(proxy):
+    assert ask(proxy, HELLO, prompt_cache_key=[1]).status_code == 200
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
@@ -95,6 +95,7 @@ def parts(*texts: str) -> list[dict]:
         ([system("x-anthropic-billing-header: any thing\nBe brief.")], [system("Be brief.")]),
         ([system(parts(BILLING, "A", "B")), *HELLO], [system(parts("A", "B")), *HELLO]),
         ([system(parts(f"{BILLING}\nA")), *HELLO], [system(parts("A")), *HELLO]),
+        ([system(f"{BILLING} lang=fr is required.")], [system("lang=fr is required.")]),
         ([system(BILLING), system("A"), *HELLO], [system("A"), *HELLO]),
         ([system(parts(BILLING))], []),
         ([{"role": "user", "content": BILLING}], None),

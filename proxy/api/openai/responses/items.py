@@ -1,6 +1,8 @@
 """Reads the `instructions` and `input` of a Responses request into a conversation."""
 
-from msgspec import Raw, Struct
+from typing import Literal
+
+from msgspec import Raw, Struct, field
 
 from proxy.api.openai.responses.tools import as_arguments, function_name
 from proxy.api.translation.conversation import Content, Image
@@ -10,6 +12,7 @@ from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, Fields
 
 _TEXT_TYPES = frozenset({"input_text", "output_text", "text", "reasoning_text", "summary_text"})
+_DETAILS = {"low": "low", "high": "high", "original": "high"}  # A chat knows only two.
 
 
 class _Part(Struct, gc=False):
@@ -18,6 +21,10 @@ class _Part(Struct, gc=False):
     refusal: str | None = None
     image_url: str | None = None
     detail: str | None = None
+
+
+class _Caller(Struct, gc=False):
+    type: Literal["direct"]
 
 
 class _Item(Struct, gc=False):
@@ -34,21 +41,30 @@ class _Item(Struct, gc=False):
     arguments: str | None = None
     input: str | None = None
     output: str | list[_Part] | None = None
+    status: str | None = None
+    phase: str | None = None
+    # These are declared only to refuse any other value.
+    tool_calls: tuple[()] | None = None
+    is_async: Literal[False] | None = field(default=None, name="async")
+    caller: _Caller | None = None
 
 
 _INPUT = Shape[str | list[_Item]](str | list[_Item])
 _INSTRUCTIONS = Shape[str](str)
 
 
-def read_conversation(fields: Fields, chat: ChatRequest) -> None:
+def read_conversation(fields: Fields, chat: ChatRequest) -> bool:
+    """True if it ends with a part of the answer, which is to be continued."""
     if (instructions := fields.get("instructions", NULL)) != NULL:
         chat.conversation.system([_INSTRUCTIONS.read(instructions, "instructions")])
     if "input" not in fields:
         missing("input")
     if isinstance(items := _INPUT.read(fields["input"], "input"), str):
         chat.conversation.user([items])
-    else:
-        for_each(items, "input", _take_item, chat)
+        return False
+    for_each(items, "input", _take_item, chat)
+    is_unfinished = bool(items) and items[-1].status in ("in_progress", "incomplete")
+    return is_unfinished and chat.conversation.take_prefill("input")
 
 
 def _take_item(chat: ChatRequest, item: _Item) -> None:
@@ -73,6 +89,8 @@ def _take_message(chat: ChatRequest, item: _Item) -> None:
     if item.role == "assistant":
         conversation.next_message()
         conversation.assistant(_text(item.content, "content"))
+        if item.phase:
+            chat.ignore("input.phase")
     elif item.role == "user":
         conversation.user(_content(item.content, "content"))
     elif item.role in ("system", "developer"):  # Few templates know the second.
@@ -120,8 +138,7 @@ def _take_text_or_image(content: Content, part: _Part) -> None:
     if part.type != "input_image":
         _take_text(content, part)
     elif part.image_url:
-        detail = part.detail if part.detail in ("low", "high") else None  # All that a chat knows.
-        content.append(Image(part.image_url, detail))
+        content.append(Image(part.image_url, _DETAILS.get(part.detail or "")))
     else:
         raise bad_field("image_url", "is required, since no `file_id` is stored")
 

@@ -3,9 +3,10 @@
 import time
 from contextlib import suppress
 
-from proxy.api.front_end import ParsedRequest, ResponseWriter, cache_key_in
+from proxy.api.front_end import ParsedRequest, ResponseWriter
 from proxy.api.openai.completions import passed_on
 from proxy.api.openai.responses.events import failure_events
+from proxy.api.openai.responses.writer import with_overflow_code
 from proxy.engines.openai import ResponsesTranscript
 from proxy.engines.transcript import Transcript
 from proxy.protocol.chunks import Json
@@ -17,7 +18,6 @@ def parse(fields: Fields, refusal: ApiError) -> ParsedRequest:
     """`refusal` is translation's, which the client gets if the model has no such worker."""
     parsed = passed_on(b"/v1/responses", fields)
     parsed.writer, parsed.transcript_type = _Writer(refusal), ResponsesTranscript
-    parsed.cache_key = cache_key_in(fields)
     return parsed
 
 
@@ -29,9 +29,12 @@ class _Writer(ResponseWriter):
         return b""
 
     def reworded(self, error: ApiError) -> ApiError:
-        if error.code != "no_suitable_worker" and error.status != 404:
-            return error
-        reason = "The model has no aggregated worker that serves `/v1/responses` by itself."
+        if error.code == "no_suitable_worker":
+            reason = "The model has no aggregated worker that serves `/v1/responses` by itself."
+        elif error.status == 404 and error.code != "model_not_found":
+            reason = f"An aggregated worker's own `/v1/responses` gave a 404: {error.message}"
+        else:
+            return with_overflow_code(error)
         return self._refusal.saying(f"{self._refusal.message} {reason}")
 
     def failure(self, error: ApiError, transcript: Transcript | None) -> bytes:

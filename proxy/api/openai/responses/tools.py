@@ -42,6 +42,7 @@ class _Tool(Struct, gc=False):
     defer_loading: bool | None = None
     allowed_callers: tuple[Literal["direct"]] | None = None
     external_web_access: bool | None = None
+    input_schema: None = None  # Anthropic's name, which is refused lest the schema be lost.
 
 
 class _Choice(Struct, gc=False):

@@ -135,9 +135,7 @@ class ResponsesWriter(TurnWriter):
         return self.started() + failure_events(error, self._number + 1, self._response)
 
     def reworded(self, error: ApiError) -> ApiError:
-        if overflow_in(error) is None:
-            return error
-        return ApiError(400, error.message, code=OVERFLOW, param="input")
+        return with_overflow_code(error)
 
     def needs_stream_for(self, error: ApiError) -> bool:
         """Codex shortens its history only if it finds this code in `response.failed`."""
@@ -197,6 +195,12 @@ class ResponsesWriter(TurnWriter):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": prompt + output,
         }
+
+
+def with_overflow_code(error: ApiError) -> ApiError:
+    if overflow_in(error) is None:
+        return error
+    return ApiError(400, error.message, code=OVERFLOW, param="input")
 
 
 def _content(part: Part, text: str) -> Json:

@@ -1,8 +1,10 @@
 """The chat that a worker gets for a Responses request, and what happens if none can carry it."""
 
+import json
+
 import pytest
 
-from tests.proxy.api.chats import SCHEMA, call
+from tests.proxy.api.chats import SCHEMA, call, events_of
 from tests.proxy.streams import HELLO, IMAGE
 
 TOOL = {"type": "function", "name": "weather", "parameters": SCHEMA}
@@ -162,3 +164,45 @@ def test_unless_it_lacks_the_route(stage, proxy, engine):
     stage.cast(engine, aggregated=1)
     response = post(proxy, truncation="auto")
     assert (response.status_code, response.json()["error"]["param"]) == (400, "truncation")
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"include_reasoning": False}, "include_reasoning"),
+        ({"max_tool_calls": 0}, "max_tool_calls"),
+        ({"reasoning": {"enabled": False}}, "reasoning.enabled"),
+        ({"input": [message("assistant", "") | {"tool_calls": [{}]}]}, "input[0].tool_calls"),
+        ({"input": [CALL | {"async": True}]}, "input[0].async"),
+        ({"input": [CALL | {"caller": {"type": "program"}}]}, "input[0].caller.type"),
+        ({"input": [{"type": "reasoning", "content": "Hm", "status": "incomplete"}]}, "input"),
+        ({"tools": [TOOL | {"input_schema": SCHEMA}]}, "tools[0].input_schema"),
+        ({"text": {"format": {"type": "json_object", "schema": SCHEMA}}}, "text.format.schema"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_neither_a_false_value_nor_a_nested_field_is_dropped_in_silence(stage, proxy, fields, name):
+    stage.cast("vllm")
+    assert post(proxy, top_logprobs=0, background=False, prompt=None).status_code == 200
+    response = post(proxy, **fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+
+
+def test_an_unfinished_last_message_is_continued(proxy, model):
+    begun = message("assistant", "The answer is")
+    for status, is_continued in (("completed", None), ("incomplete", True)):
+        post(proxy, input=[*HELLO, begun | {"status": status}]).raise_for_status()
+        assert model.asked.get("continue_final_message") is is_continued
+
+
+def test_texts_around_a_call_stay_apart(proxy, model):
+    turn = [message("assistant", "Looking."), CALL, message("assistant", "Waiting.")]
+    post(proxy, input=[*HELLO, *turn, OUTPUT]).raise_for_status()
+    assert model.asked["messages"][1]["content"] == "Looking.\n\nWaiting."
+
+
+def test_a_body_with_windows_line_ends_gives_a_sound_stream(proxy, model):
+    body = json.dumps({"input": "Hello", "stream": True, "tools": [TOOL]}, indent=2)
+    response = proxy.post("/v1/responses", content=body.replace("\n", "\r\n"))
+    assert b"\r" not in response.content
+    assert events_of(response)[-1]["response"]["tools"] == [TOOL]
