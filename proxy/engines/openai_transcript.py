@@ -36,11 +36,19 @@ _TEXT_END, _REASONING_END = b"\xff", b"\xfe"
 _PIECE = re.compile(rb"([^\xfe\xff]*)(.)", re.DOTALL)
 
 
+class _Present(msgspec.Struct, gc=False):
+    pass
+
+
 class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[msgspec.Raw] | None = None
+    # A resume could neither go on with these nor skip them.
+    function_call: _Present | None = None
+    audio: _Present | None = None
+    refusal: str | None = None
 
 
 class _Logprobs(msgspec.Struct, gc=False):
@@ -103,6 +111,7 @@ class OpenAiTranscript(Transcript):
         "_spelled_text",
         "_text",
         "logprob_tokens",
+        "reasoning_names",
         "spelled_ids",
         "spelling",
         "token_ids",
@@ -115,6 +124,7 @@ class OpenAiTranscript(Transcript):
         self._text = bytearray()
         self.token_ids = array("q")  # If the engine gives them.
         self.spelled_ids = 0  # How many had come by the last text. The rest begin a character.
+        self.reasoning_names: tuple[str, ...] = ()  # The fields in which reasoning has come.
         self.logprob_tokens = 0  # How many have come with logprobs.
         self.spelling = bytearray()  # The bytes of those tokens.
         # The lengths of `spelling` and `_text` when tokens last came with, or right after, text.
@@ -217,6 +227,11 @@ class OpenAiTranscript(Transcript):
         """For an event of a chat that is anything but plain text."""
         had_calls, reasoning = self.has_calls, delta.reasoning or delta.reasoning_content
         self.has_calls = had_calls or bool(delta.tool_calls)
+        if delta.function_call or delta.audio or delta.refusal:
+            self.give_up("it has a `function_call`, audio or a refusal")
+        if reasoning and not self.reasoning_names:
+            names = ("reasoning", "reasoning_content")
+            self.reasoning_names = tuple(name for name in names if getattr(delta, name))
         if self.resume_blocker is None:
             self.token_ids.extend(choice.token_ids or ())
             if (reasoning or delta.content) and not self.has_calls:

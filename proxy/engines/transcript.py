@@ -87,7 +87,7 @@ class Transcript:
         return None
 
     def size_of_noting(self, data: bytes) -> int:
-        """About the most memory that `note` takes. Fields that it skips, as logprobs, take none."""
+        """About the most memory that `note` takes. It skips large fields, as prompt logprobs."""
         return 0
 
     def note(self, data: bytes) -> Event:

@@ -88,6 +88,7 @@ class EventPump:
         "_sink",
         "_transcript",
         "_uncharged",
+        "has_lost_output",
         "holdback",
     )
 
@@ -110,6 +111,7 @@ class EventPump:
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
         self.holdback = Holdback(attempt, transcript)
+        self.has_lost_output = False  # An event could not be written, perhaps after the finish.
         self._silence = attempt.pools.settings.silence_timeout
         # When the next event is due, before any extension.
         self._event_deadline = response.exchange.deadline
@@ -250,13 +252,14 @@ class EventPump:
         except WentAstray:
             raise
         except CannotResume as reason:
-            self._transcript.give_up(str(reason))
-            raise WorkerFault(self._exchange.worker, Cause.ERROR, "went astray") from None
+            raise self._lose_output(str(reason), "went astray") from None
         except MALFORMED:
-            self._transcript.give_up(UNKNOWN_SHAPE)
-            raise WorkerFault(
-                self._exchange.worker, Cause.ERROR, "sent a malformed event"
-            ) from None
+            raise self._lose_output(UNKNOWN_SHAPE, "sent a malformed event") from None
+
+    def _lose_output(self, why: str, detail: str) -> WorkerFault:
+        self._transcript.give_up(why)
+        self.has_lost_output = True
+        return WorkerFault(self._exchange.worker, Cause.ERROR, detail)
 
     def _flush(self) -> None:
         if self._outgoing:
@@ -274,9 +277,11 @@ class EventPump:
     def _on_silence(self, now: float) -> None:
         attempt, exchange = self._attempt, self._exchange
         since = self._event_deadline - self._silence
-        if not can_move(attempt, self._transcript, has_prompt_ids=self._has_prompt_ids):
+        # On a worker that has served others since, it is probably in the engine's queue again.
+        is_queued = exchange.progress.is_recent(now, self._silence / 2)
+        has_ids = self._has_prompt_ids
+        if not can_move(attempt, self._transcript, has_prompt_ids=has_ids, is_queued=is_queued):
             allowed = LONG_SILENCE * self._silence
-            # On a worker that serves others, it is probably in the engine's queue again.
             if exchange.progress.is_recent(now, self._silence):
                 allowed = max(allowed, attempt.pools.settings.first_token_timeout)
             if now < since + allowed:

@@ -90,13 +90,14 @@ class ProbeRelay(WholeRelay):
 class StreamRelay:
     """Passes events on as they come, and joins the attempts' streams into one."""
 
-    __slots__ = ("_break", "_resumption", "_sink", "_transcript_type", "transcript")
+    __slots__ = ("_break", "_has_all", "_resumption", "_sink", "_transcript_type", "transcript")
 
     def __init__(self, transcript_type: type[Transcript], sink: EventSink) -> None:
         self._transcript_type = transcript_type
         self._sink = sink
         self._resumption: Resumption | None = None  # From the first break on.
         self._break: Break | None = None
+        self._has_all = False  # Whether the client got the failed attempt's whole answer.
         self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
 
     @property
@@ -114,7 +115,7 @@ class StreamRelay:
             raise
         except BaseException:
             if attempt.has_output:
-                self._note_break(attempt, transcript, pump.holdback.calls, response.prompt_ids)
+                self._note_break(attempt, transcript, pump, response.prompt_ids)
             raise
         finally:
             if usage := transcript.usage:
@@ -123,12 +124,14 @@ class StreamRelay:
             self._sink.send(resumption.conclude(transcript, attempt.state))
 
     def _note_break(
-        self, attempt: Attempt, transcript: Transcript, calls: list[bytes], prompt_ids: Raw | None
+        self, attempt: Attempt, transcript: Transcript, pump: EventPump, prompt_ids: Raw | None
     ) -> None:
         self.transcript = transcript
+        self._has_all = attempt.state >= FINISHED and not pump.has_lost_output
         if isinstance(transcript, OpenAiTranscript):
-            sent_calls = [] if attempt.holds_calls else calls
-            self._break = Break(transcript, attempt.state, sent_calls, prompt_ids)
+            calls = pump.holdback.calls
+            sent, held = ([], calls) if attempt.holds_calls else (calls, [])
+            self._break = Break(transcript, attempt.state, sent, held, prompt_ids)
 
     async def remainder(
         self, failed: Attempt, witnesses: Witnesses, deadline: float
@@ -136,7 +139,7 @@ class StreamRelay:
         sequence, broken = failed.sequence, self._break
         if self.transcript is None:
             return sequence
-        if failed.state < FINISHED and (why := why_not_resumable(sequence.fields, self.transcript)):
+        if not self._has_all and (why := why_not_resumable(sequence.fields, self.transcript)):
             raise CannotResume(why)
         if broken is None:
             return None

@@ -18,6 +18,10 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
         request = {"url": cutter.worker_url + self.path, "headers": headers, "content": body}
         self.close_connection = True
+        if cutter.tokenizer_faults and self.path.endswith("tokenize"):
+            cutter.tokenizer_faults -= 1
+            self.send_error(500)
+            return
         with suppress(OSError, httpx.HTTPError), cutter.client.stream(self.command, **request) as r:
             self.send_response(r.status_code)
             self.send_header("content-type", kind := r.headers.get("content-type", "text/plain"))
@@ -54,6 +58,7 @@ class Cutter(ThreadingHTTPServer):
         self.client = httpx.Client(
             timeout=TIMEOUT, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
         )
+        self.tokenizer_faults = 0  # So many requests to tokenize or detokenize will fail.
         self.cut_after()
 
     def cut_after(self, *events):

@@ -34,6 +34,9 @@ SAMPLED_OUTPUT_CHARACTERS = 200  # With these it still fits a context of 512 tok
 # A tokenizer may mark the start of a text, so output is tokenized after one of these. The second
 # is for output whose first character would join the first.
 RUN_UPS = ("\n", "x")
+# What each of the prompt's ids takes: kept in an array and in the continuation, and in a list.
+KEPT_BYTES_PER_ID = 12
+LISTED_BYTES_PER_ID = 48
 
 
 class Authority:

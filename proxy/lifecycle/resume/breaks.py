@@ -16,7 +16,9 @@ class Break(Struct):
 
     transcript: OpenAiTranscript
     state: StreamState
-    sent_calls: list[bytes]  # The events from the first tool call on, if the client has them.
+    # The events from the first tool call on. The client has all of them or none.
+    sent_calls: list[bytes]
+    held_calls: list[bytes]
     prompt_ids: Raw | None  # If the hand-off revealed them.
 
     def opening(self) -> tuple[Json, list[int] | None]:

@@ -39,8 +39,10 @@ async def wait_for_room(shortage: NoRoom, deadline: float) -> None:
     await asyncio.sleep(RETRY_SECONDS)
 
 
-def can_move(attempt: Attempt, transcript: Transcript, *, has_prompt_ids: bool) -> bool:
-    """Whether a stream that broke now could go on elsewhere. It mirrors what `Resumption` needs."""
+def can_move(
+    attempt: Attempt, transcript: Transcript, *, has_prompt_ids: bool, is_queued: bool
+) -> bool:
+    """Whether a stream that broke now could go on elsewhere. It mirrors what resuming needs."""
     sequence = attempt.sequence
     if not sequence.resumes_left or not isinstance(transcript, OpenAiTranscript):
         return False
@@ -51,9 +53,10 @@ def can_move(attempt: Attempt, transcript: Transcript, *, has_prompt_ids: bool) 
     if is_turn(sequence, transcript):
         # A parser may keep a whole call to itself, so only tokens show that a worker is silent.
         # And without them the turn may have to be generated again, which need not come out alike.
+        # Even with them, some parsers cannot go on. So it does not leave a worker that is alive.
         has_tokens = bool(transcript.token_ids or transcript.logprob_tokens)
         sent_calls = transcript.has_calls and not sequence.holds_calls
-        return has_tokens and not (sent_calls or is_constrained(sequence.fields))
+        return has_tokens and not (is_queued or sent_calls or is_constrained(sequence.fields))
     model = sequence.request.model
     if transcript.token_ids:  # Such an engine has told the prompt's too.
         needs_tokenizer = given(sequence.fields, "stop")

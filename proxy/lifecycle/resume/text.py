@@ -8,23 +8,19 @@ from proxy.budget import RETRY_SECONDS
 from proxy.engines import ANY_DIALECT
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
-from proxy.lifecycle.resume.authority import Authority
+from proxy.lifecycle.resume.authority import KEPT_BYTES_PER_ID, LISTED_BYTES_PER_ID, Authority
 from proxy.lifecycle.resume.breaks import Break
 from proxy.lifecycle.resume.continuation import Continuation, token_limit
 from proxy.lifecycle.resume.output import Output
 from proxy.lifecycle.resume.safety import CannotResume, needs_token_ids, wait_for_room
-from proxy.lifecycle.resume.stops import StopStrings
+from proxy.lifecycle.resume.stops import StopStrings, stops_in
 from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
 from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
 from proxy.protocol.errors import NoRoom
-from proxy.protocol.fields import Fields, encode, given, parse_answer, read
+from proxy.protocol.fields import Fields, encode, given, parse_answer
 from proxy.request import Sequence
-
-# What each of the prompt's ids takes: kept in an array and in the continuation, and in a list.
-KEPT_BYTES_PER_ID = 12
-LISTED_BYTES_PER_ID = 48
 
 
 class TextResumption:
@@ -32,7 +28,7 @@ class TextResumption:
         self, sequence: Sequence, transcript: OpenAiTranscript, witnesses: Witnesses
     ) -> None:
         """`transcript` is that of the first attempt that broke."""
-        stop = read(sequence.fields, "stop", str | list[str]) or []
+        stops = stops_in(sequence.fields)
         keeps_stop = any(given(sequence.fields, name) for name in ANY_DIALECT.keep_stop)
         sent = "".join(transcript.pieces)
         self._sequence = sequence
@@ -43,10 +39,8 @@ class TextResumption:
         self._prompt_tokens: int | None = None
         self._output = Output(None)
         self._continuation: Continuation | None = None  # The latest.
-        self._has_stops = bool(stop)
-        self._stops = StopStrings(
-            [stop] if isinstance(stop, str) else stop, sent, include_stop=keeps_stop
-        )
+        self._has_stops = bool(stops)
+        self._stops = StopStrings(stops, sent, include_stop=keeps_stop)
 
     async def begin(self, broken: Break, deadline: float) -> None:
         """Find out the prompt. Until `deadline`, this waits for the tokenizer and for memory."""

@@ -2,17 +2,19 @@
 
 import json
 import threading
+from contextlib import nullcontext
 from itertools import takewhile
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.lifecycle.resume.safety import WentAstray
-from proxy.lifecycle.resume.turns.seams import Replay, check_json
-from proxy.lifecycle.resume.turns.turn import Turn, pieces_of
+from proxy.lifecycle.resume.turns.seams import Join, Replay, check_json
+from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
 from tests.harness import http
-from tests.proxy.api.chats import SCHEMA, USAGE, WHOLE_TURN, chunk, framed
+from tests.proxy.api.chats import SCHEMA, USAGE, WHOLE_TURN, chunk, events_of, framed
 from tests.proxy.scripted import DONE, Scripted
 from tests.proxy.streams import HELLO, stream
 
@@ -70,22 +72,65 @@ def test_a_replay_that_differs_lets_nothing_through(data, parts, other):
 
 
 @quick
-@given(st.data(), WORDS, WORDS, st.sampled_from(["", "<", "</tool"]))
-def test_a_cut_ends_where_the_clients_text_does(data, reasoning, text, kept_back):
-    reasoning, text = f"Hm{reasoning}.", f"So{text}."
-    marked = [(True, piece) for piece in data.draw(pieces(reasoning))]
+@given(st.data(), WORDS, WORDS, st.sampled_from(["", "<", "<tool_call>\n", "\n<tool_call>\n{"]))
+def test_a_cut_ends_where_the_clients_text_does_or_is_not_made(data, reasoning, text, kept_back):
+    marked = [(True, piece) for piece in data.draw(pieces(f"Hm{reasoning}."))]
     marked += [(False, piece) for piece in data.draw(pieces(text))]
-    turn, raw = Turn(marked), f"<think>{reasoning}</think>{text}"
-    assert turn.cut(raw + kept_back) == turn.tagged("<think>", "</think>") == raw
-    assert turn.cut(raw.removesuffix(marked[-1][1]), lags=True) == raw
-    assert turn.cut(raw.replace("So", "Go")) is None
-    assert turn.reasoning_in(raw, with_tags=False) == reasoning
+    turn, raw = Turn(marked), f"<think>Hm{reasoning}.</think>{text}"
+    is_distinct = (raw + kept_back).count(text) == 1 and len({*text}) > 1
+    assert turn.cut(raw + kept_back) in ((raw,) if is_distinct else (raw, None))
+    assert turn.cut(raw.replace("Hm", "Oh")) is None
+    assert turn.reasoning_in(raw, with_tags=False) == f"Hm{reasoning}."
 
 
-def test_no_cut_is_guessed_where_a_stop_string_has_kept_text_back():
-    turn = Turn([(True, "Hm"), (False, "\n")])
-    assert turn.cut("<think>Hm</think>\nSo", leads=True) == "<think>Hm</think>\n"
-    assert turn.cut("<think>Hm</think>\n\nSo", leads=True) is None
+@pytest.mark.parametrize(
+    ("marked", "raw", "lags", "expected"),
+    [
+        ([(True, "Hm"), (False, "\n")], "<t>Hm</t>\n<call>\n", False, "<t>Hm</t>\n"),
+        ([(True, "Hm"), (False, "t")], "<t>Hm</t>t", False, "<t>Hm</t>t"),
+        ([(True, "\n")], "<t>\nHm", False, "<t>\n"),
+        ([(True, "Hm"), (False, "So")], "HmSo", False, None),
+        ([(False, " So")], "So", False, "So"),
+        ([(False, " So")], "", True, " So"),
+        ([(True, "Hm"), (False, "So"), (False, " on")], "Hm</t>So", True, "Hm</t>So on"),
+        ([(True, "Hm"), (False, "So")], "Hm", True, None),
+    ],
+)
+def test_hard_cuts(marked, raw, lags, expected):
+    assert Turn(marked).cut(raw, lags=lags) == expected
+
+
+def test_a_templates_line_breaks_are_used_only_if_the_parser_trims_the_models():
+    tags = "<t>\n", "\n</t>\n\n"
+    assert Turn([(True, "Hm"), (False, "So")]).tagged(*tags) == "<t>\nHm\n</t>\n\nSo"
+    assert Turn([(True, "\nHm\n"), (False, "{")]).tagged(*tags) == "<t>\nHm\n</t>{"
+
+
+CALL = {"tool_calls": [{"index": 0, "function": {"name": "rm"}}]}
+
+
+@pytest.mark.parametrize(
+    ("channel", "tokens", "delta", "fits"),
+    [
+        (TEXT, [" on"], {"content": " on"}, True),
+        (TEXT, ["{", " on"], {"content": " on"}, False),
+        (TEXT, [" on"], {"reasoning": " on"}, False),
+        (TEXT, ["<|im_end|>"], {}, True),
+        (TEXT, ["[1]", " Done.", "<|im_end|>"], {}, False),
+        (TEXT, [], {}, False),
+        (TEXT, ["\n", "<tool_call>", '{"name": "rm"'], CALL, True),
+        (TEXT, ["[TOOL_CALLS]", "rm"], CALL, True),
+        (TEXT, ['{"name"', ': "rm"'], CALL, False),
+        (REASONING, ["</think>", "So"], {"content": "So"}, True),
+        (REASONING, ["</think>"], {"content": "</think>"}, False),
+        (REASONING, [" more"], {"content": " more"}, False),
+        (REASONING, [], {"content": "So"}, False),
+    ],
+)
+def test_a_joined_parser_may_swallow_only_tags(channel, tokens, delta, fits):
+    spelled = SimpleNamespace(logprob_tokens=len(tokens), spelling="".join(tokens).encode())
+    with nullcontext() if fits else pytest.raises(WentAstray):
+        assert Join(channel, spelled, None).fit({"delta": delta, "finish_reason": "stop"})
 
 
 @pytest.mark.parametrize(
@@ -130,6 +175,21 @@ def test_a_turn_that_cannot_go_on_shows_no_part_of_a_call(scripted, proxy):
     streamed = stream(proxy, HELLO, tools=TOOLS)
     assert (streamed.text(), arguments_of(streamed)) == (WHOLE_TURN.text, "")
     assert "came out differently" in streamed.error["message"]
+
+
+def test_an_old_function_call_is_not_repeated(scripted, proxy):
+    scripted(lambda _: framed([chunk(content="So"), chunk(function_call={"name": "f"})]))
+    streamed = stream(proxy, HELLO, functions=[TOOLS[0]["function"]])
+    assert len(streamed.choices()) == 2
+    assert "function_call" in streamed.error["message"]
+
+
+def test_a_held_call_that_cannot_be_written_is_an_error(scripts, proxy):
+    stray = framed([chunk(tool_calls=[{"index": 0, "function": {"arguments": "}"}}])])
+    ending = [*FINISH, *framed([{"choices": [], "usage": USAGE}]), DONE]
+    scripts.append([*OPENING[:-1], *stray, OPENING[-1], *ending])
+    events = events_of(proxy.post("/v1/responses", {"input": "Hello", "stream": True}))
+    assert events[-1]["type"] == "response.failed"
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from tests.proxy.sdk_turns import (
     by_chat,
     by_messages,
 )
+from tests.proxy.streams import HELLO, stream
 
 ENGINES = ["vllm", "sglang", "trtllm", "openai"]
 PARSERS = ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
@@ -75,13 +76,21 @@ QUESTIONS = {
 UNCOUNTABLE = {("trtllm", kind) for kind in ("an image", "a stop string")}
 
 
+def accept_estimate(outcomes, unbroken):
+    """The usage after that one cut may be left out, or fall short, but it is never too high."""
+    if counts := outcomes[-2].usage:
+        assert counts[0] == unbroken.usage[0]
+        assert 0 < counts[1] <= unbroken.usage[1]
+    outcomes[-2].usage = unbroken.usage
+
+
 @pytest.mark.parametrize("kind", QUESTIONS)
 @pytest.mark.parametrize("engine", ENGINES[:3])
 def test_so_does_every_cut_of_other_turns(cast, proxy, engine, kind):
     cutter, read = cast(engine, alone=True), partial(by_chat, proxy, QUESTIONS[kind])
     unbroken, outcomes = read(), at_every_cut(cutter, read)
     if (engine, kind) in UNCOUNTABLE:
-        outcomes[-2].usage = unbroken.usage
+        accept_estimate(outcomes, unbroken)
     assert_all_are(unbroken, outcomes)
 
 
@@ -98,6 +107,38 @@ def test_a_turn_survives_several_breaks(cast, proxy, engine):
         cutter.cut_after(*Random(seed).choices(range(2, 50), k=4))
         assert by_chat(proxy, CALLING) == unbroken, seed
         assert cutter.made > 1
+
+
+def asked(proxy, messages=HELLO, **fields):
+    return stream(proxy, messages, tools=TOOLS[:1], max_tokens=400, temperature=0, **fields)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_client_that_wants_logprobs_gets_each_token_once(cast, proxy, engine):
+    def tokens():
+        logprobs = (choice.get("logprobs") for choice in asked(proxy, logprobs=True).choices())
+        return [entry["bytes"] for each in logprobs if each for entry in each["content"]]
+
+    assert len(assert_no_cut_shows(cast(engine, alone=True), tokens)) == asked(proxy).usage()[1]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_answer_that_the_client_has_begun_goes_on(cast, proxy, engine):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nSo"}]
+    switches = {"continue_final_message": True, "add_generation_prompt": False}
+    cutter = cast(engine, alone=True)
+    assert assert_no_cut_shows(cutter, lambda: asked(proxy, messages, **switches).text())
+
+
+def test_reasoning_keeps_its_field_on_another_engine(cast, stage, proxy):
+    cutter = cast("vllm", alone=True)
+    stage.cast("sglang", flags=PARSERS, record={"reasoning_logprobs": True}, aggregated=1)
+    cutter.cut_after(6)
+    answers = [asked(proxy), asked(proxy)]  # Round robin begins one of them on vLLM.
+    assert cutter.made
+    for streamed in answers:
+        fields = {name for c in streamed.choices() for name, text in c["delta"].items() if text}
+        assert len(fields & {"reasoning", "reasoning_content"}) == 1
 
 
 def form_of(turn):
@@ -131,7 +172,7 @@ def test_without_its_tokens_it_goes_on_rightly_or_ends_in_an_error(cast, proxy, 
     errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
     assert errors and all("cannot be resumed, because" in error for error in errors)
     if kind != "calls":  # As in `UNCOUNTABLE`.
-        outcomes[-2].usage = unbroken.usage
+        accept_estimate(outcomes, unbroken)
     elif engine == "trtllm":  # Only a cut in its reasoning cannot be mended.
         text_begins = [r'"content":"\n' in event for event in cutter.streams[-1]].index(True) + 1
         assert not any(outcome in errors for outcome in outcomes[text_begins:])
@@ -141,7 +182,7 @@ def test_without_its_tokens_it_goes_on_rightly_or_ends_in_an_error(cast, proxy, 
 
 @pytest.fixture(scope="module")
 def eager(shared_stage):
-    """A proxy that passes calls on as they come."""
+    """A proxy that passes calls on as they come, and waits as long as by default."""
     proxy = shared_stage.cluster.add_proxy("--no-hold-tool-calls")
     yield proxy
     proxy.process.kill()
@@ -152,7 +193,7 @@ def test_calls_that_are_not_held_go_on_if_they_come_out_alike(cast, eager, engin
     cutter, read = cast(engine), partial(by_chat, eager, CALLING)
     unbroken, outcomes = read(), at_every_cut(cutter, read)
     if engine == "trtllm":  # As in `UNCOUNTABLE`.
-        outcomes[-2].usage = unbroken.usage
+        accept_estimate(outcomes, unbroken)
     assert_all_are(unbroken, outcomes)
 
 
@@ -163,3 +204,13 @@ def test_otherwise_they_end_with_the_apis_error(cast, eager, read):
     cutter.cut_after(len(cutter.streams[0]) - 6)
     with pytest.raises(API_ERRORS, match="came out differently"):
         read(eager, SAMPLED["calls"])
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_sampled_turn_waits_for_a_tokenizer_that_fails_at_first(cast, eager, engine):
+    cutter, read = cast(engine, alone=True), partial(by_chat, eager, SAMPLED["calls"])
+    unbroken = read()
+    cutter.cut_after(20)
+    cutter.tokenizer_faults = 4
+    assert form_of(read()) == form_of(unbroken)
+    assert (cutter.made, cutter.tokenizer_faults) == (1, 0)

@@ -1,17 +1,20 @@
 """Follows a broken turn through its attempts, and makes their chunks one stream."""
 
 import asyncio
+from collections.abc import Iterator
+from math import inf
 from time import monotonic
 
 from controlplane.workers import Worker
 from proxy.budget import RETRY_SECONDS
 from proxy.engines.openai_transcript import OpenAiTranscript
+from proxy.engines.tokenizer import REST_SECONDS
 from proxy.lifecycle.resume import translation
 from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.breaks import Break
 from proxy.lifecycle.resume.continuation import token_limit
 from proxy.lifecycle.resume.safety import CannotResume, wait_for_room
-from proxy.lifecycle.resume.turns.seams import Join, Replay, Seam, check_json
+from proxy.lifecycle.resume.turns.seams import Join, Replay, Seam, TokenCount, check_json
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
 from proxy.lifecycle.resume.turns.ways import Plan, Trace, Way, Ways, are_alike
 from proxy.lifecycle.resume.witnesses import Witnesses
@@ -24,6 +27,9 @@ from proxy.protocol.sse import data_of
 from proxy.request import Sequence
 
 DECODED_BYTES_PER_BYTE = 6  # Of a chunk.
+# A worker's death sends all of its streams to the others' tokenizers at once, and one that is slow
+# is left alone for a while. A turn that needs one asks again, for this long.
+WITNESS_PATIENCE, WITNESS_PAUSE = 3 * REST_SECONDS, 0.5
 
 
 class TurnResumption:
@@ -39,9 +45,15 @@ class TurnResumption:
         self._prompt_tokens = len(told_ids or ()) or None
         self._sent = Turn(transcript.marked_pieces)
         self._trace = Trace.of(None, transcript)
-        for event in first.sent_calls:
-            for choice in parse_answer(data_of(event)).get("choices") or ():
-                self._sent.add(choice)
+        for choice in _choices_in(first.sent_calls):
+            self._sent.add(choice)
+        self._tokens: TokenCount | None = None
+        if any(given(sequence.fields, name) for name in ("logprobs", "return_token_ids")):
+            held = sum(map(TokenCount.of, _choices_in(first.held_calls)))
+            self._tokens = TokenCount(
+                (len(transcript.token_ids) or transcript.logprob_tokens) - held
+            )
+        self._reasoning_names = transcript.reasoning_names
         # Only a first chunk that had a call can have been held back.
         has_call = any(c.get("delta", {}).get("tool_calls") for c in opening.get("choices") or ())
         self._has_role = bool(first.sent_calls) or not has_call
@@ -49,11 +61,13 @@ class TurnResumption:
         # These are for the latest break.
         self._tried: set[Way] = set()
         self._why_not = ""
+        self._patient_until = inf
         self._plans: list[tuple[Worker, Plan]] = []  # One for each kind of worker that was picked.
         # And these for the latest attempt.
         self._plan: Plan | None = None
         self._seam: Seam | None = None
         self._unchecked: list[Json] = []  # Chunks that were generated without their grammar.
+        self._unchecked_bytes = 0
         self._has_sent_more = False
 
     async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
@@ -67,6 +81,7 @@ class TurnResumption:
             choice = {"index": 0, **output, "finish_reason": "length"}
             return None, [self._send({"choices": [choice]}), *await self._usage(transcript)]
         self._drop_plans()
+        self._patient_until = inf
         sequence.timeline.resumes += 1
         sequence.resumes_left -= 1
         rest = sequence.continued(sequence.path, sequence.fields, self._limit)
@@ -101,7 +116,7 @@ class TurnResumption:
         """It falls short by a stop string and by the markup of calls, which no stream shows."""
         request, sent = self._sequence.request, self._sent
         if request.model.tokenizer is None:
-            return len(sent.pieces)
+            return sent.pieces
         tags = self._authority.reasoning_tags() if sent.text_of(REASONING) else None
         calls = (name + sent.text_of(index) for index, name in sent.call_names.items())
         text = "".join((sent.tagged(*tags or ("", "")), *calls))
@@ -120,15 +135,22 @@ class TurnResumption:
         if lacks_tokenizer and monotonic() < deadline:
             await asyncio.sleep(RETRY_SECONDS)
             return
+        tokens = self._tokens.sent if self._tokens else None
         try:
-            plan = await self._ways.plan(worker, self._sent, self._trace, self._tried)
-            if plan is None:
-                raise CannotResume(self._why_not)
-            request.account.hold(plan.size)
+            plan = await self._ways.plan(worker, self._sent, self._trace, self._tried, tokens)
+            if plan is not None:
+                request.account.hold(plan.size)
+                self._plans.append((worker, plan))
+                return
         except NoRoom as shortage:
             await wait_for_room(shortage, deadline)
-        else:
-            self._plans.append((worker, plan))
+            return
+        if not self._ways.lacked_witness:
+            raise CannotResume(self._why_not)
+        self._patient_until = min(self._patient_until, deadline, monotonic() + WITNESS_PATIENCE)
+        if monotonic() > self._patient_until:
+            raise CannotResume(f"no worker would tokenize it, and {self._why_not}")
+        await asyncio.sleep(WITNESS_PAUSE)
 
     def request_for(self, worker: Worker) -> tuple[bytes, Fields]:
         self._plan = self._plan_for(worker)
@@ -152,25 +174,31 @@ class TurnResumption:
     # The relay's side, which `Resumption` describes
 
     def follow(self, transcript: OpenAiTranscript) -> None:
-        assert self._plan is not None
-        if self._plan.way is Way.REPLAY:
+        plan = self._plan
+        assert plan is not None
+        if plan.way is Way.REPLAY:
             self._seam = Replay(self._sent)
         else:
-            self._seam = Join(self._plan.channel, transcript, self._plan.prompt_ids)
-        self._unchecked, self._has_sent_more = [], False
+            validated = plan.drops_format
+            self._seam = Join(plan.channel, transcript, plan.prompt_ids, is_validated=validated)
+        if self._tokens is not None:
+            self._tokens.to_skip = self._tokens.sent - len(plan.ids)
+        self._take_unchecked()
+        self._has_sent_more = False
 
     def splice(self, data: bytes) -> list[bytes]:
-        assert self._plan is not None and self._seam is not None
+        assert self._plan is not None
         chunk = parse_answer(data)
         choices = chunk.get("choices") or []
-        if not all(self._seam.fit(choice) and self._tidy(choice) for choice in choices):
+        if not all(map(self._fit, choices)):
             return []
         chunk.pop("prompt_token_ids", None)
         if chunk.get("usage"):
             self._correct_usage(chunk, self._plan)
         ends = any(choice.get("finish_reason") for choice in choices)
         if self._plan.drops_format and not self._has_finished:
-            self._sequence.request.account.hold(DECODED_BYTES_PER_BYTE * len(data))
+            self._sequence.request.account.hold(size := DECODED_BYTES_PER_BYTE * len(data))
+            self._unchecked_bytes += size
             self._unchecked.append(chunk)
             return self._checked() if ends else []
         self._has_finished |= ends
@@ -189,9 +217,20 @@ class TurnResumption:
                 usage, plan.reasoning_tokens, has_ended=plan.channel != REASONING
             )
 
+    def _fit(self, choice: Json) -> bool:
+        """Whether anything is left of the choice for the client."""
+        assert self._seam is not None
+        if self._tokens is not None:
+            self._tokens.skip(choice)
+        has_tokens = self._tokens is not None and TokenCount.of(choice) > 0
+        return (self._seam.fit(choice) or has_tokens) and (self._tidy(choice) or has_tokens)
+
     def _tidy(self, choice: Json) -> bool:
         """Take out what only the proxy has asked for, and a second role. False if that was all."""
         choice.pop("prompt_token_ids", None)
+        first = next(pieces_of(choice), None)
+        if first and first.channel == REASONING and self._reasoning_names:
+            first.rename(self._reasoning_names)  # Another engine may have another name for it.
         if choice.get("logprobs") and not given(self._sequence.fields, "logprobs"):
             choice["logprobs"] = None
         if not (self._has_role and (choice.get("delta") or {}).pop("role", None)):
@@ -200,20 +239,32 @@ class TurnResumption:
 
     def _checked(self) -> list[bytes]:
         """The rest of an answer in JSON, once the whole has been found valid."""
-        chunks, self._unchecked = self._unchecked, []
+        chunks = self._take_unchecked()
         pieces = (p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c))
         text = self._sent.text_of(TEXT) + "".join(p.text for p in pieces if p.channel == TEXT)
         check_json(text, read(self._sequence.fields, "response_format", dict) or {})
         self._has_finished = True
         return list(map(self._send, chunks))
 
+    def _take_unchecked(self) -> list[Json]:
+        self._sequence.request.account.free(self._unchecked_bytes)
+        chunks, self._unchecked, self._unchecked_bytes = self._unchecked, [], 0
+        return chunks
+
     def _send(self, chunk: Json) -> bytes:
-        count = len(self._sent.pieces)
+        count = self._sent.pieces
         for choice in chunk.get("choices") or ():
             self._sent.add(choice)
             self._has_role = True
-        self._has_sent_more |= len(self._sent.pieces) > count
+            if self._tokens is not None:
+                self._tokens.sent += TokenCount.of(choice)
+        self._has_sent_more |= self._sent.pieces > count
         return encode(chunk | self._envelope)
+
+
+def _choices_in(events: list[bytes]) -> Iterator[Json]:
+    for event in events:
+        yield from parse_answer(data_of(event)).get("choices") or ()
 
 
 def _counted_tokens(transcript: OpenAiTranscript) -> int:

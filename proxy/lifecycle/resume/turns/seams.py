@@ -4,6 +4,7 @@ Each seam is shown the new stream's choices, and edits them in place. It raises 
 the client has seen anything of a stream that does not fit.
 """
 
+import re
 from array import array
 from typing import Protocol
 
@@ -12,11 +13,11 @@ import msgspec
 
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume.safety import WentAstray
-from proxy.lifecycle.resume.turns.turn import REASONING, Channel, Piece, Turn, pieces_of
+from proxy.lifecycle.resume.turns.turn import TAG, Channel, Piece, Turn, pieces_of
 from proxy.protocol.chunks import MALFORMED, Json
 
-# How models' tags and calls begin. What a parser swallows at a seam must be such, and no words.
-_MARKUP = ("<", "[", "{", "◁")
+_BEGINS_WITH_TAG = re.compile(TAG).match
+_IS_ONLY_TAGS = re.compile(rf"(?:{TAG}\s*){{0,4}}").fullmatch
 
 
 class Seam(Protocol):
@@ -90,12 +91,18 @@ class Join:
     """
 
     def __init__(
-        self, channel: Channel, transcript: OpenAiTranscript, prompt_ids: "array[int] | None"
+        self,
+        channel: Channel,
+        transcript: OpenAiTranscript,
+        prompt_ids: "array[int] | None",
+        *,
+        is_validated: bool = False,
     ) -> None:
-        """`prompt_ids` are those that the worker must tell, if its engine tells them."""
+        """The worker must tell `prompt_ids`, if its engine does. JSON `is_validated` as a whole."""
         self._channel = channel
         self._transcript = transcript
         self._prompt_ids = prompt_ids
+        self._is_validated = is_validated
         self._is_checked = False
 
     def fit(self, choice: Json) -> bool:
@@ -116,22 +123,50 @@ class Join:
             raise WentAstray("the next worker went on from another prompt")
 
     def _check(self, first: Piece | None) -> None:
-        self._is_checked, transcript = True, self._transcript
-        spelled = transcript.spelling.decode(errors="ignore")
+        """The parser may have swallowed tags and white space before `first`, and nothing else."""
+        self._is_checked, tokens = True, self._transcript.logprob_tokens
+        spelled = self._transcript.spelling.decode(errors="ignore")
         words, text = spelled.lstrip(), first.text.lstrip() if first else ""
-        if first is not None and first.channel == self._channel:
+        if first is None:  # The turn has simply ended, which only its tokens can show.
+            fits = tokens == 1 or bool(tokens and _IS_ONLY_TAGS(words)) or self._is_validated
+        elif first.channel == self._channel:
             fits = words.startswith(text) or text.startswith(words)
             if fits and text:  # A parser may trim what it takes for the start of its text.
                 space = spelled.removesuffix(words)
                 first.replace_with(max(space + text, first.text, key=len))
-        elif first is None or isinstance(first.channel, int):
-            fits = not words or words.startswith(_MARKUP)
-        elif transcript.logprob_tokens or self._channel == REASONING:
-            fits = words.startswith(_MARKUP) and not (text and words.startswith(text))
-        else:
-            fits = False
+        elif isinstance(first.channel, int):
+            # vLLM's parsers for untagged calls take any output that begins with `{` or `[` for one.
+            fits = not words or bool(_BEGINS_WITH_TAG(words))
+        else:  # Reasoning has ended or begun, so a tag must have come, and not as text.
+            fits = bool(_BEGINS_WITH_TAG(words)) and not (text and words.startswith(text))
         if not fits:
             raise WentAstray("the next worker's parser did not take up its output")
+
+
+class TokenCount:
+    """For a client that has asked for logprobs or token ids, and must get each token once.
+
+    Tokens without text, such as a call's opening tag, reach it ahead of the text. So a turn can be
+    joined only where the two are level, and a replay leaves out as many tokens as the client has.
+    """
+
+    def __init__(self, sent: int) -> None:
+        self.sent = sent
+        self.to_skip = 0
+
+    @staticmethod
+    def of(choice: Json) -> int:
+        return max(map(len, _token_lists(choice)))
+
+    def skip(self, choice: Json) -> None:
+        skipped = min(self.to_skip, self.of(choice))
+        self.to_skip -= skipped
+        for tokens in _token_lists(choice):
+            del tokens[:skipped]
+
+
+def _token_lists(choice: Json) -> tuple[list[object], list[object]]:
+    return choice.get("token_ids") or [], (choice.get("logprobs") or {}).get("content") or []
 
 
 def check_json(text: str, response_format: Json) -> None:

@@ -1,7 +1,7 @@
 """What the client has of a turn, and where that ends in the model's raw output."""
 
+import re
 from collections.abc import Iterator
-from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from proxy.protocol.chunks import Json
@@ -9,6 +9,12 @@ from proxy.protocol.chunks import Json
 # Where a piece of output goes: one of these two, or the arguments of the call with that index.
 Channel: TypeAlias = str | int
 REASONING, TEXT = "reasoning", "text"
+
+# What models' tags look like, as `</think>`, `<|end|>`, `[TOOL_CALLS]` and `◁think▷` do. This only
+# checks a parser's work: nothing is ever taken for reasoning or for a call because of it.
+TAG = r"(?:<[^\s<>]{1,60}>|\[/?[A-Z_]{2,60}\]|◁[^\s▷]{1,60}▷)"
+_ENDS_IN_TAG = re.compile(rf"{TAG}$")
+_LONGEST_TAG = 64
 
 
 class Piece(NamedTuple):
@@ -21,6 +27,11 @@ class Piece(NamedTuple):
 
     def replace_with(self, text: str) -> None:
         self.holder.update(dict.fromkeys(self.names, text))
+
+    def rename(self, names: tuple[str, ...]) -> None:
+        for name in self.names:
+            del self.holder[name]
+        self.holder.update(dict.fromkeys(names, self.text))
 
 
 def pieces_of(choice: Json) -> Iterator[Piece]:
@@ -42,53 +53,57 @@ def pieces_of(choice: Json) -> Iterator[Piece]:
 
 class Turn:
     def __init__(self, marked_pieces: list[tuple[bool, str]]) -> None:
-        self.pieces: list[tuple[Channel, str]] = [
-            (REASONING if is_reasoning else TEXT, text) for is_reasoning, text in marked_pieces
-        ]
+        self.pieces = 0
         self.call_names: dict[Channel, str] = {}
+        self._runs: list[tuple[Channel, bytearray]] = []  # Neighbours differ in their channel.
+        self._last_piece = 0  # Its length, in characters.
+        for is_reasoning, text in marked_pieces:
+            self._append(REASONING if is_reasoning else TEXT, text)
 
     def add(self, choice: Json) -> None:
         for piece in pieces_of(choice):
-            self.pieces.append((piece.channel, piece.text))
+            self._append(piece.channel, piece.text)
             if isinstance(piece.channel, int) and not self.call_names.get(piece.channel):
                 self.call_names[piece.channel] = piece.holder.get("name") or ""
 
+    def _append(self, channel: Channel, text: str) -> None:
+        if not self._runs or self.last_channel != channel:
+            self._runs.append((channel, bytearray()))
+        self._runs[-1][1].extend(text.encode())
+        self.pieces, self._last_piece = self.pieces + 1, len(text)
+
     def texts(self) -> dict[Channel, str]:
-        channels = dict.fromkeys(channel for channel, _ in self.pieces)
+        channels = dict.fromkeys(channel for channel, _ in self._runs)
         return {channel: self.text_of(channel) for channel in channels}
 
     def text_of(self, channel: Channel) -> str:
-        return "".join(text for each, text in self.pieces if each == channel)
+        return b"".join(text for each, text in self._runs if each == channel).decode()
 
     @property
     def last_channel(self) -> Channel:
-        return self.pieces[-1][0]
+        return self._runs[-1][0]
 
-    def cut(self, raw_output: str, *, lags: bool = False, leads: bool = False) -> str | None:
+    def cut(self, raw_output: str, *, lags: bool = False) -> str | None:
         """The raw output, with its tags, up to the client's last character, if that is in it.
 
-        A parser keeps back what may begin a tag, so the raw output may run a little further. If it
-        `leads`, it may run much further. If it `lags`, it may instead lack some of the last piece.
+        The raw output may run further, since a parser keeps back what may begin a tag, and an
+        engine what may begin a stop string. If it `lags`, it may instead lack some of the last
+        piece. The client has runs of reasoning and of text, and a tag stands between any two.
         """
-        pieces = [piece for piece in self.pieces if piece[0] not in self.call_names]
-        runs = ["".join(text for _, text in run) for _, run in groupby(pieces, lambda p: p[0])]
-        runs[0] = runs[0].lstrip() or runs[0]  # Some tokenizers drop a text's first space.
-        *earlier, last = runs
+        *earlier, last = (run.decode() for each, run in self._runs if each not in self.call_names)
         start = 0
-        for run in earlier:
+        for run in [*map(_without_first_space, earlier[:1]), *earlier[1:]]:
             if (found := raw_output.find(run, start)) < 0:
                 return None
             start = found + len(run)
-        rest = raw_output[start:]
-        if not lags:
-            found = rest.rfind(last)
-            is_unclear = leads and found != rest.find(last)
-            return None if found < 0 or is_unclear else raw_output[: start + found + len(last)]
-        for known in range(len(last), max(0, len(last) - len(pieces[-1][1])) - 1, -1):
-            lacks_tag = earlier and not rest[: len(rest) - known].strip()
-            if rest.endswith(last[:known]) and not lacks_tag:
-                return raw_output + last[known:]
-        return None
+        rest, follows_tag = raw_output[start:], bool(earlier)
+        if lags:
+            missing = _missing_end(rest, last, self._last_piece, follows_tag=follows_tag)
+            return None if missing is None else raw_output + missing
+        end = _end_of(
+            last if earlier else _without_first_space(last), rest, follows_tag=follows_tag
+        )
+        return None if end is None else raw_output[: start + end]
 
     def tagged(self, opening: str, closing: str) -> str:
         """A raw output with these tags, and with their line breaks if the parser trims those."""
@@ -107,3 +122,31 @@ class Turn:
             return reasoning
         opening, _, closing = cut.partition(words)
         return cut[len(opening.rstrip()) : len(cut) - len(closing.lstrip())]
+
+
+def _without_first_space(text: str) -> str:
+    """Some tokenizers drop the space with which a text begins."""
+    return text.lstrip() or text
+
+
+def _end_of(run: str, raw: str, *, follows_tag: bool) -> int | None:
+    """Where a run ends. A short one, such as a line break, may also occur in a tag or in a call."""
+    starts, found = [], raw.find(run)
+    while found >= 0:
+        if raw[:found].strip() or not follows_tag:
+            starts.append(found)
+        found = raw.find(run, found + 1)
+    if len(starts) > 1:  # A run begins the output, or comes right after a tag.
+        gaps = {start: raw[:start].rstrip()[-_LONGEST_TAG:] for start in starts}
+        starts = [start for start, gap in gaps.items() if not gap or _ENDS_IN_TAG.search(gap)]
+    is_clear = len(starts) == 1 or (starts and run.isspace())
+    return starts[0] + len(run) if is_clear else None
+
+
+def _missing_end(raw: str, run: str, at_most: int, *, follows_tag: bool) -> str | None:
+    """The characters that `raw` lacks at its end, for it to end with the run."""
+    for known in range(len(run), len(run) - at_most - 1, -1):
+        spelled = run[:known] if follows_tag else _without_first_space(run[:known])
+        if raw.endswith(spelled) and (raw.removesuffix(spelled).strip() or not follows_tag):
+            return run[known:]
+    return None

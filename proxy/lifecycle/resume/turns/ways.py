@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from math import inf
 from typing import Self
 
 import msgspec
@@ -12,10 +13,10 @@ from controlplane.workers import Worker
 from proxy.engines import ADAPTERS
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume import safety
-from proxy.lifecycle.resume.authority import Authority
+from proxy.lifecycle.resume.authority import KEPT_BYTES_PER_ID, LISTED_BYTES_PER_ID, Authority
 from proxy.lifecycle.resume.continuation import for_the_rest
 from proxy.lifecycle.resume.output import Output
-from proxy.lifecycle.resume.text import KEPT_BYTES_PER_ID, LISTED_BYTES_PER_ID
+from proxy.lifecycle.resume.stops import may_begin_in, stops_in
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Channel, Turn
 from proxy.lifecycle.resume.witnesses import IsWitness, Witnesses
 from proxy.prompts import ChatStyle
@@ -68,6 +69,14 @@ class _Cut(Struct):
     ids: list[int] | None  # If the engine's own end there.
     is_exact: bool  # It is all that the model wrote, and ends with one of its tokens.
 
+    @classmethod
+    def of(
+        cls, sent: Turn, whole: str, ids: list[int] | None = None, *, lags: bool = False
+    ) -> Self | None:
+        if (text := sent.cut(whole, lags=lags)) is None:
+            return None
+        return cls(text, ids if text == whole else None, len(text) >= len(whole))
+
 
 class Ways:
     def __init__(
@@ -84,10 +93,16 @@ class Ways:
         self._authority = authority
         self._limit = limit
         self._told_ids = array("q", told_ids or ())
+        self.lacked_witness = False  # The last plan needed a worker's tokenizer, and none answered.
 
-    async def plan(self, worker: Worker, sent: Turn, trace: Trace, tried: set[Way]) -> Plan | None:
-        """The first way that is open to this worker, and has not been tried."""
-        fields = self._sequence.fields
+    async def plan(
+        self, worker: Worker, sent: Turn, trace: Trace, tried: set[Way], tokens: int | None
+    ) -> Plan | None:
+        """The first way that is open to this worker, and has not been tried.
+
+        If the client gets tokens beside its text, a join must carry exactly those `tokens`.
+        """
+        fields, self.lacked_witness = self._sequence.fields, False
         replay = None if Way.REPLAY in tried else Plan(Way.REPLAY, fields)
         # A grammar waits for the reasoning's end. Once it has begun, it can only be left out.
         drops_format = safety.is_constrained(fields) and bool(sent.text_of(TEXT))
@@ -104,7 +119,8 @@ class Ways:
             Way.MESSAGE: self._by_message,
         }
         for way, build in builders.items():
-            if way not in tried and (plan := await build(worker, fields, cut)):
+            plan = None if way in tried else await build(worker, fields, cut)
+            if plan and tokens in (None, len(plan.ids)) and len(plan.ids) < (self._limit or inf):
                 plan.channel, plan.drops_format = sent.last_channel, drops_format
                 plan.reasoning_tokens = await self._count_reasoning(worker, sent, cut)
                 return plan
@@ -125,29 +141,31 @@ class Ways:
         fields = self._sequence.fields
         if self._sequence.path != CHAT or sent.call_names or not sent.pieces:
             return False
+        if (stops := stops_in(fields)) and may_begin_in(sent.text_of(sent.last_channel), stops):
+            return False  # The next worker would not see that stop string.
         if drops_format:
             return not safety.has_other_grammar(fields)
         # Some grammars cover the reasoning too, and would begin it again. Only tokens show that.
         return trace != Trace() or not safety.is_constrained(fields)
 
     async def _cut(self, worker: Worker, sent: Turn, trace: Trace) -> _Cut | None:
-        fields = self._sequence.fields
         if trace.ids is not None:
-            # A worker that spells them as the client's text has the first one's vocabulary.
-            whole = await self._witnesses.text(self._sequence, trace.ids, _like(worker))
-        elif trace.spelling is not None:
-            whole = trace.spelling.decode(errors="ignore")
-        elif safety.hides_reasoning(fields) or given(fields, "stop"):
-            return None  # The client lacks some output, or may have the start of a stop string.
-        elif sent.text_of(REASONING):
-            tags = self._authority.reasoning_tags()
-            return _Cut(sent.tagged(*tags), None, is_exact=False) if tags else None
-        else:
-            whole = sent.text_of(TEXT)
-        leads = given(fields, "stop")  # An engine keeps text back until it is no stop string.
-        if whole is None or (text := sent.cut(whole, lags=trace.lags, leads=leads)) is None:
+            return await self._cut_ids(worker, sent, trace.ids)
+        if trace.spelling is not None:
+            return _Cut.of(sent, trace.spelling.decode(errors="ignore"), lags=trace.lags)
+        if safety.hides_reasoning(self._sequence.fields):
             return None
-        return _Cut(text, trace.ids if text == whole else None, len(text) >= len(whole))
+        if not sent.text_of(REASONING):
+            is_exact = not given(self._sequence.fields, "stop")  # Or text was kept back.
+            return _Cut(sent.text_of(TEXT), None, is_exact)
+        tags = self._authority.reasoning_tags()
+        return _Cut(sent.tagged(*tags), None, is_exact=False) if tags else None
+
+    async def _cut_ids(self, worker: Worker, sent: Turn, ids: list[int]) -> _Cut | None:
+        """A worker that spells them as the client's text has the first one's vocabulary."""
+        whole = await self._witnesses.text(self._sequence, ids, _like(worker))
+        self.lacked_witness |= whole is None and worker.engine.can.tokenize
+        return None if whole is None else _Cut.of(sent, whole, ids)
 
     async def _by_ids(self, worker: Worker, fields: Fields, cut: _Cut) -> Plan | None:
         adapter, authority = ADAPTERS[worker.engine], self._authority
@@ -160,7 +178,7 @@ class Ways:
         if (ids := cut.ids or await self._encode(cut.text)) is None:
             return None
         whole = prompt + array(prompt.typecode, ids)
-        fields = without(self._rest(fields, ids), "truncate_prompt_tokens")
+        fields = without(for_the_rest(fields, self._limit, len(ids)), "truncate_prompt_tokens")
         fields |= adapter.turn_from_ids(raw(whole.tolist()))
         confirmed = whole if _tells_ids(worker) else None
         return Plan(Way.IDS, fields, cut.text, ids, confirmed, len(whole) * KEPT_BYTES_PER_ID)
@@ -182,18 +200,15 @@ class Ways:
         fields = fields | switches | {"messages": _ending_in(cut.text, fields)}
         before = await witnesses.ids(sequence, sequence.fields, alike)
         after = before and await witnesses.ids(sequence, fields, alike)
+        self.lacked_witness |= not after
         if not (before and after) or after[: len(before)] != before:
             return None
-        ids = after[len(before) :]
-        spelled = await witnesses.text(sequence, ids, alike)
+        spelled = await witnesses.text(sequence, ids := after[len(before) :], alike)
+        self.lacked_witness |= spelled is None
         if spelled is None or spelled.lstrip() != cut.text.lstrip():
             return None
-        return Plan(Way.MESSAGE, self._rest(fields, ids), cut.text, ids, size=size)
-
-    def _rest(self, fields: Fields, ids: list[int]) -> Fields:
-        """Text that is tokenized anew may take more tokens than the model did."""
-        limit = None if self._limit is None else max(self._limit, len(ids) + 1)
-        return for_the_rest(fields, limit, len(ids))
+        rest = for_the_rest(fields, self._limit, len(ids))
+        return Plan(Way.MESSAGE, rest, cut.text, ids, size=size)
 
 
 def _like(worker: Worker) -> IsWitness:
