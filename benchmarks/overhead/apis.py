@@ -45,12 +45,12 @@ async def questions(run: Run, *, api: str, count: int) -> Figures:
     return await run.cpu_per_request([chat.request(api, 16) for chat in chats])
 
 
-async def agents_turns(run: Run, *, api: str, turns: int) -> Figures:
+async def agents_turns(run: Run, *, api: str, turns: int, stream: bool = False) -> Figures:
     agents = _agents(run, AGENTS)
     first, requests = [agent.request(api, 16) for agent in agents], []
     for _ in range(turns):
         agents = [agent.after(1, run.writer) for agent in agents]
-        requests += [agent.request(api, 16) for agent in agents]
+        requests += [agent.request(api, 16, stream=stream) for agent in agents]
     await run.client.closed_loop(first, CONCURRENCY)  # Only now, so that all start together.
     return await run.cpu_each(len(requests), run.client.closed_loop(requests, CONCURRENCY))
 
@@ -77,6 +77,9 @@ CASES = {
     "request-cached": Case("2 KB request, cache-aware", partial(questions, count=3000), True),
     "agent": Case("Agent's request, round robin", partial(agents_turns, turns=30)),
     "agent-cached": Case("Agent's request, cache-aware", partial(agents_turns, turns=20), True),
+    "agent-streamed": Case(
+        "Agent's request, streamed, round robin", partial(agents_turns, turns=20, stream=True)
+    ),
     "token": Case("Token of text", tokens),
     "tool-token": Case("Token of text and a call", partial(tokens, tools=True)),
     "reasoning-token": Case(

@@ -114,7 +114,7 @@ log = logging.getLogger(__name__)
 )
 @log_flags
 def command(*, processes: int, schedule_style: str, **options: Any) -> None:
-    """Serve the OpenAI API from whichever workers are registered, or listed.
+    """Serve OpenAI's and Anthropic's APIs from whichever workers are registered, or listed.
 
     It also takes the command lines of `trtllm-serve disaggregated` and of sglang-router.
     """

@@ -212,6 +212,8 @@ class OpenAiTranscript(Transcript):
         text = choice.text
         if (delta := choice.delta) is not None:
             text = delta.content
+            if delta.function_call or delta.audio or delta.refusal:
+                self.give_up("it has a `function_call`, audio or a refusal")
             parsed = delta.reasoning or delta.reasoning_content or delta.tool_calls
             if parsed or choice.logprobs or self.has_calls or not text:
                 return self._note_turn(choice, delta, event)
@@ -227,8 +229,6 @@ class OpenAiTranscript(Transcript):
         """For an event of a chat that is anything but plain text."""
         had_calls, reasoning = self.has_calls, delta.reasoning or delta.reasoning_content
         self.has_calls = had_calls or bool(delta.tool_calls)
-        if delta.function_call or delta.audio or delta.refusal:
-            self.give_up("it has a `function_call`, audio or a refusal")
         if reasoning and not self.reasoning_names:
             names = ("reasoning", "reasoning_content")
             self.reasoning_names = tuple(name for name in names if getattr(delta, name))

@@ -5,12 +5,6 @@ from collections.abc import Sequence
 from proxy.protocol.fields import Fields, read
 
 
-def may_begin_in(text: str, stops: Sequence[str]) -> bool:
-    """Whether a text ends with the start of a stop string."""
-    ends = (text[-length:] for length in range(1, min(len(text), max(map(len, stops))) + 1))
-    return any(stop.startswith(end) for end in ends for stop in stops)
-
-
 def stops_in(fields: Fields) -> list[str]:
     stop = read(fields, "stop", str | list[str]) or []
     return [stop] if isinstance(stop, str) else stop

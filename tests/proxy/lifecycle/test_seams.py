@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.lifecycle.resume.safety import WentAstray
-from proxy.lifecycle.resume.turns.seams import Join, Replay, check_json
+from proxy.lifecycle.resume.turns.seams import Join, Replay, SplitStops, check_json
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
 from tests.harness import http
 from tests.proxy.api.chats import SCHEMA, USAGE, WHOLE_TURN, chunk, events_of, framed
@@ -71,6 +71,17 @@ def test_a_replay_that_differs_lets_nothing_through(data, parts, other):
             assert not replay.fit(choice)
 
 
+@pytest.mark.parametrize(("first", "second"), [("So\n", "So"), ("So", "So\n")])
+def test_either_stream_may_lack_the_line_break_before_a_call(first, second):
+    def turn(text, arguments):
+        call = {"index": 0, "function": {"name": "f", "arguments": arguments}}
+        return [{"delta": {"content": text}}, {"delta": {"tool_calls": [call]}}]
+
+    sent = turn(first, "{")
+    rest = filter(Replay(turn_of(sent)).fit, turn(second, "{}"))
+    assert turn_of([*sent, *rest]).texts() == {TEXT: first, 0: "{}"}
+
+
 @quick
 @given(st.data(), WORDS, WORDS, st.sampled_from(["", "<", "<tool_call>\n", "\n<tool_call>\n{"]))
 def test_a_cut_ends_where_the_clients_text_does_or_is_not_made(data, reasoning, text, kept_back):
@@ -94,6 +105,8 @@ def test_a_cut_ends_where_the_clients_text_does_or_is_not_made(data, reasoning, 
         ([(False, " So")], "", True, " So"),
         ([(True, "Hm"), (False, "So"), (False, " on")], "Hm</t>So", True, "Hm</t>So on"),
         ([(True, "Hm"), (False, "So")], "Hm", True, None),
+        ([(True, "Hm"), (False, "t")], "Hm</t>", True, "Hm</t>t"),
+        ([(True, "Hm"), (False, "\n")], "Hm</t>\n<call>\n", True, "Hm</t>\n"),
     ],
 )
 def test_hard_cuts(marked, raw, lags, expected):
@@ -149,6 +162,16 @@ def test_json_that_was_finished_without_its_grammar_must_fit_the_schema(text, sc
         check_json(text, {"type": "json_schema", "json_schema": {"schema": schema}})
 
 
+@pytest.mark.parametrize(
+    ("rest", "fits"), [("\nUser: Hi", False), ("\nUse it", True), ("So", True)]
+)
+def test_a_join_may_not_complete_a_stop_string(rest, fits):
+    stops = SplitStops(["never", "", "\n\nUser:"], Turn([(False, "Done.\n")]))
+    assert not stops.has_enough({"delta": {"content": rest[:2]}})
+    with nullcontext() if fits else pytest.raises(WentAstray):
+        stops.check([*pieces_of({"delta": {"content": rest}})])
+
+
 # With a proxy
 
 OPENING = framed(WHOLE_TURN.chunks())
@@ -178,7 +201,9 @@ def test_a_turn_that_cannot_go_on_shows_no_part_of_a_call(scripted, proxy):
 
 
 def test_an_old_function_call_is_not_repeated(scripted, proxy):
-    scripted(lambda _: framed([chunk(content="So"), chunk(function_call={"name": "f"})]))
+    scripted(
+        lambda _: framed([chunk(content="So"), chunk(content=".", function_call={"name": "f"})])
+    )
     streamed = stream(proxy, HELLO, functions=[TOOLS[0]["function"]])
     assert len(streamed.choices()) == 2
     assert "function_call" in streamed.error["message"]

@@ -20,6 +20,7 @@ from tests.proxy.sdk_turns import (
     at_every_cut,
     by_chat,
     by_messages,
+    by_responses,
 )
 from tests.proxy.streams import HELLO, stream
 
@@ -94,6 +95,12 @@ def test_so_does_every_cut_of_other_turns(cast, proxy, engine, kind):
     assert_all_are(unbroken, outcomes)
 
 
+@pytest.mark.parametrize("kind", ["json", "an image"])
+@pytest.mark.parametrize("read", [by_messages, by_responses])
+def test_and_through_the_other_apis(cast, proxy, read, kind):
+    assert assert_no_cut_shows(cast("vllm"), partial(read, proxy, QUESTIONS[kind])).text
+
+
 @pytest.mark.parametrize("engine", ENGINES[:3])
 def test_so_does_every_cut_on_a_worker_with_only_a_tool_parser(cast, proxy, engine):
     cutter = cast(engine, flags=PARSERS[2:])
@@ -162,6 +169,14 @@ def test_a_sampled_turn_goes_on_from_every_cut(cast, proxy, engine, kind):
     unbroken, outcomes = read(), at_every_cut(cutter, read)
     assert_all_are(form_of(unbroken), [*map(form_of, outcomes)])
     assert len({turn.reasoning for turn in outcomes}) > 1
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_even_if_its_text_ends_as_a_stop_string_begins(cast, proxy, engine):
+    question = replace(SAMPLED["calls"], extra={"stop": ["\n\nHuman:"]})
+    cutter, read = cast(engine), partial(by_chat, proxy, question)
+    calls = [getattr(outcome, "calls", outcome) for outcome in at_every_cut(cutter, read)]
+    assert_all_are(read().calls, calls)
 
 
 @pytest.mark.parametrize("kind", SAMPLED)

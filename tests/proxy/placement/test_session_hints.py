@@ -96,6 +96,7 @@ def parts(*texts: str) -> list[dict]:
         ([system(parts(BILLING, "A", "B")), *HELLO], [system(parts("A", "B")), *HELLO]),
         ([system(parts(f"{BILLING}\nA")), *HELLO], [system(parts("A")), *HELLO]),
         ([system(f"{BILLING} lang=fr is required.")], [system("lang=fr is required.")]),
+        ([system(f"{BILLING[:-1]}\nBe brief.")], [system("Be brief.")]),
         ([system(BILLING), system("A"), *HELLO], [system("A"), *HELLO]),
         ([system(parts(BILLING))], []),
         ([{"role": "user", "content": BILLING}], None),

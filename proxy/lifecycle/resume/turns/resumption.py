@@ -14,7 +14,15 @@ from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.breaks import Break
 from proxy.lifecycle.resume.continuation import token_limit
 from proxy.lifecycle.resume.safety import CannotResume, wait_for_room
-from proxy.lifecycle.resume.turns.seams import Join, Replay, Seam, TokenCount, check_json
+from proxy.lifecycle.resume.stops import stops_in
+from proxy.lifecycle.resume.turns.seams import (
+    Join,
+    Replay,
+    Seam,
+    SplitStops,
+    TokenCount,
+    check_json,
+)
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
 from proxy.lifecycle.resume.turns.ways import Plan, Trace, Way, Ways, are_alike
 from proxy.lifecycle.resume.witnesses import Witnesses
@@ -33,7 +41,7 @@ WITNESS_PATIENCE, WITNESS_PAUSE = 3 * REST_SECONDS, 0.5
 
 
 class TurnResumption:
-    stopped = False  # A continuation never begins inside a stop string, so its worker sees them.
+    stopped = False  # The worker matches the stop strings, and `SplitStops` guards the seam.
 
     def __init__(self, sequence: Sequence, first: Break, witnesses: Witnesses) -> None:
         transcript, (opening, told_ids) = first.transcript, first.opening()
@@ -66,7 +74,8 @@ class TurnResumption:
         # And these for the latest attempt.
         self._plan: Plan | None = None
         self._seam: Seam | None = None
-        self._unchecked: list[Json] = []  # Chunks that were generated without their grammar.
+        self._unchecked: list[Json] = []  # Chunks that wait for a check.
+        self._stops: SplitStops | None = None
         self._unchecked_bytes = 0
         self._has_sent_more = False
 
@@ -176,11 +185,14 @@ class TurnResumption:
     def follow(self, transcript: OpenAiTranscript) -> None:
         plan = self._plan
         assert plan is not None
+        self._stops = None
         if plan.way is Way.REPLAY:
             self._seam = Replay(self._sent)
         else:
             validated = plan.drops_format
             self._seam = Join(plan.channel, transcript, plan.prompt_ids, is_validated=validated)
+            if stops := stops_in(self._sequence.fields):
+                self._stops = SplitStops(stops, self._sent)
         if self._tokens is not None:
             self._tokens.to_skip = self._tokens.sent - len(plan.ids)
         self._take_unchecked()
@@ -195,14 +207,21 @@ class TurnResumption:
         chunk.pop("prompt_token_ids", None)
         if chunk.get("usage"):
             self._correct_usage(chunk, self._plan)
-        ends = any(choice.get("finish_reason") for choice in choices)
-        if self._plan.drops_format and not self._has_finished:
-            self._sequence.request.account.hold(size := DECODED_BYTES_PER_BYTE * len(data))
-            self._unchecked_bytes += size
-            self._unchecked.append(chunk)
-            return self._checked() if ends else []
-        self._has_finished |= ends
-        return [self._send(chunk)]
+        if self._awaits_json:
+            is_due = any(choice.get("finish_reason") for choice in choices)
+        elif self._stops is not None:
+            is_due = any(map(self._stops.has_enough, choices))
+        else:
+            return [self._send(chunk)]
+        self._sequence.request.account.hold(size := DECODED_BYTES_PER_BYTE * len(data))
+        self._unchecked_bytes += size
+        self._unchecked.append(chunk)
+        return self._checked() if is_due else []
+
+    @property
+    def _awaits_json(self) -> bool:
+        """Whether the answer goes on without its grammar, and so must be validated as a whole."""
+        return self._plan is not None and self._plan.drops_format and not self._has_finished
 
     def conclude(self, transcript: OpenAiTranscript, state: StreamState) -> list[bytes]:
         """A stream may end with `[DONE]` alone, and then these checks are still to do."""
@@ -238,12 +257,15 @@ class TurnResumption:
         return any(pieces_of(choice)) or bool(choice.get("finish_reason"))
 
     def _checked(self) -> list[bytes]:
-        """The rest of an answer in JSON, once the whole has been found valid."""
         chunks = self._take_unchecked()
         pieces = (p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c))
-        text = self._sent.text_of(TEXT) + "".join(p.text for p in pieces if p.channel == TEXT)
-        check_json(text, read(self._sequence.fields, "response_format", dict) or {})
-        self._has_finished = True
+        added = list(pieces)
+        if self._stops is not None:
+            self._stops.check(added)
+            self._stops = None
+        if self._awaits_json:
+            text = self._sent.text_of(TEXT) + "".join(p.text for p in added if p.channel == TEXT)
+            check_json(text, read(self._sequence.fields, "response_format", dict) or {})
         return list(map(self._send, chunks))
 
     def _take_unchecked(self) -> list[Json]:
@@ -256,6 +278,7 @@ class TurnResumption:
         for choice in chunk.get("choices") or ():
             self._sent.add(choice)
             self._has_role = True
+            self._has_finished |= bool(choice.get("finish_reason"))
             if self._tokens is not None:
                 self._tokens.sent += TokenCount.of(choice)
         self._has_sent_more |= self._sent.pieces > count

@@ -6,6 +6,7 @@ the client has seen anything of a stream that does not fit.
 
 import re
 from array import array
+from collections import Counter
 from typing import Protocol
 
 import jsonschema_rs
@@ -13,7 +14,7 @@ import msgspec
 
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume.safety import WentAstray
-from proxy.lifecycle.resume.turns.turn import TAG, Channel, Piece, Turn, pieces_of
+from proxy.lifecycle.resume.turns.turn import TAG, TEXT, Channel, Piece, Turn, pieces_of
 from proxy.protocol.chunks import MALFORMED, Json
 
 _BEGINS_WITH_TAG = re.compile(TAG).match
@@ -33,7 +34,7 @@ class Replay:
 
     def __init__(self, sent: Turn) -> None:
         self._owed = {channel: text for channel, text in sent.texts().items() if text}
-        self._matched: dict[Channel, int] = {}
+        self._matched: Counter[Channel] = Counter()
         self._call_names = dict(sent.call_names)
         self._unseen_calls = set(sent.call_names)
 
@@ -59,13 +60,13 @@ class Replay:
 
     def _skip(self, piece: Piece) -> bool:
         """Take out what the client has, and say whether there is more."""
-        channel, text = piece.channel, piece.text
+        channel, text = piece.channel, self._forgive_space(piece)
         known = self._call_names.get(channel)
         if known and (piece.holder.pop("name", None) or known) != known:
             raise _differs()
         self._unseen_calls.discard(channel)
         if owed := self._owed.get(channel):
-            start = self._matched.get(channel, 0)
+            start = self._matched[channel]
             repeated = owed[start : start + len(text)]
             if not text.startswith(repeated):
                 raise _differs()
@@ -77,6 +78,21 @@ class Replay:
         if is_new and self._is_behind:
             raise _differs()
         return is_new
+
+    def _forgive_space(self, piece: Piece) -> str:
+        """SGLang drops the line break before a call if both come in one step, which is by chance.
+
+        So either stream may lack it. This gives the piece's text, without any that is too much.
+        """
+        owed, matched = self._owed.get(TEXT, ""), self._matched[TEXT]
+        if isinstance(piece.channel, int) and owed[matched:].isspace():
+            del self._owed[TEXT]
+        elif piece.channel == TEXT and self._unseen_calls:
+            left = max(0, len(owed) - matched)
+            if piece.text[left:].isspace():
+                piece.replace_with(piece.text[:left])
+                return piece.text[:left]
+        return piece.text
 
 
 def _differs() -> WentAstray:
@@ -141,6 +157,33 @@ class Join:
             fits = bool(_BEGINS_WITH_TAG(words)) and not (text and words.startswith(text))
         if not fits:
             raise WentAstray("the next worker's parser did not take up its output")
+
+
+class SplitStops:
+    """A joined worker cannot see a stop string that began before the break.
+
+    So its first output waits, until there is enough of it to show that it completes none.
+    """
+
+    def __init__(self, stops: list[str], sent: Turn) -> None:
+        self._stops = stops
+        self._reach = max(map(len, stops)) - 1
+        self._channel = sent.last_channel
+        self._sent = sent.text_of(self._channel)[-self._reach - 1 :]
+        self._added = 0  # Characters.
+
+    def has_enough(self, choice: Json) -> bool:
+        pieces = list(pieces_of(choice))
+        self._added += sum(len(piece.text) for piece in pieces)
+        has_moved_on = any(piece.channel != self._channel for piece in pieces)
+        return has_moved_on or self._added >= self._reach or bool(choice.get("finish_reason"))
+
+    def check(self, added: list[Piece]) -> None:
+        text = self._sent + "".join(each.text for each in added if each.channel == self._channel)
+        seam = len(self._sent)
+        for stop in self._stops:
+            if stop and stop in text[max(0, seam - len(stop) + 1) : seam + len(stop) - 1]:
+                raise WentAstray("its rest completed a stop string that the client has in part")
 
 
 class TokenCount:

@@ -97,13 +97,11 @@ class Turn:
                 return None
             start = found + len(run)
         rest, follows_tag = raw_output[start:], bool(earlier)
-        if lags:
-            missing = _missing_end(rest, last, self._last_piece, follows_tag=follows_tag)
-            return None if missing is None else raw_output + missing
-        end = _end_of(
-            last if earlier else _without_first_space(last), rest, follows_tag=follows_tag
-        )
-        return None if end is None else raw_output[: start + end]
+        matched = last if earlier else _without_first_space(last)
+        if end := _end_of(matched, rest, follows_tag=follows_tag, may_be_absent=lags):
+            return raw_output[: start + end]
+        missing = _missing_end(rest, last, self._last_piece, follows_tag=follows_tag)
+        return raw_output + missing if lags and missing is not None else None
 
     def tagged(self, opening: str, closing: str) -> str:
         """A raw output with these tags, and with their line breaks if the parser trims those."""
@@ -129,14 +127,14 @@ def _without_first_space(text: str) -> str:
     return text.lstrip() or text
 
 
-def _end_of(run: str, raw: str, *, follows_tag: bool) -> int | None:
+def _end_of(run: str, raw: str, *, follows_tag: bool, may_be_absent: bool) -> int | None:
     """Where a run ends. A short one, such as a line break, may also occur in a tag or in a call."""
     starts, found = [], raw.find(run)
     while found >= 0:
         if raw[:found].strip() or not follows_tag:
             starts.append(found)
         found = raw.find(run, found + 1)
-    if len(starts) > 1:  # A run begins the output, or comes right after a tag.
+    if len(starts) > 1 or may_be_absent:  # A run begins the output, or comes right after a tag.
         gaps = {start: raw[:start].rstrip()[-_LONGEST_TAG:] for start in starts}
         starts = [start for start, gap in gaps.items() if not gap or _ENDS_IN_TAG.search(gap)]
     is_clear = len(starts) == 1 or (starts and run.isspace())

@@ -16,7 +16,6 @@ from proxy.lifecycle.resume import safety
 from proxy.lifecycle.resume.authority import KEPT_BYTES_PER_ID, LISTED_BYTES_PER_ID, Authority
 from proxy.lifecycle.resume.continuation import for_the_rest
 from proxy.lifecycle.resume.output import Output
-from proxy.lifecycle.resume.stops import may_begin_in, stops_in
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Channel, Turn
 from proxy.lifecycle.resume.witnesses import IsWitness, Witnesses
 from proxy.prompts import ChatStyle
@@ -141,8 +140,6 @@ class Ways:
         fields = self._sequence.fields
         if self._sequence.path != CHAT or sent.call_names or not sent.pieces:
             return False
-        if (stops := stops_in(fields)) and may_begin_in(sent.text_of(sent.last_channel), stops):
-            return False  # The next worker would not see that stop string.
         if drops_format:
             return not safety.has_other_grammar(fields)
         # Some grammars cover the reasoning too, and would begin it again. Only tokens show that.
