@@ -43,7 +43,6 @@ from proxy.protocol.fields import (
     NULL,
     TRUE,
     Fields,
-    decode_fields,
     encode,
     given,
     raw,
@@ -173,8 +172,14 @@ class GenerateTranscript(Transcript):
         return OUTPUT
 
 
+class _Choice(msgspec.Struct, gc=False):
+    delta: Fields = {}
+    logprobs: Raw = NULL
+    finish_reason: str | None = None
+
+
 class _Choices(msgspec.Struct, gc=False):
-    choices: list[Fields] = []
+    choices: list[_Choice] = []
 
 
 _decode_choices = msgspec.json.Decoder(_Choices).decode
@@ -199,12 +204,11 @@ def _with_spelling(
 def _hide_logprobs(data: bytes) -> bytes:
     """Nothing is left of an event that was sent only for their sake."""
     choices = _decode_choices(data).choices
-    if not choices or (logprobs := choices[0].get("logprobs", NULL)) == NULL:
+    if not choices or (choice := choices[0]).logprobs == NULL:
         return data
-    delta = decode_fields(choices[0].get("delta", b"{}"))
-    if all(value == NULL for value in (*delta.values(), choices[0].get("finish_reason", NULL))):
+    if not choice.finish_reason and [*choice.delta.values()].count(NULL) == len(choice.delta):
         return b""
-    return data.replace(bytes(logprobs), b"null", 1)  # Inside a text its quotes would be escaped.
+    return data.replace(choice.logprobs, b"null", 1)  # Inside a text its quotes would be escaped.
 
 
 def _refuse_what_needs_one_worker(sequence: Sequence) -> None:
