@@ -17,6 +17,7 @@ from controlplane.registry.membership import GRACE
 from controlplane.registry.registration import LEASE_TTL
 from devengine.simulated import expected_text
 from tests.chaos import floods
+from tests.chaos.load import Load
 from tests.harness import Cluster, Service, Worker, muster, wait_until
 from tests.harness.firewall import Firewall
 from tests.proxy.streams import finish_stream, open_request
@@ -25,7 +26,7 @@ RECOVERY_TIMEOUT = 90.0
 LULL = 1.0  # Between blows, so that a worker that has returned has streams to lose.
 SECONDS_PER_TOKEN = 0.02
 PREEMPTION_SECONDS = 15
-BUSY = 7  # A worker with more open requests very likely has a turn, and text that is streaming.
+YOUNG = 0.15  # The shortest turn takes four times as long.
 
 ECHOED = "Say this again"  # A stream that echoes its prompt is lost if it is cut.
 
@@ -35,12 +36,14 @@ class Blows:
         self,
         cluster: Cluster,
         monitors: dict[Service, Firewall],
+        load: Load,
         dice: random.Random,
         workers_at_peace: threading.Lock,
     ):
         """Whoever holds `workers_at_peace` keeps blows to workers from being struck."""
         self._cluster = cluster
         self._monitors = monitors
+        self._load = load
         self._dice = dice
         self._workers_at_peace = workers_at_peace
         self.kills: dict[float, str] = {}  # When engines were killed, and their workers' ids.
@@ -222,12 +225,17 @@ class Blows:
         return self._dice.choice(self._workers(role))
 
     def _one_of_each_role(self):
-        """The generation worker has streams to lose at that moment."""
+        """The generation worker has streams to lose at that moment, and a turn among them."""
         candidates = self._workers("generation")
         self._dice.shuffle(candidates)
+        ids = {worker: self._id_of(worker) for worker in candidates}
+
+        def is_busy(worker):
+            is_young = self._load.turn_begun.get(ids[worker], 0) > time.monotonic() - YOUNG
+            return is_young and worker.stats()["open"] > 2
+
         yield wait_until(
-            lambda: next((worker for worker in candidates if worker.stats()["open"] > BUSY), None),
-            "a generation worker to be busy",
+            lambda: next(filter(is_busy, candidates), None), "a generation worker to be busy"
         )
         yield self._worker("context")
 

@@ -47,6 +47,7 @@ class Tally:
 class Load:
     def __init__(self, ports: list[int], seed: int):
         self.tally = Tally()
+        self.turn_begun: dict[str, float] = {}  # When each worker last began to stream a turn.
         self._ports = ports
         self._ready = set(ports)
         self._dice = random.Random(seed)
@@ -100,8 +101,7 @@ class Load:
             return
         self.tally.right += 1
         if is_turn:
-            worker_id = re.search(r"generation=([^;@]+)", head)[1]
-            turn = RightTurn(path, body["stream"], worker_id, start, time.monotonic())
+            turn = RightTurn(path, body["stream"], _decoder_in(head), start, time.monotonic())
             self.tally.turns.append(turn)
 
     def _plain_text(self, question: str):
@@ -139,6 +139,12 @@ class Load:
             head = f"POST {path} HTTP/1.0\r\ncontent-length: {len(payload)}\r\n\r\n"
             writer.write((head + payload).encode())
             answer, heard = await reader.read(1 << 16), time.monotonic()
+            if (
+                "tools" in body
+                and body["stream"]
+                and (worker_id := _decoder_in(answer.decode("latin-1")))
+            ):
+                self.turn_begun[worker_id] = heard
             while piece := await reader.read(1 << 16):
                 answer += piece
                 if PING not in piece:
@@ -149,6 +155,11 @@ class Load:
 
     def _words(self, count: int) -> str:
         return "".join(f" {word}" for word in self._dice.choices(WORDS, k=count))
+
+
+def _decoder_in(head: str) -> str | None:
+    found = re.search(r"generation=([^;@]+)", head)
+    return found and found[1]
 
 
 def _was_not_admitted(path: str, answer: str) -> bool:

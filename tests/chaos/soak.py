@@ -58,8 +58,8 @@ def soak(
         proxies = [cluster.add_proxy("--max-buffered-bytes", floods.BUDGET) for _ in range(3)]
         load = Load([proxy.port for proxy in proxies], seed)
         peace = threading.Lock()
-        on_workers = Blows(cluster, monitors, random.Random(f"workers {seed}"), peace)
-        on_control = Blows(cluster, monitors, random.Random(f"control {seed}"), peace)
+        on_workers = Blows(cluster, monitors, load, random.Random(f"workers {seed}"), peace)
+        on_control = Blows(cluster, monitors, load, random.Random(f"control {seed}"), peace)
 
         asyncio.run(load.run(USERS, lambda: load.tally.total >= requests // 5, AGENTS))
         before = _at_rest(cluster, proxies[0])

@@ -15,7 +15,7 @@ from proxy.budget import SEQUENCE_BYTES
 from tests.harness import wait_until
 from tests.proxy.api.chats import chunk, framed
 from tests.proxy.scripted import DONE, FOR_EVER, Scripted, Status, answer, token
-from tests.proxy.streams import HELLO, dial, open_request, read_all, stall, upload
+from tests.proxy.streams import HELLO, Stream, dial, open_request, read_all, stall, upload
 
 MIB = 1 << 20
 BUDGET = 64 * MIB
@@ -165,9 +165,10 @@ def test_decoding_stops_at_a_limit(small, serving, path, body, cause):
 
 
 def test_a_large_schema_is_not_decoded(small, serving):
-    serving(lambda _: [token("a")])
-    body = b'{"prompt": "a", "stream": true, "tools": [%b{}]}' % many(b"{},")
-    assert "tool calls" in small.post(COMPLETIONS, content=body).text
+    answers = iter([[token("a")], [token("a"), token("b", "stop"), DONE]])
+    serving(lambda _: next(answers))
+    body = b'{"prompt": "a", "stream": true, "guided_choice": [%b{}]}' % many(b"{},")
+    assert Stream.of(small.post(COMPLETIONS, content=body)).text() == "ab"  # By a replay.
 
 
 @pytest.mark.parametrize(
