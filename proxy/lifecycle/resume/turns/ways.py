@@ -66,7 +66,7 @@ class _Cut(Struct):
 
     text: str
     ids: list[int] | None  # If the engine's own end there.
-    is_exact: bool  # It is all that the model wrote, and ends with one of its tokens.
+    is_exact: bool  # As far as we know, it ends with one of the model's tokens.
 
     @classmethod
     def of(
@@ -152,11 +152,12 @@ class Ways:
             return _Cut.of(sent, trace.spelling.decode(errors="ignore"), lags=trace.lags)
         if safety.hides_reasoning(self._sequence.fields):
             return None
+        # Without tokens, only a stop string gives a reason to think that text was kept back.
+        is_exact = not given(self._sequence.fields, "stop")
         if not sent.text_of(REASONING):
-            is_exact = not given(self._sequence.fields, "stop")  # Or text was kept back.
             return _Cut(sent.text_of(TEXT), None, is_exact)
         tags = self._authority.reasoning_tags()
-        return _Cut(sent.tagged(*tags), None, is_exact=False) if tags else None
+        return _Cut(sent.tagged(*tags), None, is_exact) if tags else None
 
     async def _cut_ids(self, worker: Worker, sent: Turn, ids: list[int]) -> _Cut | None:
         """A worker that spells them as the client's text has the first one's vocabulary."""
