@@ -15,6 +15,7 @@ reasoning `Hm` and the text `Let me look.`.
    the last message. Or it replays: the request goes again, and what the client has is skipped.
 3. `seams` checks the place where the two streams meet, before the client gets anything new. If they
    do not fit, the next way is tried, and when none is left the stream ends with an error.
+4. `splicer` gives the new chunks the first stream's id, and the usage of the whole turn.
 
 A replay works on every engine and with any grammar, but only if the answer comes out the same,
 which a sampled one seldom does. The other ways work for sampled answers too.

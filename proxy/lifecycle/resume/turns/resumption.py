@@ -1,7 +1,6 @@
-"""Follows a broken turn through its attempts, and makes their chunks one stream."""
+"""Follows a broken turn through its attempts, and decides after each how it is to go on."""
 
 import asyncio
-from collections.abc import Iterator
 from math import inf
 from time import monotonic
 
@@ -14,27 +13,17 @@ from proxy.lifecycle.resume.authority import Authority
 from proxy.lifecycle.resume.breaks import Break
 from proxy.lifecycle.resume.continuation import token_limit
 from proxy.lifecycle.resume.safety import CannotResume, wait_for_room
-from proxy.lifecycle.resume.stops import stops_in
-from proxy.lifecycle.resume.turns.seams import (
-    Join,
-    Replay,
-    Seam,
-    SplitStops,
-    TokenCount,
-    check_json,
-)
-from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
+from proxy.lifecycle.resume.turns.splicer import ClientStream, Splicer
+from proxy.lifecycle.resume.turns.turn import REASONING
 from proxy.lifecycle.resume.turns.ways import Plan, Trace, Way, Ways, are_alike
 from proxy.lifecycle.resume.witnesses import Witnesses
 from proxy.lifecycle.states import COUNTED, FINISHED, StreamState
 from proxy.prompts.tokenizer import SCRATCH_BYTES
-from proxy.protocol.chunks import CHAT, Json, envelope_of, wants_usage
+from proxy.protocol.chunks import CHAT, Json, wants_usage
 from proxy.protocol.errors import NoRoom
-from proxy.protocol.fields import Fields, encode, given, parse_answer, read
-from proxy.protocol.sse import data_of
+from proxy.protocol.fields import Fields
 from proxy.request import Sequence
 
-DECODED_BYTES_PER_BYTE = 6  # Of a chunk.
 # A worker's death sends all of its streams to the others' tokenizers at once, and one that is slow
 # is left alone for a while. A turn that needs one asks again, for this long.
 WITNESS_PATIENCE, WITNESS_PAUSE = 3 * REST_SECONDS, 0.5
@@ -49,23 +38,9 @@ class TurnResumption:
         self._authority = Authority(witnesses, sequence, transcript.worker)
         self._limit = token_limit(sequence, transcript)
         self._ways = Ways(sequence, witnesses, self._authority, self._limit, told_ids)
-        self._envelope = envelope_of(opening)
         self._prompt_tokens = len(told_ids or ()) or None
-        self._sent = Turn(transcript.marked_pieces)
+        self._client = ClientStream(sequence.fields, first, opening)
         self._trace = Trace.of(None, transcript)
-        for choice in _choices_in(first.sent_calls):
-            self._sent.add(choice)
-        self._tokens: TokenCount | None = None
-        if any(given(sequence.fields, name) for name in ("logprobs", "return_token_ids")):
-            held = sum(map(TokenCount.of, _choices_in(first.held_calls)))
-            self._tokens = TokenCount(
-                (len(transcript.token_ids) or transcript.logprob_tokens) - held
-            )
-        self._reasoning_names = transcript.reasoning_names
-        # Only a first chunk that had a call can have been held back.
-        has_call = any(c.get("delta", {}).get("tool_calls") for c in opening.get("choices") or ())
-        self._has_role = bool(first.sent_calls) or not has_call
-        self._has_finished = first.state >= FINISHED
         # These are for the latest break.
         self._tried: set[Way] = set()
         self._why_not = ""
@@ -73,22 +48,18 @@ class TurnResumption:
         self._plans: list[tuple[Worker, Plan]] = []  # One for each kind of worker that was picked.
         # And these for the latest attempt.
         self._plan: Plan | None = None
-        self._seam: Seam | None = None
-        self._unchecked: list[Json] = []  # Chunks that wait for a check.
-        self._stops: SplitStops | None = None
-        self._unchecked_bytes = 0
-        self._has_sent_more = False
+        self._splicer: Splicer | None = None
 
     async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
         sequence, transcript = self._sequence, broken.transcript
-        if self._has_sent_more:
+        if self._splicer is not None and self._splicer.has_sent_output:
             self._trace, self._tried = Trace.of(self._plan, transcript), set()
         if broken.state >= FINISHED:
             return None, [] if broken.state is COUNTED else await self._usage(transcript)
         if self._is_exhausted(transcript):
             output: Json = {"delta": {}} if sequence.path == CHAT else {"text": ""}
             choice = {"index": 0, **output, "finish_reason": "length"}
-            return None, [self._send({"choices": [choice]}), *await self._usage(transcript)]
+            return None, [self._client.add({"choices": [choice]}), *await self._usage(transcript)]
         self._drop_plans()
         self._patient_until = inf
         sequence.timeline.resumes += 1
@@ -100,7 +71,8 @@ class TurnResumption:
 
     def _is_exhausted(self, transcript: OpenAiTranscript) -> bool:
         """Whether the client has every token that it may have, and lacks only the finish reason."""
-        has_all = (self._plan is None or self._has_sent_more) and not transcript.has_calls
+        is_level = self._splicer is None or self._splicer.has_sent_output
+        has_all = is_level and not transcript.has_calls
         carried = len(self._plan.ids) if self._plan else 0
         tokens = carried + (_counted_tokens(transcript) or len(transcript.pieces))
         return has_all and self._limit is not None and tokens >= self._limit
@@ -116,14 +88,14 @@ class TurnResumption:
         else:
             output = self._estimated_tokens()
         usage = translation.usage_of(prompt, output)
-        if counted and self._sent.text_of(REASONING):
-            count = await self._ways.reasoning_tokens(transcript.worker, self._sent, self._trace)
+        if counted and (sent := self._client.turn).text_of(REASONING):
+            count = await self._ways.reasoning_tokens(transcript.worker, sent, self._trace)
             usage["completion_tokens_details"] = {"reasoning_tokens": min(count, output)}
-        return [self._send({"choices": [], "usage": usage})]
+        return [self._client.add({"choices": [], "usage": usage})]
 
     def _estimated_tokens(self) -> int:
         """It falls short by a stop string and by the markup of calls, which no stream shows."""
-        request, sent = self._sequence.request, self._sent
+        request, sent = self._sequence.request, self._client.turn
         if request.model.tokenizer is None:
             return sent.pieces
         tags = self._authority.reasoning_tags() if sent.text_of(REASONING) else None
@@ -144,9 +116,9 @@ class TurnResumption:
         if lacks_tokenizer and monotonic() < deadline:
             await asyncio.sleep(RETRY_SECONDS)
             return
-        tokens = self._tokens.sent if self._tokens else None
+        sent, tokens = self._client.turn, self._client.tokens.sent if self._client.tokens else None
         try:
-            plan = await self._ways.plan(worker, self._sent, self._trace, self._tried, tokens)
+            plan = await self._ways.plan(worker, sent, self._trace, self._tried, tokens)
             if plan is not None:
                 request.account.hold(plan.size)
                 self._plans.append((worker, plan))
@@ -183,111 +155,18 @@ class TurnResumption:
     # The relay's side, which `Resumption` describes
 
     def follow(self, transcript: OpenAiTranscript) -> None:
-        plan = self._plan
-        assert plan is not None
-        self._stops = None
-        if plan.way is Way.REPLAY:
-            self._seam = Replay(self._sent)
-        else:
-            validated = plan.drops_format
-            self._seam = Join(plan.channel, transcript, plan.prompt_ids, is_validated=validated)
-            if stops := stops_in(self._sequence.fields):
-                self._stops = SplitStops(stops, self._sent)
-        if self._tokens is not None:
-            self._tokens.to_skip = self._tokens.sent - len(plan.ids)
-        self._take_unchecked()
-        self._has_sent_more = False
+        assert self._plan is not None
+        if self._splicer is not None:
+            self._splicer.take_unchecked()  # They are lost with their attempt.
+        self._splicer = Splicer(self._sequence, self._client, self._plan, transcript)
 
     def splice(self, data: bytes) -> list[bytes]:
-        assert self._plan is not None
-        chunk = parse_answer(data)
-        choices = chunk.get("choices") or []
-        if not all(map(self._fit, choices)):
-            return []
-        chunk.pop("prompt_token_ids", None)
-        if chunk.get("usage"):
-            self._correct_usage(chunk, self._plan)
-        if self._awaits_json:
-            is_due = any(choice.get("finish_reason") for choice in choices)
-        elif self._stops is not None:
-            is_due = any(map(self._stops.has_enough, choices))
-        else:
-            return [self._send(chunk)]
-        self._sequence.request.account.hold(size := DECODED_BYTES_PER_BYTE * len(data))
-        self._unchecked_bytes += size
-        self._unchecked.append(chunk)
-        return self._checked() if is_due else []
-
-    @property
-    def _awaits_json(self) -> bool:
-        """Whether the answer goes on without its grammar, and so must be validated as a whole."""
-        return self._plan is not None and self._plan.drops_format and not self._has_finished
+        assert self._splicer is not None
+        return self._splicer.splice(data)
 
     def conclude(self, transcript: OpenAiTranscript, state: StreamState) -> list[bytes]:
-        """A stream may end with `[DONE]` alone, and then these checks are still to do."""
-        assert self._seam is not None
-        self._seam.close()
-        return self._checked() if self._unchecked else []
-
-    def _correct_usage(self, chunk: Json, plan: Plan) -> None:
-        if plan.way is not Way.REPLAY:
-            usage = chunk["usage"] = translation.corrected_usage(chunk["usage"], len(plan.ids))
-            translation.correct_reasoning_usage(
-                usage, plan.reasoning_tokens, has_ended=plan.channel != REASONING
-            )
-
-    def _fit(self, choice: Json) -> bool:
-        """Whether anything is left of the choice for the client."""
-        assert self._seam is not None
-        if self._tokens is not None:
-            self._tokens.skip(choice)
-        has_tokens = self._tokens is not None and TokenCount.of(choice) > 0
-        return (self._seam.fit(choice) or has_tokens) and (self._tidy(choice) or has_tokens)
-
-    def _tidy(self, choice: Json) -> bool:
-        """Take out what only the proxy has asked for, and a second role. False if that was all."""
-        choice.pop("prompt_token_ids", None)
-        first = next(pieces_of(choice), None)
-        if first and first.channel == REASONING and self._reasoning_names:
-            first.rename(self._reasoning_names)  # Another engine may have another name for it.
-        if choice.get("logprobs") and not given(self._sequence.fields, "logprobs"):
-            choice["logprobs"] = None
-        if not (self._has_role and (choice.get("delta") or {}).pop("role", None)):
-            return True
-        return any(pieces_of(choice)) or bool(choice.get("finish_reason"))
-
-    def _checked(self) -> list[bytes]:
-        chunks = self._take_unchecked()
-        pieces = (p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c))
-        added = list(pieces)
-        if self._stops is not None:
-            self._stops.check(added)
-            self._stops = None
-        if self._awaits_json:
-            text = self._sent.text_of(TEXT) + "".join(p.text for p in added if p.channel == TEXT)
-            check_json(text, read(self._sequence.fields, "response_format", dict) or {})
-        return list(map(self._send, chunks))
-
-    def _take_unchecked(self) -> list[Json]:
-        self._sequence.request.account.free(self._unchecked_bytes)
-        chunks, self._unchecked, self._unchecked_bytes = self._unchecked, [], 0
-        return chunks
-
-    def _send(self, chunk: Json) -> bytes:
-        count = self._sent.pieces
-        for choice in chunk.get("choices") or ():
-            self._sent.add(choice)
-            self._has_role = True
-            self._has_finished |= bool(choice.get("finish_reason"))
-            if self._tokens is not None:
-                self._tokens.sent += TokenCount.of(choice)
-        self._has_sent_more |= self._sent.pieces > count
-        return encode(chunk | self._envelope)
-
-
-def _choices_in(events: list[bytes]) -> Iterator[Json]:
-    for event in events:
-        yield from parse_answer(data_of(event)).get("choices") or ()
+        assert self._splicer is not None
+        return self._splicer.conclude()
 
 
 def _counted_tokens(transcript: OpenAiTranscript) -> int:
