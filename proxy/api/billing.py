@@ -18,7 +18,10 @@ SEARCHED_BYTES = 256  # Room for a role, a part's type and its `cache_control`, 
 _find_name = re.compile(rb'"x-anthropic-billing-header').search
 # A gateway may join blocks with nothing between them, so the line ends where its pairs do.
 # They are counted, since the matcher keeps some state for each.
-_LINE = re.compile(r"x-anthropic-billing-header(?::(?: ?[\w-]+=[^;\s]*(?:;|(?=\n)|$)){1,16}|.*)\s*")
+_PAIR = r"[\w-]+=[^;\s]*"
+_LINE = re.compile(
+    rf"x-anthropic-billing-header(?::(?: ?{_PAIR};){{1,16}}(?: {_PAIR}(?=\r?\n|$))?|.*)\s*"
+)
 _OPENING = re.compile(rb"\[\s*")
 _COMMA = re.compile(rb"\s*,?")
 

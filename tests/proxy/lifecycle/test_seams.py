@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import nullcontext
+from copy import deepcopy
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from devengine.simulated import TOKENIZER
 from proxy.lifecycle.resume.safety import WentAstray
 from proxy.lifecycle.resume.turns.seams import Join, Replay, SplitStops, check_json
 from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
@@ -82,6 +84,15 @@ def test_either_stream_may_lack_the_line_break_before_a_call(first, second):
     assert turn_of([*sent, *rest]).texts() == {TEXT: first, 0: "{}"}
 
 
+def test_a_line_break_after_a_call_is_not_repeated():
+    def turn():
+        return [
+            {"delta": delta} for delta in ({"content": "So"}, deepcopy(CALL), {"content": "\n"})
+        ]
+
+    assert not any(map(Replay(turn_of(turn())).fit, turn()))
+
+
 @quick
 @given(st.data(), WORDS, WORDS, st.sampled_from(["", "<", "<tool_call>\n", "\n<tool_call>\n{"]))
 def test_a_cut_ends_where_the_clients_text_does_or_is_not_made(data, reasoning, text, kept_back):
@@ -105,6 +116,7 @@ def test_a_cut_ends_where_the_clients_text_does_or_is_not_made(data, reasoning, 
         ([(False, " So")], "", True, " So"),
         ([(True, "Hm"), (False, "So"), (False, " on")], "Hm</t>So", True, "Hm</t>So on"),
         ([(True, "Hm"), (False, "So")], "Hm", True, None),
+        ([(True, "<")], "<t>", True, "<t><"),
         ([(True, "Hm"), (False, "t")], "Hm</t>", True, "Hm</t>t"),
         ([(True, "Hm"), (False, "\n")], "Hm</t>\n<call>\n", True, "Hm</t>\n"),
     ],
@@ -138,6 +150,7 @@ CALL = {"tool_calls": [{"index": 0, "function": {"name": "rm"}}]}
         (REASONING, ["</think>"], {"content": "</think>"}, False),
         (REASONING, [" more"], {"content": " more"}, False),
         (REASONING, [], {"content": "So"}, False),
+        (REASONING, [], CALL, False),
     ],
 )
 def test_a_joined_parser_may_swallow_only_tags(channel, tokens, delta, fits):
@@ -198,6 +211,26 @@ def test_a_turn_that_cannot_go_on_shows_no_part_of_a_call(scripted, proxy):
     streamed = stream(proxy, HELLO, tools=TOOLS)
     assert (streamed.text(), arguments_of(streamed)) == (WHOLE_TURN.text, "")
     assert "came out differently" in streamed.error["message"]
+
+
+@pytest.mark.parametrize(("rest", "fits"), [("\nUser: Hi", False), ("\nUse it.", True)])
+def test_a_join_waits_until_it_has_completed_no_stop_string(scripted, proxy, rest, fits):
+    def script(body):
+        if "tokens" in body:
+            return [json.dumps({"text": TOKENIZER.decode(body["tokens"])})]
+        if not body.get("stream"):
+            said = "".join(message["content"] for message in body["messages"])
+            return [json.dumps({"tokens": list(TOKENIZER.encode(said))})]
+        return next(answers)
+
+    def whole(*texts):
+        return [*framed([*(chunk(content=text) for text in texts), chunk("stop")]), DONE]
+
+    answers = iter([framed([chunk(content="Done.\n")]), whole("Another answer."), whole(*rest)])
+    scripted(script, engine="sglang", tokenizes=True)
+    streamed = stream(proxy, HELLO, tools=TOOLS, stop="\n\nUser:", max_tokens=99)
+    assert (streamed.text(), streamed.done) == ("Done.\n" + rest * fits, fits)
+    assert fits or "stop string" in streamed.error["message"]
 
 
 def test_an_old_function_call_is_not_repeated(scripted, proxy):

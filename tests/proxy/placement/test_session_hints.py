@@ -97,6 +97,8 @@ def parts(*texts: str) -> list[dict]:
         ([system(parts(f"{BILLING}\nA")), *HELLO], [system(parts("A")), *HELLO]),
         ([system(f"{BILLING} lang=fr is required.")], [system("lang=fr is required.")]),
         ([system(f"{BILLING[:-1]}\nBe brief.")], [system("Be brief.")]),
+        ([system(f"{BILLING[:-1]}\r\nBe brief.")], [system("Be brief.")]),
+        ([system(f"{BILLING}LANG=fr\nBe brief.")], [system("LANG=fr\nBe brief.")]),
         ([system(BILLING), system("A"), *HELLO], [system("A"), *HELLO]),
         ([system(parts(BILLING))], []),
         ([{"role": "user", "content": BILLING}], None),

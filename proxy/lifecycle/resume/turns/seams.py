@@ -14,10 +14,9 @@ import msgspec
 
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume.safety import WentAstray
-from proxy.lifecycle.resume.turns.turn import TAG, TEXT, Channel, Piece, Turn, pieces_of
+from proxy.lifecycle.resume.turns.turn import TAG, TEXT, Channel, Piece, Turn, pieces_of, tag_at
 from proxy.protocol.chunks import MALFORMED, Json
 
-_BEGINS_WITH_TAG = re.compile(TAG).match
 _IS_ONLY_TAGS = re.compile(rf"(?:{TAG}\s*){{0,4}}").fullmatch
 
 
@@ -37,6 +36,7 @@ class Replay:
         self._matched: Counter[Channel] = Counter()
         self._call_names = dict(sent.call_names)
         self._unseen_calls = set(sent.call_names)
+        self._text_before_calls = len(sent.text_before_calls)
 
     def fit(self, choice: Json) -> bool:
         was_behind = self._is_behind
@@ -85,8 +85,10 @@ class Replay:
         So either stream may lack it. This gives the piece's text, without any that is too much.
         """
         owed, matched = self._owed.get(TEXT, ""), self._matched[TEXT]
-        if isinstance(piece.channel, int) and owed[matched:].isspace():
-            del self._owed[TEXT]
+        if isinstance(piece.channel, int) and owed[matched : self._text_before_calls].isspace():
+            self._matched[TEXT] = self._text_before_calls
+            if len(owed) == self._text_before_calls:
+                del self._owed[TEXT]
         elif piece.channel == TEXT and self._unseen_calls:
             left = max(0, len(owed) - matched)
             if piece.text[left:].isspace():
@@ -152,9 +154,9 @@ class Join:
                 first.replace_with(max(space + text, first.text, key=len))
         elif isinstance(first.channel, int):
             # vLLM's parsers for untagged calls take any output that begins with `{` or `[` for one.
-            fits = not words or bool(_BEGINS_WITH_TAG(words))
+            fits = bool(tag_at(words)) if words else self._channel == TEXT
         else:  # Reasoning has ended or begun, so a tag must have come, and not as text.
-            fits = bool(_BEGINS_WITH_TAG(words)) and not (text and words.startswith(text))
+            fits = bool(tag_at(words)) and not (text and words.startswith(text))
         if not fits:
             raise WentAstray("the next worker's parser did not take up its output")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from proxy.protocol.chunks import Json
@@ -14,6 +15,7 @@ REASONING, TEXT = "reasoning", "text"
 # checks a parser's work: nothing is ever taken for reasoning or for a call because of it.
 TAG = r"(?:<[^\s<>]{1,60}>|\[/?[A-Z_]{2,60}\]|◁[^\s▷]{1,60}▷)"
 _ENDS_IN_TAG = re.compile(rf"{TAG}$")
+tag_at = re.compile(TAG).match
 _LONGEST_TAG = 64
 
 
@@ -80,6 +82,11 @@ class Turn:
         return b"".join(text for each, text in self._runs if each == channel).decode()
 
     @property
+    def text_before_calls(self) -> str:
+        runs = takewhile(lambda run: run[0] not in self.call_names, self._runs)
+        return b"".join(text for channel, text in runs if channel == TEXT).decode()
+
+    @property
     def last_channel(self) -> Channel:
         return self._runs[-1][0]
 
@@ -131,7 +138,8 @@ def _end_of(run: str, raw: str, *, follows_tag: bool, may_be_absent: bool) -> in
     """Where a run ends. A short one, such as a line break, may also occur in a tag or in a call."""
     starts, found = [], raw.find(run)
     while found >= 0:
-        if raw[:found].strip() or not follows_tag:
+        opens_tag = (tag := tag_at(raw, found)) is not None and len(tag[0]) > len(run)
+        if (raw[:found].strip() or not follows_tag) and not opens_tag:
             starts.append(found)
         found = raw.find(run, found + 1)
     if len(starts) > 1 or may_be_absent:  # A run begins the output, or comes right after a tag.

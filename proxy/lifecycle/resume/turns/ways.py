@@ -152,12 +152,18 @@ class Ways:
             return _Cut.of(sent, trace.spelling.decode(errors="ignore"), lags=trace.lags)
         if safety.hides_reasoning(self._sequence.fields):
             return None
-        # Without tokens, only a stop string gives a reason to think that text was kept back.
-        is_exact = not given(self._sequence.fields, "stop")
-        if not sent.text_of(REASONING):
-            return _Cut(sent.text_of(TEXT), None, is_exact)
-        tags = self._authority.reasoning_tags()
-        return _Cut(sent.tagged(*tags), None, is_exact) if tags else None
+        return self._cut_without_tokens(sent)
+
+    def _cut_without_tokens(self, sent: Turn) -> _Cut | None:
+        text, is_exact = sent.text_of(TEXT), not given(self._sequence.fields, "stop")
+        if sent.text_of(REASONING):
+            if (tags := self._authority.reasoning_tags()) is None:
+                return None
+            # A parser starts inside the reasoning only where the prompt opens that itself.
+            is_exact &= sent.last_channel == TEXT or not tags[0]
+            text = sent.tagged(*tags)
+        # A token hardly ever ends in a space, so a parser has kept back the rest of that one.
+        return _Cut(text, None, is_exact and not text.endswith(" "))
 
     async def _cut_ids(self, worker: Worker, sent: Turn, ids: list[int]) -> _Cut | None:
         """A worker that spells them as the client's text has the first one's vocabulary."""
