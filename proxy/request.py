@@ -74,6 +74,16 @@ class Sequence(Struct):
         routing = replace(self.routing, fields=fields, max_tokens=max_tokens, prompt=UNREAD)
         return structs.replace(self, path=path, fields=fields, routing=routing)
 
+    def resumed(
+        self, path: bytes, fields: Fields, max_tokens: int | None, continuation: Continues
+    ) -> Self:
+        """The same, as one of the resumes that it is allowed."""
+        self.timeline.resumes += 1
+        self.resumes_left -= 1
+        rest = self.continued(path, fields, max_tokens)
+        rest.continuation = continuation
+        return rest
+
     def probe(self, path: bytes, fields: Fields) -> Self:
         """A request of the proxy's own for one token, which takes this one's place in the queue."""
         probe = self.continued(path, fields, max_tokens=1)

@@ -138,6 +138,6 @@ retry_flags = _group(
     flag(
         "--hold-tool-calls/--no-hold-tool-calls",
         default=_RETRIES.hold_tool_calls,
-        help="Send a turn's tool calls only once it has ended, so that it can always be resumed.",
+        help="Send a turn's tool calls only once it has ended, so that a resume can redo them.",
     ),
 )

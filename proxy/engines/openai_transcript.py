@@ -140,6 +140,11 @@ class OpenAiTranscript(Transcript):
         return len(self._text)
 
     @property
+    def shown_tokens(self) -> int:
+        """How many the stream has shown, by their ids or else by their logprobs."""
+        return len(self.token_ids) or self.logprob_tokens
+
+    @property
     def has_reasoning(self) -> bool:
         return _REASONING_END in self._text
 

@@ -54,7 +54,7 @@ def can_move(
         # A parser may keep a whole call to itself, so only tokens show that a worker is silent.
         # And without them the turn may have to be generated again, which need not come out alike.
         # Even with them, some parsers cannot go on. So it does not leave a worker that is alive.
-        has_tokens = bool(transcript.token_ids or transcript.logprob_tokens)
+        has_tokens = transcript.shown_tokens > 0
         sent_calls = transcript.has_calls and not sequence.holds_calls
         return has_tokens and not (is_queued or sent_calls or is_constrained(sequence.fields))
     model = sequence.request.model

@@ -97,10 +97,8 @@ class TextResumption:
         sequence = self._sequence
         continuation = Continuation(sequence, self._output, self._limit, self._began_on)
         self._continuation = continuation
-        sequence.timeline.resumes += 1
-        sequence.resumes_left -= 1
-        rest = sequence.continued(COMPLETIONS, continuation.routed_fields, continuation.max_tokens)
-        rest.continuation = self
+        fields = continuation.routed_fields
+        rest = sequence.resumed(COMPLETIONS, fields, continuation.max_tokens, self)
         rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, events
 

@@ -62,10 +62,7 @@ class TurnResumption:
             return None, [self._client.add({"choices": [choice]}), *await self._usage(transcript)]
         self._drop_plans()
         self._patient_until = inf
-        sequence.timeline.resumes += 1
-        sequence.resumes_left -= 1
-        rest = sequence.continued(sequence.path, sequence.fields, self._limit)
-        rest.continuation = self
+        rest = sequence.resumed(sequence.path, sequence.fields, self._limit, self)
         rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, []
 

@@ -36,8 +36,8 @@ class ClientStream:
         self.tokens: TokenCount | None = None
         self._wants_logprobs = given(fields, "logprobs")
         if self._wants_logprobs or given(fields, "return_token_ids"):
-            seen = len(transcript.token_ids) or transcript.logprob_tokens
-            self.tokens = TokenCount(seen - sum(map(TokenCount.of, _choices_in(first.held_calls))))
+            held = sum(map(TokenCount.of, _choices_in(first.held_calls)))
+            self.tokens = TokenCount(transcript.shown_tokens - held)
         self._envelope = envelope_of(opening)
         self._reasoning_names = transcript.reasoning_names
         # Only a first chunk that had a call can have been held back.

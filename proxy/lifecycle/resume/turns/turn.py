@@ -107,8 +107,10 @@ class Turn:
         matched = last if earlier else _without_first_space(last)
         if end := _end_of(matched, rest, follows_tag=follows_tag, may_be_absent=lags):
             return raw_output[: start + end]
+        if not lags:
+            return None
         missing = _missing_end(rest, last, self._last_piece, follows_tag=follows_tag)
-        return raw_output + missing if lags and missing is not None else None
+        return None if missing is None else raw_output + missing
 
     def tagged(self, opening: str, closing: str) -> str:
         """A raw output with these tags, and with their line breaks if the parser trims those."""
