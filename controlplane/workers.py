@@ -45,6 +45,9 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     url: str  # Scheme, host and port, with no trailing slash.
     role: Role
     also_decodes: bool = False  # It is a prefill worker that takes decode legs too.
+    # It is an aggregated worker that takes either leg of a hand-off too. Release 0.1.0 ignores
+    # this field, and so sends it whole requests.
+    any_role: bool = False
     model: str = ""  # Empty when nothing names it.
     aliases: tuple[str, ...] = ()  # Its other names for that model.
     adapters: tuple[str, ...] = ()  # The LoRA adapters that it has loaded, by the engine's names.
@@ -91,6 +94,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def roles(self) -> tuple[Role, ...]:
+        if self.any_role:
+            return tuple(Role)
         return (self.role, Role.DECODE) if self.also_decodes else (self.role,)
 
     @property

@@ -127,6 +127,7 @@ class Timeline(Struct):
     resumes: int = 0
     faults: list[WorkerFault] = field(default_factory=list)
     status: int = 499  # 200, or the error's. It stays at 499 if the client leaves first.
+    error_code: str | None = None  # The error's, which tells the cause of a refusal.
 
     def note_fault(self, fault: WorkerFault) -> None:
         self.faults[MAX_FAULTS - 1 :] = [fault]

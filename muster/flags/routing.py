@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from muster.flags.shared import flag, flags
-from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
+from muster.flags.shared import SECONDS, flag, flags
+from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings, Targets
 
 _POLICY = click.Choice([name.value for name in PolicyName])
 _POSITIVE = click.IntRange(min=1)
@@ -17,6 +17,18 @@ _RULE = PolicySettings()
 _RULE_ARGUMENTS = [field.name for field in fields(PolicySettings) if field.name != "name"]
 
 _flags = flags(
+    flag(
+        "--ttft-target",
+        type=SECONDS,
+        help="The longest that a request should wait for its first token. One that would wait "
+        "longer gets a 429.",
+    ),
+    flag(
+        "--itl-target",
+        type=SECONDS,
+        help="The longest that an answer's tokens should be apart, on average. No worker is given "
+        "more than it can decode that fast.",
+    ),
     flag("--router", type=_POLICY, default=_RULE.name.value, help="The policy for every role."),
     flag("--context-router", type=_POLICY, help="The policy for prefill workers, if another."),
     flag("--generation-router", type=_POLICY, help="The policy for decode workers, if another."),
@@ -122,6 +134,7 @@ def routing_flags(command: Callable[..., Any]) -> Callable[..., Any]:
             max_local_prefill_length=options.pop("max_local_prefill_length"),
             shared_load=options.pop("shared_load"),
             strict_model_names=options.pop("strict_model_names"),
+            targets=Targets(options.pop("ttft_target"), options.pop("itl_target")),
         )
         return command(*arguments, routing=routing, **options)
 

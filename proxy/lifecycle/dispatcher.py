@@ -43,7 +43,7 @@ from proxy.lifecycle.token_audit import TokenAudit
 from proxy.placement import Placement, Placer
 from proxy.protocol.errors import ApiError, detach
 from proxy.request import Sequence, Timeline
-from proxy.routing.errors import QueueFull, Refusal, UnknownModel, Unservable
+from proxy.routing.errors import Overloaded, QueueFull, Refusal, UnknownModel, Unservable
 from proxy.routing.lengths import assumed
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
@@ -86,6 +86,7 @@ class Dispatcher:
             sequence.request.model.failures = None
         except Exception as error:
             sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
+            sequence.timeline.error_code = error.code if isinstance(error, ApiError) else None
             if sequence.timeline.status >= 500 and (faults := sequence.timeline.faults):
                 sequence.request.model.note_failure(faults[-1].worker.id, str(faults[-1]))
             raise
@@ -183,6 +184,9 @@ def client_error_for(refusal: Refusal) -> ApiError:
             return ApiError(404, str(refusal), code="model_not_found", param="model")
         case QueueFull():
             return ApiError(429, str(refusal), code="queue_full", retry_after=refusal.retry_after)
+        case Overloaded():
+            code = f"{refusal.shortage}_overloaded"
+            return ApiError(429, str(refusal), code=code, retry_after=refusal.retry_after)
         case Unservable():
             return ApiError(400, str(refusal), code="no_suitable_worker")
         case _:

@@ -69,6 +69,7 @@ class Placer:
         self._models = ServedModels()
         self._names = NameResolver(self._router, self._models)
         self.select = self._names.select
+        self.set_targets, self.targets_of = self._router.set_targets, self._router.targets_of
         cache_bytes = int(memory_bytes * TOKEN_CACHE_SHARE)
         self._tokenizers = Tokenizers(cache_bytes, settings.tokenizer, self.workers_of)
         self._activity = Activity()  # The workers' progress, as peers report it.

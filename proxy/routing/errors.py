@@ -1,5 +1,10 @@
 """Why a request cannot be placed. Each message is fit to show to a client."""
 
+from enum import StrEnum
+from math import ceil
+
+from proxy.routing.tuning import MAX_RETRY_AFTER
+
 MAX_LISTED = 32  # A cluster may have thousands of adapters, which `/v1/models` lists.
 
 
@@ -23,7 +28,28 @@ class Unservable(Refusal):
     """The model has workers, but none of the kind that this request needs."""
 
 
-class QueueFull(Refusal):
-    def __init__(self, retry_after: int) -> None:
-        super().__init__("too many requests are waiting for prefill")
-        self.retry_after = retry_after  # Whole seconds, as the header needs.
+class Shortage(StrEnum):
+    """What an overloaded model lacks. It is a label of the metrics."""
+
+    QUEUE = "queue"  # Places in the queue.
+    PREFILL = "prefill"  # Time to compute the prompt before its first token is due.
+    DECODE = "decode"  # Room for one more answer, within the ITL target and the KV cache.
+
+
+_SHORTAGES = {
+    Shortage.QUEUE: "too many requests are waiting for prefill",
+    Shortage.PREFILL: "the cluster is overloaded: no worker could begin the answer in time",
+    Shortage.DECODE: "the cluster is overloaded: no worker has room for another answer",
+}
+
+
+class Overloaded(Refusal):
+    def __init__(self, shortage: Shortage, retry_after: float) -> None:
+        super().__init__(_SHORTAGES[shortage])
+        self.shortage = shortage
+        self.retry_after = max(1, ceil(min(retry_after, MAX_RETRY_AFTER)))  # In whole seconds.
+
+
+class QueueFull(Overloaded):
+    def __init__(self, retry_after: float) -> None:
+        super().__init__(Shortage.QUEUE, retry_after)

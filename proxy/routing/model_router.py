@@ -10,7 +10,6 @@ alone if it has nearly all of the prompt cached.
 
 from collections.abc import Callable
 from functools import partial
-from math import ceil
 from random import Random
 
 from controlplane.capabilities import Handoff
@@ -27,7 +26,7 @@ from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.scheduler import Scheduler
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
-from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS, MAX_RETRY_AFTER
+from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS
 
 _POLICIES: dict[PolicyName, type[Policy]] = {
     PolicyName.PREDICTIVE: Predictive,
@@ -155,7 +154,7 @@ class ModelRouter:
                 rank.prefill.wait(now) + rank.waiting_tokens * rank.prefill.per_token
                 for rank in candidates.sample()
             )
-            raise QueueFull(max(1, min(ceil(wait), MAX_RETRY_AFTER)))
+            raise QueueFull(wait)
 
     def _prefill_locally(self, request: RoutingRequest, now: float) -> Placement | None:
         """Skip the prefill leg if the chosen decode rank holds nearly all of the prompt."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import msgspec
@@ -54,6 +55,22 @@ class FailedHandoff(NamedTuple):
     reporter: str  # The one of the two whose leg failed.
 
 
+class Tier(IntEnum):
+    """Every request of a lower tier goes before any of a higher one."""
+
+    PRIORITY = -1
+    DEFAULT = 0
+    FLEX = 1  # Batch work. It uses spare capacity, and waits for that instead of being refused.
+
+
+class Share(NamedTuple):
+    """Whose request it is, and what that entitles it to under contention."""
+
+    tenant: str = ""
+    weight: float = 1.0
+    tier: Tier = Tier.DEFAULT
+
+
 @dataclass(slots=True, eq=False)
 class RoutingRequest:
     """One sequence in need of workers. Keep it across retries, so that it is tokenized once."""
@@ -75,6 +92,7 @@ class RoutingRequest:
     failed_handoffs: tuple[FailedHandoff, ...] = ()
     other_weights: Set[str] = frozenset()  # Ids of workers unlike the one that began its stream.
     session: int = 0  # The `session_key` of its conversation, if the client has named that.
+    share: Share = Share()
 
     @property
     def context_needed(self) -> int:

@@ -9,6 +9,7 @@ Every method returns without waiting. Time and timers come from the `Runtime`, s
 in the proxy, in tests and in the simulation.
 """
 
+from collections.abc import Mapping
 from random import Random
 
 from controlplane.feeds.cache import CacheChanges
@@ -22,7 +23,7 @@ from proxy.routing.prefix_index import PrefixIndex
 from proxy.routing.ranks import Rank, TrackedWorker, pairing_of
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest
-from proxy.routing.settings import RoutingSettings
+from proxy.routing.settings import RoutingSettings, Targets
 
 
 class Router:
@@ -35,6 +36,7 @@ class Router:
         self.ranks: dict[str, Rank] = {}  # By name.
         self.models: dict[str, ModelRouter] = {}
         self.catalog = Catalog()
+        self._targets_by_name: Mapping[str, Targets] = {}
         self.ledger = BookingLedger(runtime, self.wake)
         self._runtime = runtime
         self._random = random or Random()
@@ -52,6 +54,17 @@ class Router:
         if model_router is None:
             raise NotReady(f"model {model} has no worker" if model else "no worker has joined")
         return model_router
+
+    def set_targets(self, by_name: Mapping[str, Targets]) -> None:
+        """Give models targets of their own, under any of their names. They override the flags'."""
+        self._targets_by_name = by_name
+
+    def targets_of(self, model: str) -> Targets:
+        default, models_of = self.settings.targets, self.catalog.models_by_name
+        for name, own in self._targets_by_name.items():
+            if model in models_of.get(name, (name,)):
+                return Targets(own.ttft or default.ttft, own.itl or default.itl)
+        return default
 
     def wake(self, freed: Rank | None = None) -> None:
         """Run a pass over every queue. `freed` is a rank on which a prefill has just ended."""

@@ -45,6 +45,17 @@ class MinimalInstances:
 
 
 @dataclass(frozen=True, slots=True)
+class Targets:
+    """The seconds within which a request is good. Either may be left out."""
+
+    ttft: float | None = None  # To its first token.
+    itl: float | None = None  # Between its tokens, on average over its answer.
+
+    def __bool__(self) -> bool:
+        return self.ttft is not None or self.itl is not None
+
+
+@dataclass(frozen=True, slots=True)
 class RoutingSettings:
     # The prefill policy. Where aggregated workers serve beside pairs, it chooses among them too.
     context: PolicySettings = PolicySettings()
@@ -56,6 +67,7 @@ class RoutingSettings:
     shared_load: bool = True
     minimal_instances: MinimalInstances = MinimalInstances()
     strict_model_names: bool = False  # A name that was never served is refused, even by one model.
+    targets: Targets = Targets()  # For every model that the cluster's policy gives none.
 
     def of_role(self, role: Role) -> PolicySettings:
         if role is Role.AGGREGATED:
