@@ -47,6 +47,7 @@ class Cluster:
         context=0,
         generation=0,
         aggregated=0,
+        any=0,
         engine="trtllm",
         model="simulated",
         flags: Sequence = (),
@@ -60,7 +61,12 @@ class Cluster:
         gets a `muster agent`. Without, its record is written straight to etcd, with any further
         fields in `record`, unless `register` is false. A LightLLM pair always needs agents.
         """
-        counts = {"context": context, "generation": generation, "aggregated": aggregated}
+        counts = {
+            "context": context,
+            "generation": generation,
+            "aggregated": aggregated,
+            "any": any,
+        }
         pools = [
             self._start_engines(role, count, engine, model, flags)
             for role, count in counts.items()
@@ -71,7 +77,7 @@ class Cluster:
             worker.record |= record or {}
             worker.wait_healthy()
         self.workers += workers
-        if agent or (register and any(worker.bridge_port for worker in workers)):
+        if agent or (register and [worker for worker in workers if worker.bridge_port]):
             self.add_agents(*workers, flags=() if isinstance(agent, bool) else agent)
         elif register:
             self.register(*workers)
@@ -87,7 +93,7 @@ class Cluster:
         """Start an agent beside each worker, whose `id` becomes the one that it registers."""
         known = set(self.etcd.items("trtllm/"))
         for worker in workers:
-            role = worker.record["server_role"].lower()
+            role = "any" if worker.record.get("any_role") else worker.record["server_role"].lower()
             tokenizer = ("--tokenizer", SIMULATED_TOKENIZER)
             bridge = ("--bridge-port", worker.bridge_port) if worker.bridge_port else ()
             worker.agent = self._start(
@@ -140,11 +146,12 @@ class Cluster:
         return True
 
     def _start_engines(self, role, count, engine, model, flags) -> list[Worker]:
+        own_role = "aggregated" if role == "any" else role
         ports, bootstrap_ports = free_ports(count), free_ports(count)
         master_ports = free_ports(count) if engine == "lightllm" and role != "aggregated" else []
         process = self._spawn(
             role,
-            *("devengine", "--simulated", "--engine", engine, "--role", role),
+            *("devengine", "--simulated", "--engine", engine, "--role", own_role),
             *("--host", self._host, "--port", ports[0], "--workers", count),
             *("--bootstrap-port", bootstrap_ports[0], "--served-model-name", model, *flags),
             *(("--pd-master-port", master_ports[0]) if master_ports else ()),
@@ -154,12 +161,12 @@ class Cluster:
             record = {
                 "schema": 1,
                 "url": self._url(port),
-                "server_role": role.upper(),
+                "server_role": own_role.upper(),
                 "model": model,
                 "engine": engine,
                 "tokenizer": str(SIMULATED_TOKENIZER),
                 "bootstrap_port": bootstrap_port if engine == "sglang" else None,
-            }
+            } | ({"any_role": True} if role == "any" else {})
             workers.append(Worker(record["url"], process, id=f"{role}-{port}", record=record))
         for worker, port in zip(workers, master_ports, strict=False):
             worker.bridge_port = port

@@ -4,7 +4,7 @@ import itertools
 
 from tests.harness import Cluster, Worker
 
-ROLES = ("context", "generation", "aggregated")
+ROLES = ("context", "generation", "aggregated", "any")
 PROXY_FLAGS = ("--router", "round_robin", "--wait-for-worker", 0.5, "--silence-timeout", 2)
 
 
