@@ -47,7 +47,7 @@ class Cluster:
         context=0,
         generation=0,
         aggregated=0,
-        any=0,
+        any=0,  # noqa: A002 (the name of the role)
         engine="trtllm",
         model="simulated",
         flags: Sequence = (),
