@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from devengine.core.batching import StepCosts
+
 Role = Literal["context", "generation", "aggregated"]
 
 
@@ -13,6 +15,12 @@ class GenerationConfig:
 
     temperature: float = 1
     max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Batching:
+    costs: StepCosts
+    max_sequences: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +51,7 @@ class Settings:
     dp_size: int
     prefill_tokens_per_second: float
     decode_seconds_per_token: float
+    batching: Batching | None
     bootstrap_port: int
     transfer_timeout: float
     kv_events: bool

@@ -1,5 +1,6 @@
 """The paged prefix cache, and the events that tell of its changes."""
 
+import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
@@ -81,8 +82,7 @@ class PrefixCache:
             end = min((index + 1) * size, len(tokens))
             self._blocks[keys[index]] = context.kv(index * size, end)
         self._touch(keys)
-        if (excess := len(self._blocks) - self.capacity) > 0:
-            self.listener(Removed([self._blocks.popitem(last=False)[0] for _ in range(excess)]))
+        self._evict()
         if held < len(keys):
             parent = keys[held - 1] if held else None
             self.listener(Stored(parent, keys[held:], tokens[held * size :], salt, adapter))
@@ -90,6 +90,10 @@ class PrefixCache:
     def empty(self, reason: Started | Cleared) -> None:
         self._blocks.clear()
         self.listener(reason)
+
+    def _evict(self) -> None:
+        if (excess := len(self._blocks) - self.capacity) > 0:
+            self.listener(Removed([self._blocks.popitem(last=False)[0] for _ in range(excess)]))
 
     def _whole(self, length: int) -> int:
         return length - length % self.block_size
@@ -109,3 +113,51 @@ class PrefixCache:
     def _touch(self, keys: list[int]) -> None:
         for key in reversed(keys):
             self._blocks.move_to_end(key)
+
+
+class PooledCache(PrefixCache):
+    """A cache that lives in the same pool as the running requests.
+
+    The blocks of their prompts can be hit and cannot be evicted. The other blocks are idle, and
+    stay only while the pool has room that no request needs.
+    """
+
+    def __init__(self, block_size: int, capacity: int) -> None:
+        super().__init__(block_size, capacity)
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    def hold(self, prompt: "array[int]", salt: str | None, adapter: Adapter | None) -> list[int]:
+        """Keep a prompt's blocks, also those yet to be stored. Returns what `release` takes."""
+        keys = self._keys(prompt[: self._whole(len(prompt))], salt, adapter)
+        for key in keys:
+            self._holders[key] = self._holders.get(key, 0) + 1
+            self._idle.pop(key, None)
+        return keys
+
+    def release(self, keys: list[int]) -> None:
+        for key in keys:
+            if others := self._holders.pop(key) - 1:
+                self._holders[key] = others
+        self._touch(keys[: self._count_held(keys)])
+
+    def make_room(self, tokens_in_use: int) -> None:
+        free = max(0, self.capacity - math.ceil(tokens_in_use / self.block_size))
+        if (excess := len(self._idle) - free) > 0:
+            evicted = [self._idle.popitem(last=False)[0] for _ in range(excess)]
+            for key in evicted:
+                del self._blocks[key]
+            self.listener(Removed(evicted))
+
+    def empty(self, reason: Started | Cleared) -> None:
+        self._idle.clear()
+        super().empty(reason)
+
+    def _evict(self) -> None:
+        """Only the engine knows what is in use, and it calls `make_room` before each step."""
+
+    def _touch(self, keys: list[int]) -> None:
+        for key in reversed(keys):
+            if key not in self._holders:
+                self._idle[key] = None
+                self._idle.move_to_end(key)

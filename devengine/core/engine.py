@@ -34,9 +34,14 @@ class Prefilled:
     job: SequenceState
     context: Context
     first_token: Token
+    engine: "Engine"
 
 
 class Engine:
+    """Its requests never run out of memory, and its streams do not slow each other down."""
+
+    transfer_token_seconds: float = 0
+
     def __init__(
         self, model: Model, cache: PrefixCache, pace: Pace, stats: Stats, faults: FaultPlan
     ) -> None:
@@ -51,12 +56,31 @@ class Engine:
         self._free_at = 0.0
 
     @property
+    def running(self) -> int:
+        return len(self.jobs) - self.waiting
+
+    @property
     def waiting(self) -> int:
         return sum(job.timings.scheduled is None for job in self.jobs)
 
     @property
     def active_tokens(self) -> int:
         return sum(len(job.prompt) + len(job.output) for job in self.jobs)
+
+    @property
+    def queued_tokens(self) -> int:
+        """Those of waiting requests that `active_tokens` leaves out."""
+        return 0
+
+    @property
+    def preemptions(self) -> int:
+        return 0
+
+    def pin(self, job: SequenceState) -> None:
+        """The prompt's KV waits for a decode worker, until `unpin`."""
+
+    def unpin(self, job: SequenceState) -> None:
+        pass
 
     async def generate(self, job: SequenceState, emit: Emit) -> None:
         await self.decode(await self.prefill(job), emit)
@@ -66,15 +90,20 @@ class Engine:
         with self._holding(job):
             async with self._queue:
                 job.timings.scheduled = time.monotonic()
+                self._stats.prefills += 1
                 context = self.model.context(self.cached_kv(job))
-                uncached = job.prompt[job.cached_tokens :]
-                await context.feed(uncached)
-                await self._spend_prefill_time(len(uncached), queued_at)
-                self._stats.tokens_computed += len(uncached)
-                self.cache.store(
-                    job.prompt, job.cache_salt, context, finished=False, adapter=job.adapter
-                )
-        return Prefilled(job, context, context.sample(job.sampling, may_end=job.may_end))
+                await self._compute(job, context, queued_at)
+        return self._prefilled(job, context)
+
+    async def _compute(self, job: SequenceState, context: Context, queued_at: float = 0) -> None:
+        uncached = job.prompt[job.cached_tokens :]
+        await context.feed(uncached)
+        await self._spend_prefill_time(len(uncached), queued_at)
+        self._stats.tokens_computed += len(uncached)
+        self.cache.store(job.prompt, job.cache_salt, context, finished=False, adapter=job.adapter)
+
+    def _prefilled(self, job: SequenceState, context: Context) -> Prefilled:
+        return Prefilled(job, context, context.sample(job.sampling, may_end=job.may_end), self)
 
     def cached_kv(self, job: SequenceState) -> bytes:
         """As much of the prompt's KV as the cache holds, which the job records."""
@@ -85,7 +114,7 @@ class Engine:
 
     async def adopt(self, job: SequenceState, kv: bytes, first_token: Token | None) -> Prefilled:
         """Take over a prompt whose KV came from another worker, with or without its first token."""
-        job.timings.scheduled = time.monotonic()
+        job.timings.scheduled = job.timings.scheduled or time.monotonic()
         if first_token is None:
             context = self.model.context(kv[: -self.model.kv_bytes_per_token])
             await context.feed(job.prompt[-1:])
@@ -93,7 +122,7 @@ class Engine:
         else:
             context = self.model.context(kv)
         self.cache.store(job.prompt, job.cache_salt, context, finished=False, adapter=job.adapter)
-        return Prefilled(job, context, first_token)
+        return Prefilled(job, context, first_token, self)
 
     async def decode(self, prefilled: Prefilled, emit: Emit) -> None:
         """Emit the job's steps, the first token included. The last has a finish reason."""

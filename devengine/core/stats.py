@@ -28,6 +28,16 @@ class Stats:
     tokens_received: int = 0
     bytes_received: int = 0
     tokens_generated: int = 0
+    prefills: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    step_seconds: float = 0
+    late_seconds: float = 0
+
+    def count_step(self, seconds: float, *, late: float) -> None:
+        self.steps += 1
+        self.step_seconds += seconds
+        self.late_seconds += max(0, late)
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -43,7 +53,7 @@ class Stats:
             self.open -= 1
             self.finished = self.received - self.open - self.aborted
 
-    def report(self) -> dict[str, int]:
+    def report(self) -> dict[str, float]:
         return asdict(self)
 
 

@@ -137,6 +137,7 @@ class Outbox:
         self._require_fresh(key)
         expiry = asyncio.get_running_loop().call_later(self._timeout, self._expire, key)
         self._pins[key] = _Pin(prefilled, source, expiry)
+        prefilled.engine.pin(prefilled.job)
 
     async def meet(
         self, key: str, prefill: Callable[[], Awaitable[Prefilled]], source: Source
@@ -151,7 +152,8 @@ class Outbox:
                 prefilled = await prefill()
                 if puller.writer.is_closing():
                     raise TransferFailed("The generation worker gave up the transfer")
-                answer = _pack(puller.request, prefilled, source)
+                prefilled.engine.pin(prefilled.job)
+                answer = await _transfer(puller.request, prefilled, source)
                 _send(puller.writer, answer)
             if isinstance(answer, Denial):
                 raise TransferFailed(answer.reason)
@@ -175,7 +177,7 @@ class Outbox:
         with closing(writer), suppress(OSError, EOFError, ValueError):
             async with asyncio.timeout(self._timeout):
                 request = await _receive(reader, _PULLS, MAX_PULL_BYTES)
-            if answer := self._answer_now(request):
+            if answer := await self._answer_now(request):
                 _send(writer, answer)
                 return
             self._puller(request.key).set_result(_Puller(request, writer))
@@ -184,12 +186,12 @@ class Outbox:
             finally:
                 self._pullers.pop(request.key, None)
 
-    def _answer_now(self, request: Pull) -> Parcel | Denial | None:
+    async def _answer_now(self, request: Pull) -> Parcel | Denial | None:
         key = request.key
         if pin := self._pins.pop(key, None):
             pin.expiry.cancel()
             self._spend(key, collected=True)
-            return _pack(request, pin.prefilled, pin.source)
+            return await _transfer(request, pin.prefilled, pin.source)
         if key in self._spent:
             return self._spent[key]
         if (meeting := self._pullers.get(key)) and meeting.done():
@@ -207,16 +209,23 @@ class Outbox:
             self._spent.popitem(last=False)
 
     def _expire(self, key: str) -> None:
-        del self._pins[key]
+        prefilled = self._pins.pop(key).prefilled
+        prefilled.engine.unpin(prefilled.job)
         self._stats.expired += 1
 
 
-def _pack(request: Pull, prefilled: Prefilled, source: Source) -> Parcel | Denial:
-    job = prefilled.job
-    if request.prompt_digest != _digest(job):
-        return Denial("The hand-off belongs to another prompt", misuse=True)
-    kv = prefilled.context.kv(request.tokens_held, len(job.prompt))
-    return Parcel(kv, prefilled.first_token, job.cached_tokens, source)
+async def _transfer(request: Pull, prefilled: Prefilled, source: Source) -> Parcel | Denial:
+    """Takes the transfer's time, and then frees the pinned KV."""
+    job, engine = prefilled.job, prefilled.engine
+    try:
+        if request.prompt_digest != _digest(job):
+            return Denial("The hand-off belongs to another prompt", misuse=True)
+        if seconds := engine.transfer_token_seconds * (len(job.prompt) - request.tokens_held):
+            await asyncio.sleep(seconds)
+        kv = prefilled.context.kv(request.tokens_held, len(job.prompt))
+        return Parcel(kv, prefilled.first_token, job.cached_tokens, source)
+    finally:
+        engine.unpin(job)
 
 
 def _digest(job: SequenceState) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from devengine.core import transfer
 from devengine.core.adapters import Adapters
-from devengine.core.cache import PrefixCache, Started
+from devengine.core.batching_engine import BatchingEngine
+from devengine.core.cache import PooledCache, PrefixCache, Started
 from devengine.core.chat_template import ChatTemplate
 from devengine.core.engine import Engine, Pace
 from devengine.core.errors import HandoffMisused, Refused, TransferFailed
@@ -26,6 +27,8 @@ class Worker:
         self.index = index  # Among the workers of this process.
         self.port = settings.port + index
         self.max_length = settings.max_model_len or model.max_length
+        if settings.batching:  # A longer request could never run.
+            self.max_length = min(self.max_length, self._blocks() * settings.block_size)
         self.lengths = Lengths(self.max_length)
         self.chat_template = ChatTemplate(
             settings.chat_template.read_text()
@@ -91,11 +94,18 @@ class Worker:
             for engine in self.engines:
                 engine.cache.empty(Started())
 
-    def _new_engine(self) -> Engine:
+    def _blocks(self) -> int:
         settings = self.settings
         blocks = self.model.cache_blocks if settings.cache_blocks is None else settings.cache_blocks
         if settings.max_total_tokens:
-            blocks = min(blocks, settings.max_total_tokens // settings.block_size)
+            return min(blocks, settings.max_total_tokens // settings.block_size)
+        return blocks
+
+    def _new_engine(self) -> Engine:
+        settings, blocks = self.settings, self._blocks()
+        if settings.batching:
+            pool = PooledCache(settings.block_size, blocks)
+            return BatchingEngine(self.model, pool, settings.batching, self.stats, self.faults)
         pace = Pace(settings.prefill_tokens_per_second, settings.decode_seconds_per_token)
         cache = PrefixCache(settings.block_size, blocks)
         return Engine(self.model, cache, pace, self.stats, self.faults)

@@ -1,18 +1,22 @@
 """`muster devengine`."""
 
+import math
 import re
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 import uvloop
+from click.core import ParameterSource
 
 from controlplane.capabilities import Engine, Handoff
 from devengine import DEFAULT_MODEL, host
+from devengine.core.batching import StepCosts
 from devengine.core.model import ModelUnavailable
-from devengine.settings import GenerationConfig, Settings
+from devengine.settings import Batching, GenerationConfig, Settings
 from muster.flags.shared import flag, log_flags
 
 ROLES = {
@@ -37,7 +41,9 @@ ENGINES_BY_FLAG = {
     "reasoning_parser": ("trtllm", "sglang", "vllm", "openai"),
     "tool_call_parser": ("trtllm", "sglang", "vllm", "openai"),
 }
-SIMULATED_ONLY = ("lora", "reasoning_parser", "tool_call_parser")
+SIMULATED_ONLY = ("lora", "reasoning_parser", "tool_call_parser", "batching")
+COSTS = tuple(field.name for field in fields(StepCosts))
+PACES = ("prefill_tokens_per_second", "decode_seconds_per_token")
 
 
 def _adapters(_context: click.Context, _flag: click.Parameter, given: list[str]) -> dict[str, str]:
@@ -115,11 +121,35 @@ def _json(shape: Any) -> Callable[[click.Context, click.Parameter, str | Path | 
 @flag(
     "--cache-blocks",
     type=click.IntRange(min=0),
-    help="Blocks in each rank's prefix cache. [default: 4096 simulated, else 128]",
+    help="Blocks in each rank's prefix cache, which with --batching is the whole KV pool."
+    " [default: 4096 simulated, else 128]",
 )
 @flag("--dp-size", type=POSITIVE, default=1, help="Data-parallel ranks in each worker.")
 @flag("--prefill-tokens-per-second", type=NOT_NEGATIVE, default=0, help="0 takes no time.")
 @flag("--decode-seconds-per-token", type=NOT_NEGATIVE, default=0)
+@flag("--batching", is_flag=True, help="Run requests in shared steps, and in a bounded KV pool.")
+# The defaults are of the order of an 8B model on one large GPU.
+@flag("--step-seconds", type=NOT_NEGATIVE, default=0.008, help="Batching: the cost of any step.")
+@flag(
+    "--token-seconds",
+    type=NOT_NEGATIVE,
+    default=4e-5,
+    help="Batching: the cost of each token that a step computes.",
+)
+@flag(
+    "--kv-token-seconds",
+    type=NOT_NEGATIVE,
+    default=4e-8,
+    help="Batching: the cost of each token of context in a step.",
+)
+@flag(
+    "--transfer-token-seconds",
+    type=NOT_NEGATIVE,
+    default=5e-6,
+    help="Batching: the cost of sending one token's KV to a decode worker.",
+)
+@flag("--chunk-tokens", type=POSITIVE, default=2048, help="Batching: the most tokens in a step.")
+@flag("--max-sequences", type=POSITIVE, default=256, help="Batching: the most requests in a step.")
 @flag(
     "--bootstrap-port", type=ANY_PORT, default=0, help="Port for KV transfers; 0 is any free one."
 )
@@ -156,6 +186,7 @@ def command(
     *, simulated: bool, model: str, role: str, served_model_name: str | None, **flags: Any
 ) -> None:
     """Run a CPU worker that speaks a real engine's API."""
+    flags["batching"] = _take_batching(flags)
     flags |= {
         "role": ROLES[role],
         "model": None if simulated else model,
@@ -169,6 +200,30 @@ def command(
         raise click.ClickException(str(error)) from error
 
 
+def _hint(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _take_batching(flags: dict[str, Any]) -> Batching | None:
+    """Removes the flags that only a batching worker has."""
+    own = {name: flags.pop(name) for name in (*COSTS, "max_sequences")}
+    for name, value in own.items():
+        source = click.get_current_context().get_parameter_source(name)
+        if source is not ParameterSource.DEFAULT and not flags["batching"]:
+            raise click.BadParameter("it needs --batching", param_hint=_hint(name))
+        if not math.isfinite(value):
+            raise click.BadParameter("expected a finite number", param_hint=_hint(name))
+    if not flags["batching"]:
+        return None
+    for name in PACES:
+        if flags[name]:
+            reason = "with --batching, the costs of a step set the pace"
+            raise click.BadParameter(reason, param_hint=_hint(name))
+    if flags["cache_blocks"] == 0 or 0 < (flags["max_total_tokens"] or 0) < flags["block_size"]:
+        raise click.BadParameter("it needs a KV pool of at least a block", param_hint="--batching")
+    return Batching(StepCosts(*(own[name] for name in COSTS)), own["max_sequences"])
+
+
 def _check(settings: Settings) -> None:
     releases = host.contract_for(settings.engine).releases
     if settings.release and settings.release not in releases:
@@ -177,11 +232,11 @@ def _check(settings: Settings) -> None:
     if Engine(settings.engine).can.handoff is Handoff.NONE and settings.role != "aggregated":
         raise click.BadParameter("a plain OpenAI server is always aggregated", param_hint="--role")
     for name, engines in ENGINES_BY_FLAG.items():
-        hint = "--" + name.replace("_", "-")
         if getattr(settings, name) and settings.engine not in engines:
-            raise click.BadParameter(f"it is for {' and '.join(engines)}", param_hint=hint)
-        if getattr(settings, name) and settings.model and name in SIMULATED_ONLY:
-            raise click.BadParameter("it needs --simulated", param_hint=hint)
+            raise click.BadParameter(f"it is for {' and '.join(engines)}", param_hint=_hint(name))
+    for name in SIMULATED_ONLY:
+        if getattr(settings, name) and settings.model:
+            raise click.BadParameter("it needs --simulated", param_hint=_hint(name))
     if max(settings.port, settings.bootstrap_port) + settings.workers - 1 > HIGHEST_PORT:
         raise click.BadParameter(f"ports end at {HIGHEST_PORT}", param_hint="--workers")
     if not re.fullmatch(r"tcp://.+:\d{1,5}", settings.kv_events_endpoint):

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from dataclasses import replace
 
 import click
 
@@ -25,6 +26,7 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")
 @flag("--simulated", is_flag=True, help="Use the simulated model, which needs no download.")
 @flag("--tool-calls", is_flag=True, help="Use a simulated model that reasons and calls tools.")
+@flag("--batching", is_flag=True, help="Use a simulated model that is as slow as one on a GPU.")
 @flag(
     "--engine",
     type=click.Choice([engine.value for engine in Engine]),
@@ -40,6 +42,7 @@ def command(
     model: str,
     simulated: bool,
     tool_calls: bool,
+    batching: bool,
     engine: str,
     proxy_flags: tuple[str, ...],
 ) -> None:
@@ -54,7 +57,9 @@ def command(
         workers = {Role.AGGREGATED: context + generation}
     if tool_calls and Engine(engine).can.need_bridge:
         raise click.BadParameter(f"the devengine's {engine} has none", param_hint="--tool-calls")
+    simulated = simulated or batching
     served = SIMULATED_WITH_PARSERS if tool_calls else SIMULATED if simulated else _fetch(model)
+    served = replace(served, batches=batching)
     cluster_spec = cluster.ClusterSpec(workers, proxies, port, Engine(engine), served, proxy_flags)
     asyncio.run(cluster.run(cluster_spec))
 

@@ -20,6 +20,7 @@ class ServedModel:
     name: str
     folder: Path | None  # None for the simulated model.
     has_parsers: bool = False  # It then reasons and calls tools.
+    batches: bool = False
 
 
 SIMULATED = ServedModel("simulated", None)
@@ -54,6 +55,7 @@ class Plan:
             name,
             *("devengine", *identity, *weights, "--served-model-name", model.name),
             *(PARSERS if model.has_parsers else ()),
+            *(("--batching",) if model.batches else ()),
             *(("--pd-master-port", master_port) if master_port else ()),
         )
         agent = self._muster(

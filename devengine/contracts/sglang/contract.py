@@ -73,6 +73,8 @@ class SgLang(OpenAI):
                 prompts.tokenize, worker, takes_messages=self.release == NEW
             )
             self.routes[f"POST {prefix}/detokenize"] = partial(prompts.detokenize, worker)
+        if self.settings.batching:
+            self.routes["GET /metrics"] = info.metrics
         if self.release == OLD:
             self.routes["GET /get_load"] = answering(info.old_loads)
         else:

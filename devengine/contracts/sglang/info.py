@@ -5,12 +5,15 @@ import time
 import msgspec
 
 from devengine.contracts.contract import Json
+from devengine.contracts.exposition import Sample, metrics_response
 from devengine.contracts.publisher import EventStreams
 from devengine.contracts.sglang.reply import WEIGHT_VERSION
 from devengine.contracts.sglang.scheduler import DEFAULT_BOOTSTRAP_PORT, OLD
 from devengine.core.worker import Worker
+from devengine.server import Exchange, Response
 
 _MODES = {"context": "prefill", "generation": "decode", "aggregated": "null"}
+_GAUGES = ("num_running_reqs", "num_used_tokens", "max_total_num_tokens", "token_usage")
 
 
 class Info:
@@ -81,10 +84,11 @@ class Info:
         loads = [
             {
                 "dp_rank": rank,
-                "num_running_reqs": len(engine.jobs) - engine.waiting,
+                "num_running_reqs": engine.running,
                 "num_waiting_reqs": engine.waiting,
                 "num_used_tokens": engine.active_tokens,
-                "num_total_tokens": engine.active_tokens,
+                "num_waiting_uncached_tokens": engine.queued_tokens,
+                "num_total_tokens": engine.active_tokens + engine.queued_tokens,
                 "max_total_num_tokens": self._cache_tokens,
                 "token_usage": min(engine.active_tokens / (self._cache_tokens or 1), 1),
             }
@@ -97,12 +101,24 @@ class Info:
         return [
             {
                 "dp_rank": rank,
-                "num_reqs": len(engine.jobs),
+                "num_reqs": engine.running + engine.waiting,
                 "num_waiting_reqs": engine.waiting,
-                "num_tokens": engine.active_tokens,
+                "num_tokens": engine.active_tokens + engine.queued_tokens,
             }
             for rank, engine in enumerate(self._worker.engines)
         ]
+
+    async def metrics(self, exchange: Exchange) -> Response:
+        """As with `--enable-metrics`."""
+        samples: list[Sample] = []
+        for load, engine in zip(self.loads()["loads"], self._worker.engines, strict=True):
+            labels = {"model_name": self._worker.settings.served_model_name}
+            values = {name: load[name] for name in _GAUGES}
+            values["num_queue_reqs"] = engine.waiting
+            values["num_retracted_requests_total"] = engine.preemptions
+            for name, value in values.items():
+                samples.append((name, {**labels, "dp_rank": load["dp_rank"]}, value))
+        return metrics_response("sglang", samples)
 
     def _events_config(self) -> str | None:
         if self.events is None:

@@ -130,8 +130,8 @@ class Scheduler:
             raise worker.misuse("`routed_dp_rank` disagrees with `bootstrap_room`")
         engine = worker.engines[rank]
         prefill = partial(engine.prefill, job)
-        prefilled = await worker.outbox.meet(str(room), prefill, worker.source(rank))
         job.max_tokens = 1
+        prefilled = await worker.outbox.meet(str(room), prefill, worker.source(rank))
         await engine.decode(prefilled, emit)
 
     async def _decode(

@@ -50,7 +50,7 @@ class TensorRtLlm(OpenAI):
         self.routes |= {
             "GET /health_generate": self.health,
             "GET /version": answering(lambda: {"version": VERSIONS[self.release]}),
-            "GET /metrics": answering(list),
+            "GET /metrics": answering(self._perf.iterations),
             "GET /perf_metrics": answering(self._perf.drain),
             "GET /steady_clock_offset": self._perf.read_clock,
             "POST /steady_clock_offset": self._perf.set_offset,

@@ -1,4 +1,4 @@
-"""`/perf_metrics`, and the clock that its times are on."""
+"""`/metrics`, `/perf_metrics`, and the clock that its times are on."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from collections import deque
 import msgspec
 
 from devengine.contracts.contract import Json, decode
+from devengine.core.batching_engine import BatchingEngine
 from devengine.core.sequence import SequenceState
 from devengine.core.worker import Worker
 from devengine.server import Exchange, Response, json_response
@@ -25,6 +26,16 @@ class PerfMetrics:
         self._records: deque[Json] = deque(maxlen=RECORDS_KEPT)
         self._skew = worker.settings.clock_skew
         self._offset = 0.0
+        self._steps_reported = [0 for _ in worker.engines]
+
+    def iterations(self) -> list[Json]:
+        """A record for each rank that has stepped since the last call. It is the latest only."""
+        records = []
+        for rank, engine in enumerate(self._worker.engines):
+            if isinstance(engine, BatchingEngine) and engine.steps > self._steps_reported[rank]:
+                self._steps_reported[rank] = engine.steps
+                records.append(_iteration(engine))
+        return records
 
     def add(self, job: SequenceState, request_id: int, ctx_request_id: int | None) -> None:
         size = self._worker.settings.block_size
@@ -76,3 +87,20 @@ class PerfMetrics:
         if timings.transfer_ended:
             report["kv_cache_size"] = len(job.prompt) * self._worker.model.kv_bytes_per_token
         return report
+
+
+def _iteration(engine: BatchingEngine) -> Json:
+    blocks, size = engine.cache.capacity, engine.cache.block_size
+    used = min(blocks, -(-engine.active_tokens // size))
+    return {
+        "iter": engine.steps,
+        "iterLatencyMS": engine.step_seconds * 1000,
+        "numActiveRequests": engine.running,
+        "numQueuedRequests": engine.waiting,
+        "kvCacheStats": {
+            "maxNumBlocks": blocks,
+            "usedNumBlocks": used,
+            "freeNumBlocks": blocks - used,
+            "tokensPerBlock": size,
+        },
+    }

@@ -209,7 +209,7 @@ class Vllm(OpenAI):
         }
 
     async def _metrics(self, exchange: Exchange) -> Response:
-        return Response(metrics.render(self.worker), content_type=metrics.CONTENT_TYPE)
+        return metrics.render(self.worker)
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> Response:
         for engine in self.worker.engines:

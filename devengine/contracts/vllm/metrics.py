@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator
 
+from devengine.contracts.exposition import Sample, metrics_response
 from devengine.core.worker import Worker
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-Sample = tuple[str, dict[str, object], float]
+from devengine.server import Response
 
 
-def render(worker: Worker) -> bytes:
-    lines = []
+def render(worker: Worker) -> Response:
+    samples = []
     for name, labels, value in _samples(worker):
         all_labels = {"engine": 0, "model_name": worker.settings.served_model_name} | labels
         if name == "cache_config_info":
             del all_labels["model_name"]
-        pairs = ",".join(f'{key}="{_escape(label)}"' for key, label in all_labels.items())
-        lines.append(f"vllm:{name}{{{pairs}}} {float(value)}\n")
-    return "".join(lines).encode()
+        samples.append((name, all_labels, value))
+    return metrics_response("vllm", samples)
 
 
 def _samples(worker: Worker) -> Iterator[Sample]:
@@ -26,9 +23,10 @@ def _samples(worker: Worker) -> Iterator[Sample]:
         own: dict[str, object] = {"engine": rank}
         blocks = engine.cache.capacity
         room = blocks * block_size
-        yield "num_requests_running", own, len(engine.jobs) - engine.waiting
+        yield "num_requests_running", own, engine.running
         yield "num_requests_waiting", own, engine.waiting
         yield "kv_cache_usage_perc", own, min(engine.active_tokens / (room or 1), 1)
+        yield "num_preemptions_total", own, engine.preemptions
         sizes = {"block_size": block_size, "num_gpu_blocks": blocks, "kv_cache_size_tokens": room}
         yield "cache_config_info", {**own, **sizes, "cache_dtype": "auto"}, 1
 
@@ -47,7 +45,3 @@ def _samples(worker: Worker) -> Iterator[Sample]:
     yield "external_prefix_cache_hits_total", {}, stats.tokens_received
     yield "nixl_bytes_transferred_sum", {}, stats.bytes_received
     yield "nixl_num_kv_expired_reqs_total", {}, stats.expired
-
-
-def _escape(label: object) -> str:
-    return str(label).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
