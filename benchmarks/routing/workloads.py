@@ -29,14 +29,15 @@ class Request:
 class LruCache:
     """An engine's prefix cache: chains shrink from their ends."""
 
-    def __init__(self, capacity: int):
+    def __init__(self, capacity: int, block_tokens: int = BLOCK_TOKENS):
         self._capacity = capacity
+        self._block_tokens = block_tokens
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def cached_tokens(self, request: Request) -> int:
-        reusable = request.blocks[: (request.tokens - 1) // BLOCK_TOKENS]
+        reusable = request.blocks[: (request.tokens - 1) // self._block_tokens]
         misses = (depth for depth, block in enumerate(reusable) if block not in self._blocks)
-        return next(misses, len(reusable)) * BLOCK_TOKENS
+        return next(misses, len(reusable)) * self._block_tokens
 
     def store(self, request: Request) -> tuple[list[int], list[int]]:
         """The blocks that this adds, and those that it evicts."""
