@@ -23,6 +23,9 @@ class Role(StrEnum):
         return cls({"prefill": "context", "decode": "generation"}.get(name, name))
 
 
+ANY_ROLE = "any"  # What people call a worker with `any_role`. Release 0.1.0 would skip such a role.
+
+
 class State(StrEnum):
     SERVING = "serving"
     DRAINING = "draining"  # Takes no new work, and finishes what it has.
@@ -97,6 +100,16 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
         if self.any_role:
             return tuple(Role)
         return (self.role, Role.DECODE) if self.also_decodes else (self.role,)
+
+    @property
+    def role_name(self) -> str:
+        """Its role as people see it."""
+        return ANY_ROLE if self.any_role else self.role
+
+    @property
+    def title(self) -> str:
+        """Its name in a sentence, such as "context worker"."""
+        return "any-role worker" if self.any_role else f"{self.role} worker"
 
     @property
     def only_prefills(self) -> bool:

@@ -1,17 +1,20 @@
 """An overview of the cluster as text for a terminal."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
 from controlplane.overview import Overview, ProxyRow, WorkerRow
+from controlplane.overview.goodput import GoodputRow
 from muster.logs import escape
 
 UNKNOWN = "-"
 MAX_NAMES = 30  # A cluster may have thousands of adapters.
 
-_WORKER_COLUMNS = "WORKER ROLE STATE MODEL ENGINE URL REQUESTS TOKENS BACKLOG CACHED FEED"
+_WORKER_COLUMNS = "WORKER ROLE STATE MODEL ENGINE URL REQUESTS TOKENS BACKLOG CACHED FEED USE"
+_GOODPUT_COLUMNS = "MODEL REQUESTS/S GOOD/S GOOD TTFT ITL REFUSED/S"
 _NAME_COLUMNS = "NAME KIND WORKERS"
 _PROXY_COLUMNS = "PROXY STATE URL ADMIN REQUESTS QUEUED"
 _EVICTION_COLUMNS = "EVICTED AT REASON"
@@ -23,6 +26,7 @@ def render(overview: Overview) -> str:
     sections = [
         _verdict(overview),
         _table(_WORKER_COLUMNS, map(_worker, overview.workers)),
+        _table(_GOODPUT_COLUMNS, map(_goodput, overview.goodput)),
         _names(overview),
         _table(_PROXY_COLUMNS, map(_proxy, overview.proxies)),
         _table(_EVICTION_COLUMNS, evictions),
@@ -46,7 +50,42 @@ def _worker(worker: WorkerRow) -> Sequence[object]:
     state = worker.state if worker.breaker == "closed" else f"{worker.state}, avoided"
     where = (worker.model or None, worker.engine, worker.url)
     load = (worker.requests, worker.active_tokens, worker.backlog_tokens)
-    return worker.id, worker.role, state, *where, *load, _cache(worker), worker.feed
+    return (
+        worker.id,
+        worker.role_name,
+        state,
+        *where,
+        *load,
+        _cache(worker),
+        worker.feed,
+        _use(worker),
+    )
+
+
+def _use(worker: WorkerRow) -> str | None:
+    legs = Counter(worker.recent_legs)
+    return ", ".join(f"{n / legs.total():.0%} {leg}" for leg, n in legs.most_common() if n) or None
+
+
+def _goodput(row: GoodputRow) -> Sequence[object]:
+    refusals = sorted(row.refusals_per_second.items(), key=lambda each: -each[1])
+    return (
+        row.model or None,
+        f"{sum(row.per_second.values()):.2f}",
+        f"{row.per_second.get('good', 0.0):.2f}",
+        _percent(row.good_share),
+        _attainment(row.ttft_attainment, row.ttft_target),
+        _attainment(row.itl_attainment, row.itl_target),
+        ", ".join(f"{rate:.2f} {cause}" for cause, rate in refusals) or None,
+    )
+
+
+def _attainment(share: float | None, target: float | None) -> str:
+    return "no target" if target is None else f"{_percent(share)} within {target:g} s"
+
+
+def _percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.1%}"
 
 
 def _cache(worker: WorkerRow) -> str | int | None:

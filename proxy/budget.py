@@ -60,7 +60,8 @@ class Budget:
         self.intake = self.scale * NEW_REQUEST_LEVEL
 
     def refusal(self, *, final: bool = False, admitted: bool = False) -> NoRoom:
-        return NoRoom(f"{self.limit} bytes of memory for requests", final=final, admitted=admitted)
+        limit = f"{self.limit} bytes of memory for requests"
+        return NoRoom(limit, final=final, admitted=admitted, resource="memory")
 
 
 class Account:

@@ -45,7 +45,7 @@ class Descriptors:
         return max(RESERVE, (self.capacity - self.promised) // ORDINARY_REQUEST)
 
     def refusal(self, *, final: bool = False) -> NoRoom:
-        return NoRoom(f"{self.limit} open files", final=final)
+        return NoRoom(f"{self.limit} open files", final=final, resource="open_files")
 
     def measure(self, now: float) -> None:
         """See what the rest of the process has open, which grows with the cluster."""

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 from msgspec import Struct, field, structs
 
 from controlplane.capabilities import Engine
-from controlplane.workers import Worker
+from controlplane.workers import Role, Worker
 from proxy.budget import Account
 from proxy.placement import Model, RoutingRequest
 from proxy.protocol.fields import Fields
@@ -123,6 +123,8 @@ class Timeline(Struct):
     counted_tokens: int | None = None
     cached_tokens: int | None = None
     output_events: int = 0  # Streams only. An event is usually one token.
+    # As engines counted them, over all attempts, so a replayed turn's count twice. 0 if unknown.
+    output_tokens: int = 0
     retries: int = 0
     resumes: int = 0
     faults: list[WorkerFault] = field(default_factory=list)
@@ -130,6 +132,9 @@ class Timeline(Struct):
     error_code: str | None = None  # The error's, which tells the cause of a refusal.
 
     def note_fault(self, fault: WorkerFault) -> None:
+        if fault.worker.any_role and self.prefill_worker is not None:
+            prefills = fault.worker.id == self.prefill_worker.id and not self.first_token
+            fault.role = Role.PREFILL if prefills else Role.DECODE
         self.faults[MAX_FAULTS - 1 :] = [fault]
 
     def note_usage(self, prompt_tokens: int | None, cached_tokens: int | None) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from controlplane.feeds.figures import Figures
+from controlplane.overview.goodput import share
 
 SAMPLE_SECONDS = 2.0
 SPAN_SECONDS = 600.0  # Enough to see an incident begin. Prometheus is for anything older.
@@ -32,6 +33,10 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     ttft_p99: float | None
     predicted_hit_rate: float | None
     reported_hit_rate: float | None
+    good_per_second: float
+    refused_per_second: float
+    ttft_attainment: float | None
+    itl_attainment: float | None
 
 
 @dataclass
@@ -41,7 +46,8 @@ class _Growth:
     ttft: Counter[float] = field(default_factory=Counter)  # By each bucket's upper bound.
 
     def add(self, before: Figures, after: Figures) -> None:
-        self.totals.update({name: getattr(after, name) - getattr(before, name) for name in _TOTALS})
+        self.totals.update(_totals(after))
+        self.totals.subtract(_totals(before))
         self.ttft.update(dict(after.ttft))
         self.ttft.subtract(dict(before.ttft))
 
@@ -76,17 +82,27 @@ class Series:
         totals = whole.totals
         return Point(
             time=date,
-            requests_per_second=_ratio(totals["requests"], whole.seconds) or 0.0,
-            errors_per_second=_ratio(totals["errors"], whole.seconds) or 0.0,
+            requests_per_second=share(totals["requests"], whole.seconds) or 0.0,
+            errors_per_second=share(totals["errors"], whole.seconds) or 0.0,
             ttft_p50=_quantile(whole.ttft, 0.5),
             ttft_p99=_quantile(whole.ttft, 0.99),
-            predicted_hit_rate=_ratio(totals["predicted_tokens"], totals["prompt_tokens"]),
-            reported_hit_rate=_ratio(totals["reported_tokens"], totals["compared_prompt_tokens"]),
+            predicted_hit_rate=share(totals["predicted_tokens"], totals["prompt_tokens"]),
+            reported_hit_rate=share(totals["reported_tokens"], totals["compared_prompt_tokens"]),
+            good_per_second=share(totals["good"], whole.seconds) or 0.0,
+            refused_per_second=share(totals["refused"], whole.seconds) or 0.0,
+            ttft_attainment=share(totals["met ttft"], totals["met ttft"] + totals["missed ttft"]),
+            itl_attainment=share(totals["met itl"], totals["met itl"] + totals["missed itl"]),
         )
 
 
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole > 0 else None
+def _totals(figures: Figures) -> dict[str, int]:
+    goodput = figures.goodput
+    return (
+        goodput.outcomes
+        | {f"met {target}": count for target, count in goodput.met.items()}
+        | {f"missed {target}": count for target, count in goodput.missed.items()}
+        | {name: getattr(figures, name) for name in _TOTALS}
+    )
 
 
 def _quantile(buckets: Counter[float], fraction: float) -> float | None:

@@ -8,6 +8,7 @@ import msgspec
 
 from controlplane.capabilities import Engine
 from controlplane.overview import diagnosis
+from controlplane.overview.goodput import GoodputRow, goodput_rows, legs_by_worker
 from controlplane.overview.models import NameRow, name_rows
 from controlplane.overview.reports import (
     STATE_PATH,
@@ -19,7 +20,7 @@ from controlplane.overview.reports import (
 from controlplane.registry import names
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreError
-from controlplane.workers import Replica, Role, State, Worker
+from controlplane.workers import ANY_ROLE, Replica, Role, State, Worker
 
 # From best to worst. Where replicas disagree, the worst is shown.
 _BREAKERS = ("closed", "half_open", "open")
@@ -45,6 +46,12 @@ class WorkerRow(msgspec.Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     max_model_len: int | None = None
+    any_role: bool = False  # Its `role` is then `aggregated`.
+    recent_legs: dict[str, int] = {}  # Those of about the last minute: prefill, decode and whole.
+
+    @property
+    def role_name(self) -> str:
+        return ANY_ROLE if self.any_role else self.role
 
 
 class ProxyRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,6 +80,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     proxies: list[ProxyRow] = []
     evictions: list[EvictionRow] = []
     names: list[NameRow] = []
+    goodput: list[GoodputRow] = []
 
 
 async def gather(
@@ -97,6 +105,8 @@ def summarize(
         for worker_id, eviction in roster.evictions.items()
     )
     named = [_as_proxies_name_it(worker, responses.given.values()) for worker in workers]
+    recent = [report.recent for report in responses.given.values()]
+    legs = legs_by_worker(recent)
     ready = None in faults.values()
     return Overview(
         ready=ready,
@@ -106,10 +116,11 @@ def summarize(
         ),
         write_error=str(write_error) if write_error else None,
         monitor_url=roster.leader.url if roster.leader else None,
-        workers=[_worker_row(worker, responses.given.values()) for worker in workers],
+        workers=[_worker_row(w, responses.given.values(), dict(legs[w.id])) for w in workers],
         proxies=proxies,
         evictions=sorted(evictions, key=lambda eviction: -eviction.time),
         names=name_rows(named, names.stored_in(roster.store_copy.entries)),
+        goodput=goodput_rows(recent),
     )
 
 
@@ -142,7 +153,9 @@ class _ReplicaView:
     counts_peers: bool
 
 
-def _worker_row(worker: Worker, reports: Iterable[ReplicaReport]) -> WorkerRow:
+def _worker_row(
+    worker: Worker, reports: Iterable[ReplicaReport], legs: dict[str, int]
+) -> WorkerRow:
     views = [
         _ReplicaView(report.routing.workers[worker.id], bool(report.routing.peers))
         for report in reports
@@ -171,6 +184,8 @@ def _worker_row(worker: Worker, reports: Iterable[ReplicaReport]) -> WorkerRow:
         aliases=worker.aliases,
         adapters=worker.adapters,
         max_model_len=worker.max_model_len,
+        any_role=worker.any_role,
+        recent_legs=legs,
     )
 
 

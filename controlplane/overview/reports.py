@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import httpx
 import msgspec
 
+from controlplane.feeds.figures import Outcomes
 from controlplane.net.causes import root_cause
 from controlplane.workers import Replica
 
@@ -59,6 +60,15 @@ class RoutingReport(msgspec.Struct, frozen=True):
     avoided_pairs: list[tuple[str, str]]
 
 
+class RecentReport(msgspec.Struct, frozen=True):
+    """The requests that have ended at a replica in about the last minute."""
+
+    seconds: float = 0.0
+    models: dict[str, Outcomes] = {}
+    targets: dict[str, tuple[float | None, float | None]] = {}  # Those models' TTFT and ITL.
+    legs: dict[str, dict[str, int]] = {}  # By worker id, and then `prefill`, `decode` or `whole`.
+
+
 class ReplicaReport(msgspec.Struct, frozen=True):
     """The part of a replica's state that operators are shown."""
 
@@ -66,9 +76,10 @@ class ReplicaReport(msgspec.Struct, frozen=True):
     unready_reason: str | None
     requests: int
     routing: RoutingReport
-    # Release 0.1.0 reports neither.
+    # Release 0.1.0 reports none of these.
     store_error: str | None = None
     troubles: list[str] = []  # Clauses.
+    recent: RecentReport = RecentReport()
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ def admin_routes(
             "worker_connections": pools.open_connections,
             "tasks": len(asyncio.all_tasks()),
             "routing": placer.describe(),
+            "recent": stats.recent(),
         }
         return Response(msgspec.json.encode(body), media_type="application/json")
 

@@ -82,7 +82,7 @@ class _Process:
             settings.upstream, placer.note_progress, placer.peers_saw_progress, budget.descriptors
         )
         self._watchdog = Watchdog(pools, placer, budget)
-        self._stats = stats = ProxyStats()
+        self._stats = stats = ProxyStats(placer)
         self._perf = PerfMetrics(
             settings.perf_metrics_max_requests, replica.id, to_workers, to_peers
         )

@@ -145,6 +145,10 @@ class OpenAiTranscript(Transcript):
         return len(self.token_ids) or self.logprob_tokens
 
     @property
+    def output_tokens(self) -> int:
+        return super().output_tokens or self.shown_tokens
+
+    @property
     def has_reasoning(self) -> bool:
         return _REASONING_END in self._text
 

@@ -139,6 +139,7 @@ class Adapter(EngineAdapter):
 class _MetaInfo(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    completion_tokens: int | None = None
     finish_reason: dict[str, Any] | None = None
 
 
@@ -164,8 +165,9 @@ class GenerateTranscript(Transcript):
     def note(self, data: bytes) -> Event:
         reply: _GenerateReply | None = decode_event(_GENERATE_REPLY, data, self.worker)
         if reply is not None:
-            self.usage = Usage.of(reply.meta_info.prompt_tokens, reply.meta_info.cached_tokens)
-            if reason := reply.meta_info.finish_reason:
+            meta = reply.meta_info
+            self.usage = Usage.of(meta.prompt_tokens, meta.cached_tokens, meta.completion_tokens)
+            if reason := meta.finish_reason:
                 if reason.get("type") in FAILED_REASONS:
                     raise WorkerError.from_json(reason).classify(self.worker)
                 return FINISH

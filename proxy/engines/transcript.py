@@ -45,14 +45,20 @@ class _PromptDetails(msgspec.Struct, gc=False):
 
 
 class Usage(msgspec.Struct, gc=False):
-    """What a worker says of the prompt."""
+    """What a worker says of the prompt and of the answer's length."""
 
     prompt_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens: int | None = None
 
     @classmethod
-    def of(cls, prompt_tokens: int | None, cached_tokens: int | None) -> Self:
-        return cls(prompt_tokens, _PromptDetails(cached_tokens))
+    def of(
+        cls,
+        prompt_tokens: int | None,
+        cached_tokens: int | None,
+        completion_tokens: int | None = None,
+    ) -> Self:
+        return cls(prompt_tokens, _PromptDetails(cached_tokens), completion_tokens)
 
     @property
     def cached_tokens(self) -> int | None:
@@ -80,6 +86,11 @@ class Transcript:
     @property
     def held_bytes(self) -> int:
         return 0
+
+    @property
+    def output_tokens(self) -> int:
+        """The engine's count of the stream's tokens so far, or 0 if it gives none."""
+        return (self.usage and self.usage.completion_tokens) or 0
 
     @classmethod
     def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:

@@ -60,6 +60,7 @@ class WholeRelay:
         body = exchange.result()
         if usage := self._transcript_type.check_whole(exchange.worker, body):
             sequence.timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
+            sequence.timeline.output_tokens = usage.completion_tokens or 0
         if response.rewrite is not None:
             if len(body) > SMALL_BYTES:
                 sequence.request.account.afford(outline.decoded_size(body))
@@ -118,8 +119,11 @@ class StreamRelay:
                 self._note_break(attempt, transcript, pump, response.prompt_ids)
             raise
         finally:
+            timeline = attempt.sequence.timeline
             if usage := transcript.usage:
-                attempt.sequence.timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
+                timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
+            if attempt.has_output:
+                timeline.output_tokens += transcript.output_tokens
         if resumption is not None and isinstance(transcript, OpenAiTranscript):
             self._sink.send(resumption.conclude(transcript, attempt.state))
 

@@ -31,7 +31,7 @@ class RankStatus(msgspec.Struct, frozen=True):
 
 class WorkerStatus(msgspec.Struct, frozen=True):
     model: str
-    role: Role
+    role: str
     requests: int  # This replica's bookings, pending transfers included.
     breaker: BreakerState
     last_fault: str | None  # Why the breaker is not closed. It completes "The worker ...".
@@ -101,7 +101,7 @@ def _worker(
     breaker = router.ledger.breakers.state(tracked.worker.id, now)
     return WorkerStatus(
         model=tracked.worker.model,
-        role=tracked.worker.role,
+        role=tracked.worker.role_name,
         requests=tracked.bookings,
         breaker=breaker,
         last_fault=None if breaker is BreakerState.CLOSED else tracked.last_fault,

@@ -62,7 +62,14 @@ class ApiError(Exception):
 class NoRoom(ApiError):
     """The replica lacks the memory or the descriptors: for now (429), or for good (413)."""
 
-    def __init__(self, limit: str, *, final: bool = False, admitted: bool = False) -> None:
+    def __init__(
+        self,
+        limit: str,
+        *,
+        final: bool = False,
+        admitted: bool = False,
+        resource: str = "concurrency",
+    ) -> None:
         if final:
             message = f"This request alone would exceed this proxy's limit of {limit}."
             super().__init__(413, message, code="request_too_large")
@@ -73,6 +80,7 @@ class NoRoom(ApiError):
             )
         self.limit = limit
         self.final = final
+        self.resource = resource  # The cause, as the metrics name it.
 
 
 class BadField(ApiError):

@@ -23,7 +23,8 @@ from proxy.placement import Placer, RoutingStatus
 from proxy.placement.cache_feeds import FeedState
 from proxy.placement.status import WorkerStatus
 from proxy.routing.breakers import BreakerState
-from proxy.telemetry.stats import ProxyStats
+from proxy.telemetry.goodput import Outcome, RefusalCause
+from proxy.telemetry.stats import LEGS, ProxyStats, outcomes_of
 from proxy.upstream.faults import Cause
 
 PREFIX = "muster_proxy_"
@@ -48,6 +49,21 @@ _MODEL_HISTOGRAMS = (
     ("ttft_seconds", "ttft", "From a request's arrival to its first token."),
     ("inter_token_seconds", "inter_token", "Gaps between tokens, each at its stream's mean."),
     ("request_duration_seconds", "duration", "From arrival to the end of a successful answer."),
+)
+
+_TARGETS = ("ttft", "itl")
+# The metric's name, the field of `Outcomes`, its label with all of its values, and what it means.
+_OUTCOME_COUNTERS: tuple[tuple[str, str, str, Iterable[str], str], ...] = (
+    (
+        "outcomes",
+        "outcomes",
+        "outcome",
+        Outcome,
+        "Requests, less clients' mistakes and departures.",
+    ),
+    ("target_met", "met", "target", _TARGETS, "Answers that met a latency target."),
+    ("target_missed", "missed", "target", _TARGETS, "Answers that missed a latency target."),
+    ("refusals", "refusals", "cause", RefusalCause, "Requests that got a 429 or a 503."),
 )
 
 _BREAKER_LEVELS = {BreakerState.CLOSED: 0, BreakerState.HALF_OPEN: 1, BreakerState.OPEN: 2}
@@ -95,7 +111,28 @@ class ProxyMetrics(Collector):
         yield from _traffic(self.stats)
         yield from _troubles(self.stats)
         yield from self._replica(routing)
-        yield from _workers(routing)
+        yield from self._goodput(routing)
+        yield from _workers(routing, self.stats)
+
+    def _goodput(self, routing: RoutingStatus) -> Iterator[Metric]:
+        models = self.stats.models.items()
+        counts = {name: outcomes_of(model.verdicts.total().items()) for name, model in models}
+        rows: Rows
+        for metric, field, label, values, meaning in _OUTCOME_COUNTERS:
+            rows = (
+                ([name, value], getattr(counts[name], field).get(value, 0))
+                for name, value in product(counts, values)
+            )
+            yield _counter(metric, meaning, ["model", label], rows)
+        rows = (([name], sum(each.wasted_prefills.values())) for name, each in counts.items())
+        yield _counter("wasted_prefills", "Prefills of requests then refused.", ["model"], rows)
+        rows = (
+            ([name, target], getattr(self.placer.targets_of(name), target))
+            for name, target in product(routing.models, _TARGETS)
+        )
+        yield _gauge(
+            "target_seconds", "Each latency target that is set.", ["model", "target"], rows
+        )
 
     def _replica(self, routing: RoutingStatus) -> Iterator[Metric]:
         for name, value, meaning in (
@@ -146,7 +183,7 @@ def _troubles(stats: ProxyStats) -> Iterator[Metric]:
     yield _counter("departures", "Workers that left or were evicted.", ["reason"], departures)
 
 
-def _workers(routing: RoutingStatus) -> Iterator[Metric]:
+def _workers(routing: RoutingStatus, stats: ProxyStats) -> Iterator[Metric]:
     names = ["worker", "role", "model"]
     workers = [([id_, w.role, w.model], w) for id_, w in routing.workers.items()]
     for metric, read, meaning in _WORKER_GAUGES:
@@ -154,6 +191,9 @@ def _workers(routing: RoutingStatus) -> Iterator[Metric]:
         yield _gauge(f"worker_{metric}", meaning, names, rows)
     resets = ((labels, w.feed_resets) for labels, w in workers if w.feed is not FeedState.NONE)
     yield _counter("worker_feed_resets", "Times that its cache feed began anew.", names, resets)
+    counts = stats.legs.total()
+    legs = (([*labels, leg], counts[labels[0], leg]) for labels, _ in workers for leg in LEGS)
+    yield _counter("worker_legs", "Legs that this replica gave it.", [*names, "leg"], legs)
 
 
 def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:

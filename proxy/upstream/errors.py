@@ -97,7 +97,7 @@ class WorkerError:
             detail, said = f"refused this proxy's --worker-api-key with status {self.status}", ""
         client_error = ApiError(
             self.status if cause is Cause.BUSY else 502,
-            f"The {worker.role} worker {detail}" + (f": {said}" if said else "."),
+            f"The {worker.title} {detail}" + (f": {said}" if said else "."),
             code=f"worker_{cause}",
             retry_after=self.retry_after or (1 if cause is Cause.BUSY else None),
         )

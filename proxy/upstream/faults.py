@@ -30,8 +30,9 @@ class WorkerFault(Exception):
     def __init__(
         self, worker: Worker, cause: Cause, detail: str, client_error: ApiError | None = None
     ) -> None:
-        super().__init__(f"{worker.role} worker {worker.id} {detail}")
+        super().__init__(f"{worker.title} {worker.id} {detail}")
         self.worker = worker
+        self.role = worker.role  # For a worker of any role, the timeline puts its leg's here.
         self.cause = cause
         self.detail = detail
         self.worker_is_away = cause is Cause.UNREACHABLE  # As far as we can tell, it saw nothing.
@@ -43,7 +44,7 @@ class WorkerFault(Exception):
         """What the client is told if this fault is the last word. It names no address."""
         return self._client_error or ApiError(
             _STATUSES.get(self.cause, 502),
-            f"The {self.worker.role} worker {self.detail}.",
+            f"The {self.worker.title} {self.detail}.",
             code=f"worker_{self.cause}",
         )
 

@@ -24,6 +24,20 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations: { summary: 25% of requests fail or are turned away. }
 
+  - name: each target is judged by itself
+    interval: 1m
+    input_series:
+      - { series: 'muster_proxy_target_met_total{model="m",target="ttft"}', values: 0+95x30 }
+      - { series: 'muster_proxy_target_missed_total{model="m",target="ttft"}', values: 0+5x30 }
+      - { series: 'muster_proxy_target_met_total{model="m",target="itl"}', values: 0+75x30 }
+      - { series: 'muster_proxy_target_missed_total{model="m",target="itl"}', values: 0+25x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: MusterTargetMissed
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m, target: itl }
+            exp_annotations: { summary: 25% of the answers of m miss the itl target. }
+
   - name: predictions are judged only where engines report
     interval: 1m
     input_series:

@@ -15,6 +15,25 @@ const CHARTS = [
     ],
   },
   {
+    id: "good",
+    title: "Goodput per second",
+    format: count,
+    lines: [
+      { field: "good_per_second", label: "good", tone: "first" },
+      { field: "refused_per_second", label: "refused", tone: "failure" },
+    ],
+  },
+  {
+    id: "attainment",
+    title: "Answers within target",
+    format: percent,
+    top: 1,
+    lines: [
+      { field: "ttft_attainment", label: "TTFT", tone: "first" },
+      { field: "itl_attainment", label: "ITL", tone: "second" },
+    ],
+  },
+  {
     id: "ttft",
     title: "Time to first token",
     format: duration,

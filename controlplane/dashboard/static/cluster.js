@@ -1,12 +1,13 @@
-// The pools, the proxies and the latest events.
+// The goodput, the pools, the proxies and the latest events.
 
-import { clock, count, html, percent, pill, quiet, table } from "./dom.js";
+import { clock, count, duration, html, percent, pill, quiet, table } from "./dom.js";
 
 // Each pool's title, and the heading and field of what weighs on its workers.
 const POOLS = {
   context: ["Context", "Tokens to prefill", "backlog_tokens"],
   generation: ["Generation", "Active tokens", "active_tokens"],
   aggregated: ["Aggregated", "Active tokens", "active_tokens"],
+  any: ["Any-role", "Active tokens", "active_tokens"],
 };
 const TONES = {
   serving: "good",
@@ -42,10 +43,35 @@ export function notices({ overview, stale_seconds, store_error }) {
   ];
 }
 
+export function goodput({ overview }) {
+  const within = (share, target) => (target === null ? quiet("no target") : `${percent(share)} within ${duration(target)}`);
+  const rows = overview.goodput.map((row) => [
+    row.model || quiet("not known"),
+    count(sum(row.per_second)),
+    count(row.per_second.good ?? 0),
+    percent(row.good_share),
+    within(row.ttft_attainment, row.ttft_target),
+    within(row.itl_attainment, row.itl_target),
+    largestFirst(row.refusals_per_second, count),
+  ]);
+  const headings = ["Model", "Requests/s", "Good/s", "Good", "TTFT", "ITL", "Refused/s"];
+  return [table(headings, rows, "No request has ended lately.")];
+}
+
+const use = ({ recent_legs: legs }) => largestFirst(legs, (number) => percent(number / sum(legs)));
+
+const sum = (numbers) => Object.values(numbers).reduce((total, number) => total + number, 0);
+
+function largestFirst(numbers, format) {
+  const sorted = Object.entries(numbers).sort(([, a], [, b]) => b - a);
+  if (!sorted.length) return quiet("none");
+  return html("div", {}, ...sorted.map(([name, number]) => html("div", {}, `${format(number)} ${name}`)));
+}
+
 export function pools({ overview, drains, drain_warnings }) {
   const severalModels = modelsOf(overview.workers).length > 1;
   return Object.entries(POOLS).flatMap(([role, [title, load, field]]) => {
-    const workers = overview.workers.filter((worker) => worker.role === role);
+    const workers = overview.workers.filter((worker) => (worker.any_role ? "any" : worker.role) === role);
     if (!workers.length) return [];
     const heaviest = Math.max(1, ...workers.map((worker) => worker[field]));
     const rows = workers.map((worker) => [
@@ -54,12 +80,13 @@ export function pools({ overview, drains, drain_warnings }) {
       count(worker.requests),
       bar(count(worker[field]), worker[field] / heaviest),
       cache(worker),
+      use(worker),
       action(worker, drain_warnings[worker.id]),
     ]);
     const serving = workers.filter((worker) => worker.state === "serving").length;
     return html("section", { id: `pool-${role}`, class: "card" },
       html("h2", {}, `${title} pool`, quiet(`${serving} of ${workers.length} serving`)),
-      html("div", { class: "scroll" }, table(["Worker", "State", "Requests", load, "Cache", ""], rows)),
+      html("div", { class: "scroll" }, table(["Worker", "State", "Requests", load, "Cache", "Recent use", ""], rows)),
     );
   });
 }

@@ -24,6 +24,18 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail or are turned away."
 
+      - alert: MusterTargetMissed
+        expr: >-
+          sum by (model, target) (rate(muster_proxy_target_missed_total[5m]))
+          / (sum by (model, target) (rate(muster_proxy_target_missed_total[5m]))
+          + sum by (model, target) (rate(muster_proxy_target_met_total[5m]))) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the answers of {{ $labels.model }} miss the
+            {{ $labels.target }} target.
+
       - alert: MusterQueueing
         expr: >-
           histogram_quantile(0.9, sum by (le, model) (rate(muster_proxy_queue_wait_seconds_bucket[5m]))) > 10

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.dashboard.series import SAMPLE_SECONDS, SPAN_SECONDS, WINDOW_SAMPLES, Series
-from controlplane.feeds.figures import Figures
+from controlplane.feeds.figures import Figures, Outcomes
 
 
 def figures(fast=0, slow=0, **totals):
@@ -64,3 +64,11 @@ def test_a_burst_leaves_the_window_and_old_points_are_dropped():
 def test_percentiles_are_ordered_and_within_the_buckets(fast, slow):
     point = series_of({"a": figures()}, {"a": figures(fast, slow)}).points[-1]
     assert 0 < point.ttft_p50 <= point.ttft_p99 <= 1
+
+
+def test_a_replica_that_reports_no_outcomes_leaves_the_others_attainment_as_it_is():
+    outcomes = Outcomes({"good": 6, "refused": 2}, met={"ttft": 6}, missed={"ttft": 2})
+    start = {"new": figures(), "old": figures()}
+    point = series_of(start, {"new": figures(goodput=outcomes), "old": figures(50)}).points[-1]
+    assert (point.good_per_second, point.refused_per_second) == (3, 1)
+    assert (point.ttft_attainment, point.itl_attainment) == (0.75, None)
