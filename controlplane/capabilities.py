@@ -39,8 +39,10 @@ class Capabilities:
     tokenize: bool = False  # It has `/tokenize` and `/detokenize`.
     # If there are any, it applies an adapter only on these, and not for the adapter's bare name.
     lora_path_routes: frozenset[str] = frozenset()
+    salted_routes: frozenset[str] = frozenset()  # Those on which it obeys a `cache_salt`.
 
     # Its KV events
+    omit_salts: bool = False  # So a salted prompt's blocks look like anyone's.
     poll_kv_events: bool = False  # They are read from `/kv_cache_events`, and not from ZMQ.
     # Its releases whose events have no `medium` hash each page alone, so those are of no use.
     send_unchained_hashes: bool = False
@@ -82,6 +84,8 @@ class Engine(StrEnum):
         keep_perf_metrics=True,
         choose_rank=True,
         refuse_unknown_fields=True,
+        salted_routes=frozenset({"/v1/chat/completions"}),
+        omit_salts=True,
         poll_kv_events=True,
         take_token_ids=True,
         extra_fields=frozenset({"add_special_tokens"}),
@@ -96,6 +100,9 @@ class Engine(StrEnum):
         lora_path_routes=frozenset({
             "/generate", "/v1/chat/completions", "/v1/completions", "/v1/embeddings",
         }),
+        salted_routes=frozenset({
+            "/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses",
+        }),
         send_unchained_hashes=True,
         take_token_ids=True,
         default_max_tokens=16,
@@ -109,6 +116,10 @@ class Engine(StrEnum):
     VLLM = "vllm", Capabilities(
         handoff=Handoff.PREFILL_FIRST,
         tokenize=True,
+        salted_routes=frozenset({
+            "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings",
+            "/v1/rerank",
+        }),
         take_token_ids=True,
         default_max_tokens=16,
         extra_fields=frozenset({

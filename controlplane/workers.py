@@ -133,3 +133,4 @@ class Replica(msgspec.Struct, frozen=True, kw_only=True):
     url: str  # The public API.
     admin_url: str  # The load feed, metrics and admin routes.
     probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.
+    tenants: bool = False  # Whether it obeys the policy and the keys, and has a feed of limits.

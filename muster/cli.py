@@ -6,7 +6,8 @@ import click
 
 COMMANDS = (
     *("up", "proxy", "agent", "monitor", "status", "doctor"),
-    *("drain", "undrain", "store", "devengine"),
+    *("apply", "policy", "keys"),
+    *("drain", "undrain", "forget", "store", "devengine"),
 )
 
 

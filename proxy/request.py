@@ -45,9 +45,6 @@ class InferenceRequest(Struct, frozen=True):
     engines: frozenset[Engine] | None = None  # The ones that can serve it, if not all can.
     aggregated_only: bool = False  # Its route has no hand-off.
     needs_tool_parser: bool = False  # Its client would take a call in text for a final answer.
-    # Every request has these defaults: keys name no teams, and the scheduler has no priorities.
-    tenant: str = ""
-    priority: int = 0
 
     def sequence(
         self, path: bytes, fields: Fields, headers: bytes = b"", max_tokens: int | None = None

@@ -41,6 +41,7 @@ from controlplane.registry.view import Update
 from controlplane.store import Store, StoreRefusal, keys
 from controlplane.store.recovery import keep_trying
 from controlplane.tasks import ChangeSignal, Coro, TaskPerKey, alongside
+from controlplane.tenancy.ledger import LedgerKeeper
 from controlplane.workers import Replica, Worker
 
 # Each review walks the whole roster, so a burst of changes shares one.
@@ -67,6 +68,7 @@ class Monitor:
         self.settings = settings
         self._changes = ChangeSignal()
         self._activity = Activity()
+        self._tenancy = LedgerKeeper(store)
         self.membership = Membership(
             store,
             self._note,
@@ -74,6 +76,7 @@ class Monitor:
             worker_api_key=settings.worker_api_key,
             writes_under=keys.WRITTEN,
             on_writability=self._changes.notify,
+            on_changes=self._tenancy.apply,
         )
         self._roster = self.membership.roster
         self._names = NameKeeper(store, self._roster.store_copy.entries)
@@ -100,15 +103,19 @@ class Monitor:
             async with alongside(
                 self._witnesses.run(),
                 self._names.run(),
+                self._tenancy.run(),
                 self._trouble_reporter.run(),
                 self._check_health(),
-                self._repeat_on_change(
-                    lambda: upkeep.restore_after_wipe(self._store, self._roster)
-                ),
+                self._repeat_on_change(self._restore_after_wipe),
                 self._repeat_on_change(self._evictor.write_owed_notices),
                 self._repeat_on_change(lambda: self._trouble_reporter.post(self.reachability)),
             ):
                 await self.election.run(self._lead)
+
+    async def _restore_after_wipe(self) -> None:
+        if self._roster.store_copy.lost:  # No worker may be back before the manifest is.
+            await self._tenancy.repair()
+        await upkeep.restore_after_wipe(self._store, self._roster)
 
     async def _check_health(self) -> NoReturn:
         async with asyncio.TaskGroup() as group:

@@ -40,6 +40,7 @@ class Membership:
     """Calls `on_update` for each change. While the store is away, the last view stands.
 
     With `writes_under`, it also keeps checking that keys can be written under those prefixes.
+    `on_changes` gets each step of the watch first, for keys that are not about members.
     """
 
     def __init__(
@@ -53,10 +54,12 @@ class Membership:
         grace: float = GRACE,
         writes_under: Sequence[str] = (),
         on_writability: Callable[[], None] = lambda: None,
+        on_changes: Callable[[Changes], None] = lambda _changes: None,
     ) -> None:
         self.roster = Roster()
         self.synced = asyncio.Event()
         self._on_update = on_update
+        self._on_changes = on_changes
         self._worker_api_key = worker_api_key
         self._grace = grace
         prefixes = keys.REPLICAS_ONLY if replicas_only else keys.registry(cluster_name)
@@ -113,6 +116,7 @@ class Membership:
                 checks.match(self.roster.suspects.keys())
 
     def _apply(self, changes: Changes) -> None:
+        self._on_changes(changes)
         self._publish(self.roster.apply(changes))
         self.synced.set()
 

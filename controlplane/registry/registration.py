@@ -40,11 +40,12 @@ class _LeasedKey:
         self.value = value
         self.companions: dict[str, Put | None] = {}  # Written in the same step as the key.
         self.write_error: StoreError | None = None  # Of the latest attempt.
-        self.watch = Watch(store, [key], self._note)
+        self.watch = Watch(store, [key, keys.MANIFEST], self._note)
         self._store = store
         self._barred_by = barred_by
         self._lease = Lease(store, ttl)
         self._stored: Entry | None = None
+        self._manifest: Entry | None = None  # The last that was seen.
         self._changed = asyncio.Event()
         # Writes reach the store in the order in which they were meant.
         self._write_lock = asyncio.Lock()
@@ -107,6 +108,7 @@ class _LeasedKey:
             if not self._wanted:
                 return None
             try:
+                await self._restore_manifest()
                 lease = await self._lease.acquire()
                 writes = {self.key: Put(self.value, lease), **self.companions, **also}
                 revision = await self._store.commit(writes, expect)
@@ -116,11 +118,18 @@ class _LeasedKey:
             self.write_error = None
             return revision
 
+    async def _restore_manifest(self) -> None:
+        """A proxy that starts after a wipe must learn that there are keys before it has workers."""
+        if self._manifest:
+            restored = {keys.MANIFEST: Put(self._manifest.value)}
+            await self._store.commit(restored, expect={keys.MANIFEST: None})
+
     def _intact(self) -> bool:
         stored = self._stored
         return stored is not None and (stored.value, stored.lease) == (self.value, self._lease.id)
 
     def _note(self, changes: Changes) -> None:
+        self._manifest = changes.entries.get(keys.MANIFEST) or self._manifest
         if changes.complete or self.key in changes.entries:
             self._stored = changes.entries.get(self.key)
             self._changed.set()

@@ -25,7 +25,8 @@ class StoreCopy:
 
     def apply(self, changes: Changes) -> dict[str, Entry | Absence]:
         """The keys that differ from before."""
-        entries = changes.entries
+        # The policy and the keys have rules of their own for a wipe, in `tenancy/ledger.py`.
+        entries = {k: e for k, e in changes.entries.items() if not k.startswith(keys.TENANCY)}
         if changes.complete:
             entries = dict.fromkeys(self.entries) | entries
         epoch = self.entries.get(keys.EPOCH)

@@ -14,6 +14,12 @@ NAMES = "muster/names/"  # Followed by a model's name, and perhaps by a slash an
 LEADER = "muster/leader"
 EPOCH = "muster/epoch"  # Written once, so that its loss tells a wipe from a deletion.
 
+TENANCY = "muster/tenancy/"
+MANIFEST = "muster/tenancy/manifest"
+POLICY = "muster/tenancy/policy"
+API_KEYS = "muster/tenancy/keys/"  # Followed by a key's digest, like the next.
+REVOKED = "muster/tenancy/revoked/"
+
 REPLICAS_ONLY = (REPLICAS, LEFT + REPLICAS)  # The prefixes that say which proxies there are.
 WRITTEN = (WORKERS, OURS)  # The prefixes under which Muster writes.
 

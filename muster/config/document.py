@@ -18,7 +18,7 @@ MAX_BYTES = 2**22  # Room for 100,000 workers. A larger file was named by mistak
 # bytes undefined, which comments in other encodings may hold. Latin-1 defines all 256 and has the
 # same accented letters, so such a file opens and no encoding is ever guessed.
 _ENCODINGS = ("utf-8", "windows-1252", "iso-8859-1")
-_NULL = "tag:yaml.org,2002:null"
+NULL_TAG = "tag:yaml.org,2002:null"
 # Pasted spaces, and the control characters that YAML refuses even in a comment.
 _STRAY_CHARACTERS = str.maketrans(
     {"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None}
@@ -38,7 +38,7 @@ class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._asked: set[str] = set()
-        self._root = _compose(path)
+        self._root = compose(path)
 
     def has(self, key: str) -> bool:
         return self._find(key) is not None
@@ -54,7 +54,9 @@ class Document:
         self._asked.add(key)
         node = self._find(key)
         nodes = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        return [self._convert(key, item, convert) for item in nodes if item and item.tag != _NULL]
+        return [
+            self._convert(key, item, convert) for item in nodes if item and item.tag != NULL_TAG
+        ]
 
     def untaken(self) -> list[str]:
         """A section of which nothing was asked is named once, as a whole."""
@@ -73,7 +75,7 @@ class Document:
         if not isinstance(section, yaml.MappingNode):
             raise self.error(parent, f"expected a section, with keys such as `{name}`", section)
         node = self._children(section).get(name)
-        return None if node is None or node.tag == _NULL else node
+        return None if node is None or node.tag == NULL_TAG else node
 
     def _convert(self, key: str, node: yaml.Node, convert: Convert) -> Any:
         if not isinstance(node, yaml.ScalarNode):
@@ -99,17 +101,17 @@ class Document:
         try:
             yaml.SafeLoader("").flatten_mapping(section)  # Resolves `<<: *anchor`.
         except yaml.MarkedYAMLError as error:
-            raise _syntax_error(self.path, error) from None
+            raise syntax_error(self.path, error) from None
         named = ((key.value, node) for key, node in section.value if isinstance(key.value, str))
         return {name.strip().lower().replace("-", "_"): node for name, node in named}
 
 
-def _compose(path: Path) -> yaml.MappingNode:
+def compose(path: Path) -> yaml.MappingNode:
     try:
         parts = yaml.compose_all(_read(path).translate(_STRAY_CHARACTERS), yaml.SafeLoader)
-        documents = [part for part in parts if part.tag != _NULL]
+        documents = [part for part in parts if part.tag != NULL_TAG]
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, error) from None
+        raise syntax_error(path, error) from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{path}: this is not a YAML file") from None
     match documents:
@@ -136,7 +138,7 @@ def _read(path: Path) -> str:
     return UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
 
 
-def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> ConfigError:
+def syntax_error(path: Path, error: yaml.MarkedYAMLError) -> ConfigError:
     """PyYAML's own message quotes the line, which may hold a password."""
     line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
     hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from math import inf
 from time import monotonic
 
 from msgspec import structs
 
+from controlplane.capabilities import Engine
 from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
 from proxy.api.headers import for_workers, session_of
 from proxy.budget import SEQUENCE_BYTES, Account
@@ -26,6 +28,8 @@ from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 from proxy.routing.prefix_index import session_key
+from proxy.routing.requests import Share
+from proxy.tenants.tenant import SALT_FIELD, Tenant
 
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
 USUAL_FIELDS = 32  # These are part of `SEQUENCE_BYTES`.
@@ -45,7 +49,9 @@ class InferenceHandler:
         self._awaited = awaited
         self._total_timeout = total_timeout
 
-    def admit(self, parsed: ParsedRequest, http: HttpRequest, account: Account) -> list[Sequence]:
+    def admit(
+        self, parsed: ParsedRequest, http: HttpRequest, account: Account, share: Share
+    ) -> list[Sequence]:
         """Make the request and its sequences. Raises if there is no such model, or no room."""
         bodies, headers = parsed.bodies, for_workers(http)
         lora_path = lora.named_in(bodies[0]) if lora.FIELD in bodies[0] else ""
@@ -63,6 +69,7 @@ class InferenceHandler:
             parsed.aggregated_only,
             parsed.needs_tool_parser,
         )
+        tenant: Tenant = http.caller
         session = session_of(http) or parsed.cache_key
         sequences = []
         for fields in bodies:
@@ -74,11 +81,13 @@ class InferenceHandler:
             if selection.name and selection.name != parsed.model:  # Engines insist on their own.
                 fields = fields | {"model": raw(selection.name)}
             sequence = request.sequence(parsed.path, fields, headers, parsed.max_tokens)
-            sequence.routing.name = selection.name
+            sequence.routing.name, sequence.routing.share = selection.name, share
             if session:
                 sequence.routing.session = session_key(session)
             if selection.lora:
                 self._require_adapter(sequence, selection)
+            if tenant.policy.own_cache or SALT_FIELD in fields:
+                self._salt(sequence, tenant, session)
             sequences.append(sequence)
         return sequences
 
@@ -177,6 +186,22 @@ class InferenceHandler:
             message = "This model's engine would ignore the adapter on this route."
             raise ApiError(400, message, code="no_suitable_worker", param="model")
 
+    def _salt(self, sequence: Sequence, tenant: Tenant, session: bytes) -> None:
+        routing, able = sequence.routing, _salting_engines(sequence.path)
+        routing.fields = sequence.fields = tenant.salted(sequence.fields)
+        if not tenant.policy.own_cache:
+            return
+        if session:
+            routing.session = session_key(b"%b %b" % (tenant.name.encode(), session))
+        routing.engines = able & (routing.engines or able)
+        engines = self._placer.engines_of(sequence.request.model)
+        if not routing.engines or (engines and engines.isdisjoint(routing.engines)):
+            message = (
+                "This tenant has a cache of its own (`own_cache`), and this model's engine takes "
+                "no cache salt on this route."
+            )
+            raise ApiError(400, message, code="no_cache_salt", param="model")
+
     def _select(self, name: str | None, lora_path: str) -> Selection:
         try:
             return self._placer.select(name, lora_path)
@@ -184,6 +209,11 @@ class InferenceHandler:
             raise client_error_for(NotReady(self._awaited() or str(refusal))) from None
         except Refusal as refusal:
             raise client_error_for(refusal) from None
+
+
+@cache  # The paths are those that our code names.
+def _salting_engines(path: bytes) -> frozenset[Engine]:
+    return Engine.which(lambda can: path.decode() in can.salted_routes)
 
 
 def _charge_for_extras(parsed: ParsedRequest, account: Account) -> None:

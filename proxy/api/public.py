@@ -1,8 +1,7 @@
 """The public port: who may call it, and which front end answers which route."""
 
-import hmac
 import random
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from urllib.parse import parse_qsl
 
@@ -18,8 +17,14 @@ from proxy.engines import drop_handoff_fields
 from proxy.http.asgi import call_asgi
 from proxy.http.parser import HttpRequest
 from proxy.http.reply import JSON, Reply
+from proxy.lifecycle.dispatcher import client_error_for
+from proxy.placement import NotReady
+from proxy.placement.names import ALLOWED_NAMES
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
+from proxy.routing.requests import Share
+from proxy.tenants.directory import Directory
+from proxy.tenants.tenant import TIER_FIELD, Tenant
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
 
@@ -35,10 +40,12 @@ class PublicApi:
         inference: InferenceHandler,
         *,
         replica_id: str,
-        api_keys: Collection[str],
+        directory: Directory,
+        awaited: Callable[[], str | None],
         allows_templates: bool,
         on_refusal: Callable[[ApiError], None],
     ) -> None:
+        """`awaited` says what the replica still waits for at start-up, if anything."""
         self._front_ends = front_ends
         self._inference = inference
         self._parsers = {
@@ -52,23 +59,26 @@ class PublicApi:
         self._open_paths = frozenset(path for each in front_ends for path in each.open_paths)
         self._uncounted = tuple(path for each in front_ends for path in each.uncounted_paths)
         self._replica_id = replica_id.encode()
-        self._api_keys = [key.encode() for key in api_keys]
+        self._directory = directory
+        self._awaited = awaited
         self._allows_templates = allows_templates
         self._on_refusal = on_refusal
 
     def admit(self, request: HttpRequest) -> bool:
         if request.path in self._open_paths:
             return False
-        if self._api_keys:
-            keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
-            if not any(hmac.compare_digest(k, ours) for k in keys if k for ours in self._api_keys):
-                message = "The API key is missing or wrong."
-                challenge = {"www-authenticate": "Bearer"}
-                raise ApiError(401, message, code="invalid_api_key", headers=challenge)
+        directory = self._directory
+        request.caller = self._tenant_of(request) if directory.needs_key else directory.default
         if request.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
             message = "Compressed bodies, such as gzip, are not read: send no Content-Encoding."
             raise ApiError(415, message, headers={"accept-encoding": "identity"})
         return not request.path.startswith(self._uncounted)
+
+    def _tenant_of(self, request: HttpRequest) -> Tenant:
+        if reason := self._directory.unready_reason():
+            raise client_error_for(NotReady(self._awaited() or reason))
+        keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
+        return self._directory.tenant_of(keys)
 
     def refused(self, error: ApiError) -> None:
         self._on_refusal(error)
@@ -82,6 +92,9 @@ class PublicApi:
         reply.headers += _REPLY_HEADERS % (self._replica_id, request_id)
         if name := self._owner(http).request_id_header:
             reply.headers += b"%b: %b\r\n" % (name, request_id)
+        tenant: Tenant = http.caller or self._directory.default  # An open path has no caller.
+        if tenant.models is not None:
+            ALLOWED_NAMES.set(tenant.models)
         parse = self._parsers.get((http.method, http.path))
         if parse is None:
             await self._answer_otherwise(http, reply)
@@ -89,15 +102,15 @@ class PublicApi:
         try:
             parsed: ParsedRequest | DeferredParse | bytes
             if len(http.body) > MAX_INLINE_BYTES:
-                parsed = await reply.account.in_thread(partial(self._parse, http, parse))
+                parsed, share = await reply.account.in_thread(partial(self._parse, http, parse))
             else:
-                parsed = self._parse(http, parse)
+                parsed, share = self._parse(http, parse)
             if callable(parsed):
                 parsed = await parsed(reply.account)
                 if isinstance(parsed, bytes):
                     reply.send(200, parsed, JSON)
                     return
-            sequences = self._inference.admit(parsed, http, reply.account)
+            sequences = self._inference.admit(parsed, http, reply.account, share)
         except ApiError as error:
             self.refused(error)
             reply.refuse(error)
@@ -112,17 +125,23 @@ class PublicApi:
                 reply.begin()
             reply.refuse(reworded)
 
-    def _parse(self, http: HttpRequest, parse: Parser) -> ParsedRequest | DeferredParse:
+    def _parse(
+        self, http: HttpRequest, parse: Parser
+    ) -> tuple[ParsedRequest | DeferredParse, Share]:
+        tenant: Tenant = http.caller
         if http.method == "GET":
             query = parse_qsl(http.query.decode("latin-1"))
-            return parse({name: raw(value) for name, value in query})
-        fields = parse_body(http.body)
+            return parse({name: raw(value) for name, value in query}), tenant.share
+        fields, share = parse_body(http.body), tenant.share
         if not self._allows_templates:
             _refuse_templates(fields)
+        if TIER_FIELD in fields:  # No engine acts on it, and some refuse it.
+            share = tenant.share_for(fields)
+            del fields[TIER_FIELD]
         parsed = parse(drop_handoff_fields(fields))
         if "prompt_cache_key" in fields and isinstance(parsed, ParsedRequest):
             parsed.cache_key = cache_key_in(fields)
-        return parsed
+        return parsed, share
 
     async def _answer_otherwise(self, http: HttpRequest, reply: Reply) -> None:
         if allowed := [method for method, path in self._parsers if path == http.path]:

@@ -23,12 +23,14 @@ from controlplane.store.memory import MemoryStore
 from controlplane.store.remote import store_app
 from controlplane.store.write_check import writes_failing_metric
 from controlplane.tasks import alongside
+from controlplane.tenancy.ledger import LedgerKeeper
 from controlplane.workers import Replica
 from proxy.app.settings import ProxySettings
 from proxy.app.static import StaticWorkers
 from proxy.compat.naming import ModelNamer
 from proxy.compat.signatures import only_signed
 from proxy.compat.storage import relayed_routes
+from proxy.tenants.directory import Directory
 
 _JOIN_POLL_SECONDS = 0.01  # Only in the first moments, before the replica listens.
 
@@ -43,17 +45,21 @@ class Discovery:
         replica: Replica,
         to_workers: httpx.AsyncClient,
         on_update: Callable[[Update], None],
+        directory: Directory,
     ) -> None:
         self._settings = settings
         self._store = store
         self._replica = replica
         self._on_update = on_update
+        self._directory = directory
+        self._tenancy = LedgerKeeper(store, directory.apply)
         self.membership = Membership(
             store,
             self._check,
             cluster_name=settings.cluster_name,
             worker_api_key=settings.upstream.worker_api_key,
             writes_under=[keys.REPLICAS],
+            on_changes=self._tenancy.apply,
         )
         self._witness = Witness(self.membership.roster, settings.upstream.worker_api_key)
         self._namer = ModelNamer(to_workers, self._publish)
@@ -90,13 +96,14 @@ class Discovery:
             error = self.membership.watch_error
             said = error.public if error else "it has not answered yet"
             return f"this proxy has not been able to list the workers in the store ({said})"
-        return self._static.unready_reason() if self._static else None
+        static = self._static.unready_reason() if self._static else None
+        return self._directory.unready_reason() or static
 
     async def run(self) -> NoReturn:
         optional = (self._static, self._monitor, self._dashboard)
-        parts = (self.membership, self._namer, self._names, *optional)
+        parts = (self.membership, self._namer, self._names, self._tenancy, *optional)
         async with alongside(*(part.run() for part in parts if part)):
-            await announce(self._store, replace(self._replica, probes=True))
+            await announce(self._store, replace(self._replica, probes=True, tenants=True))
 
     async def joined(self) -> None:
         """Wait until the cluster knows this replica, and it knows the workers that are up."""

@@ -15,6 +15,7 @@ from controlplane.registry.view import Update
 from controlplane.store import Store, connect
 from controlplane.store.memory import MemoryStore
 from controlplane.tasks import alongside, race
+from controlplane.tenancy.policy import Policy
 from proxy import allocator
 from proxy.api import FRONT_ENDS
 from proxy.api.front_end import FrontEnd, ReplicaView
@@ -33,9 +34,11 @@ from proxy.http.server import Server
 from proxy.lifecycle.dispatcher import Dispatcher
 from proxy.lifecycle.watchdog import Watchdog
 from proxy.placement import Placer
+from proxy.routing.settings import Targets
 from proxy.telemetry.metrics import ProxyMetrics
 from proxy.telemetry.otlp import Traced, tracing
 from proxy.telemetry.stats import ProxyStats
+from proxy.tenants.directory import Directory
 from proxy.upstream.pools import WorkerPools
 
 log = logging.getLogger(__name__)
@@ -73,7 +76,10 @@ class _Process:
         self._settings = settings
         self._listeners = Listeners(settings)
         self._replica = replica = self._listeners.replica
-        self._discovery = discovery = Discovery(settings, store, replica, to_workers, self._apply)
+        directory = Directory(settings.api_keys, self._apply_policy)
+        self._discovery = discovery = Discovery(
+            settings, store, replica, to_workers, self._apply, directory
+        )
         budget = Budget(settings.clients.max_buffered_bytes)
         self._placer = placer = Placer(
             settings.routing, replica.id, settings.cluster_secret, budget.scale
@@ -104,7 +110,8 @@ class _Process:
             front_ends,
             InferenceHandler(placer, dispatch, discovery.unready_reason, total_timeout),
             replica_id=replica.id,
-            api_keys=settings.api_keys,
+            directory=directory,
+            awaited=discovery.unready_reason,
             allows_templates=settings.allow_request_chat_template,
             on_refusal=stats.note_refusal,
         )
@@ -161,6 +168,11 @@ class _Process:
         if self._server.leaving:
             return "this proxy is shutting down"
         return self._discovery.unready_reason() or self._placer.unready_reason()
+
+    def _apply_policy(self, policy: Policy) -> None:
+        targets = {n: Targets(m.ttft_target, m.itl_target) for n, m in policy.models.items()}
+        self._placer.set_targets({name: its for name, its in targets.items() if its})
+        self._placer.set_aliases(policy.aliases)
 
     def _apply(self, update: Update) -> None:
         self._placer.apply(update)

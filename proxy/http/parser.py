@@ -5,7 +5,7 @@ pipelined requests only the first is answered, as section 9.3.2 allows a server 
 """
 
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import httptools
@@ -29,6 +29,7 @@ class HttpRequest(Struct):
     keep_alive: bool = True
     is_http_1_0: bool = False
     body: bytes = b""
+    caller: Any = None  # The application's own note of who is asking, from when it saw the head.
 
 
 class Receiver(Protocol):

@@ -3,13 +3,18 @@
 A name is looked up in this order:
 
 1. A name that a worker lists, for its model or for an adapter.
-2. A name that the cluster remembers. Its workers are away, so routing will refuse it for now.
-3. SGLang's `model:adapter`, with any of the model's names.
-4. Any other name goes to the cluster's only model, unless the proxy is strict.
+2. An alias in the cluster's policy.
+3. A name that the cluster remembers. Its workers are away, so routing will refuse it for now.
+4. SGLang's `model:adapter`, with any of the model's names.
+5. Any other name goes to the cluster's only model, unless the proxy is strict.
 
 An adapter is never taken for its base model: one that is not known is refused.
+
+A tenant's list of models is held against what a name resolves to, so no spelling gets around it.
 """
 
+from collections.abc import Mapping
+from contextvars import ContextVar
 from random import choices
 from typing import NamedTuple
 
@@ -18,6 +23,10 @@ from proxy.placement.models import Model, ServedModels
 from proxy.routing.catalog import ANY_MODEL
 from proxy.routing.errors import NotReady, Refusal, UnknownModel, Unservable
 from proxy.routing.router import Router
+
+# The names in the list of the tenant whose request this task serves. Routes of every API look names
+# up, each in its own way, and none of them can forget a list that comes with the task.
+ALLOWED_NAMES: ContextVar[frozenset[str] | None] = ContextVar("allowed_names", default=None)
 
 
 class Selection(NamedTuple):
@@ -40,6 +49,11 @@ class NameResolver:
         self._models = models
         self._usual: dict[str | None, Selection] = {}  # For the names that only one model has.
         self._listing: list[ListedName] | None = None  # Until the next change in membership.
+        self._aliases: Mapping[str, str] = {}
+
+    def set_aliases(self, aliases: Mapping[str, str]) -> None:
+        """The policy's: a name that workers know, by each alias."""
+        self._aliases, self._listing = aliases, None
 
     def update(self) -> None:
         self._listing = None
@@ -55,14 +69,24 @@ class NameResolver:
         catalog = self._catalog
         models = sorted(catalog.usual_names.keys() - {ANY_MODEL})
         aliases, adapters = sorted(catalog.models_by_name), sorted(catalog.models_by_adapter)
-        return list(dict.fromkeys([catalog.usual_names[m] for m in models] + aliases + adapters))
+        ours = sorted(alias for alias, name in self._aliases.items() if self._is_listed(name))
+        usual = [catalog.usual_names[model] for model in models]
+        return list(dict.fromkeys(usual + aliases + ours + adapters))
 
     def listing(self) -> list[ListedName]:
         if self._listing is None:
-            self._listing = list(filter(None, map(self.describe, self.names)))
-        return self._listing
+            self._listing = list(filter(None, map(self._describe, self.names)))
+        if ALLOWED_NAMES.get() is None:
+            return self._listing
+        return [listed for listed in self._listing if self._may_use(listed.name)]
 
     def describe(self, name: str) -> ListedName | None:
+        return self._describe(name) if self._may_use(name) else None
+
+    def _describe(self, name: str) -> ListedName | None:
+        if (meant := self._meant_by(name)) != name:
+            listed = self._describe(meant) if self._is_listed(meant) else None
+            return listed and listed._replace(name=name)
         catalog, routers = self._catalog, self._router.models
         if models := catalog.models_by_name.get(name):
             parent, wanted = None, (name, "")
@@ -76,9 +100,62 @@ class NameResolver:
 
     def select(self, name: str | None, lora_path: str = "") -> Selection:
         """`lora_path` is an adapter that the body names by itself. Raises a `Refusal`."""
-        if not lora_path and (usual := self._usual.get(name)):
-            return usual
-        base, lora = self._split(name or "")
+        if lora_path or not (selection := self._usual.get(name)):
+            name = self._meant_by(asked := name or "")
+            if name == asked:
+                selection = self._select(name, lora_path)
+            else:
+                selection = self._select_aliased(name, lora_path)
+        if ALLOWED_NAMES.get() is None or self._allows(selection.model.name, selection.lora, name):
+            return selection
+        raise self._unknown("model")
+
+    def _meant_by(self, name: str) -> str:
+        """The name without the policy's alias, which may also stand before an adapter's name."""
+        if not self._aliases or self._is_listed(name):
+            return name
+        if name in self._aliases:
+            return self._aliases[name]
+        base, colon, lora = name.rpartition(":")
+        if base in self._aliases and not self._is_listed(base):
+            return self._aliases[base] + colon + lora
+        return name
+
+    def _select_aliased(self, name: str, lora_path: str) -> Selection:
+        """The policy has said which model is meant, so the cluster's only one does not stand in."""
+        base, _ = self._split(name)
+        if not base or self._is_model(base):
+            return self._select(name, lora_path)
+        if ANY_MODEL in self._catalog.usual_names and not lora_path:
+            return Selection(self._models.named(ANY_MODEL), name)
+        raise self._unknown("model")
+
+    def _allows(self, model: str, lora: str, asked: str | None) -> bool:
+        """A model in a tenant's list takes its adapters along. An adapter stands for itself."""
+        if (allowed := ALLOWED_NAMES.get()) is None:
+            return True
+        for name in map(self._meant_by, allowed):
+            if model == ANY_MODEL:  # Only the client's word says what such workers serve.
+                if name == asked:
+                    return True
+                continue
+            base, adapter = self._split(name)
+            is_its_model = not base or model in self._catalog.models_by_name.get(base, (base,))
+            if is_its_model and adapter in ("", lora):
+                return True
+        return False
+
+    def _may_use(self, name: str) -> bool:
+        catalog, name = self._catalog, self._meant_by(name)
+        if models := catalog.models_by_name.get(name):
+            return any(self._allows(model, "", name) for model in models)
+        return any(self._allows(m, name, name) for m in catalog.models_by_adapter.get(name, ()))
+
+    def _is_listed(self, name: str) -> bool:
+        return name in self._catalog.models_by_name or name in self._catalog.models_by_adapter
+
+    def _select(self, name: str, lora_path: str) -> Selection:
+        base, lora = self._split(name)
         if lora and lora_path not in ("", lora):
             raise Unservable("`model` and `lora_path` name different adapters")
         if not (lora or lora_path):
@@ -156,6 +233,7 @@ class NameResolver:
     def _choose(self, models: list[str], name: str, lora: str) -> Selection:
         """Models that share a name get its requests in proportion to their ranks that are ready."""
         routers = self._router.models
+        models = [model for model in models if self._allows(model, lora, name)] or models
         ranks = [len(routers[model].serving.having(name, lora).first_leg) for model in models]
         model = choices(models, ranks)[0] if any(ranks) else models[0]
         return Selection(self._models.named(model), name, lora)
@@ -177,4 +255,4 @@ class NameResolver:
     def _unknown(self, what: str) -> Refusal:
         if not self._catalog.usual_names:
             return NotReady("no worker has joined")
-        return UnknownModel(self.names, what)
+        return UnknownModel(list(filter(self._may_use, self.names)), what)

@@ -18,7 +18,11 @@ def current_page() -> str:
 
 
 def _flag_tables():
-    commands = {name: main.get_command(click.Context(main), name) for name in COMMANDS}
+    commands = {}
+    for name in COMMANDS:
+        command = main.get_command(click.Context(main), name)
+        parts = getattr(command, "commands", {"": command})
+        commands |= {f"{name} {part}".strip(): each for part, each in parts.items()}
     takers = defaultdict(list)
     for name, command in commands.items():
         for option in command.params:

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from controlplane.workers import State, Worker
 from proxy.api.sglang.generate import NATIVE_ENGINES
 from proxy.placement import Placer
+from proxy.placement.names import ALLOWED_NAMES
 from proxy.protocol.errors import ApiError
 from proxy.upstream.addresses import hide_addresses
 from proxy.upstream.control import fetch
@@ -50,9 +51,13 @@ class SglangInfo:
     async def _info(self, request: Request) -> Response:
         path = "/get_" + request.url.path.removeprefix("/").removeprefix("get_")  # In all releases.
         model = request.query_params.get("model")
+        if model and self._placer.listed_name(model):  # It may be an alias.
+            model = self._placer.resolve(model).name
         workers = [
             w for w in self._workers() if w.state is State.SERVING and model in (None, w.model)
         ]
+        if ALLOWED_NAMES.get() is not None:
+            workers = [worker for worker in workers if self._placer.listed_name(worker.model)]
         if not workers:
             raise ApiError(404, "This route describes an SGLang worker, and there is none.")
         for worker in workers[:MAX_WORKERS_ASKED]:

@@ -1,0 +1,1 @@
+"""The cluster's policy and its tenants' keys: their stored form, and how they are kept."""
