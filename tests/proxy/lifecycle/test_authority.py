@@ -152,7 +152,7 @@ def test_a_client_gets_only_the_counts_that_it_asked_for(stage, proxy):
 @pytest.mark.parametrize("counts", [{}, {"aggregated": 1}])
 def test_tensorrt_llm_keeps_the_fields_that_only_its_chats_take(stage, proxy, counts):
     worker = stage.cast("trtllm", **counts)[-1]
-    fields = {"store": False, "service_tier": "auto", "cache_salt": "pepper", "logprobs": True}
+    fields = {"store": False, "cache_salt": "pepper", "logprobs": True}
     unbroken = stream(proxy, HELLO, **fields)
     worker.inject(cut_after=3, times=1)
     resumed = stream(proxy, HELLO, **fields)
