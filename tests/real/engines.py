@@ -29,6 +29,7 @@ _LOOPBACK = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp,self",
 }
+ALONE = _QUIET | _LOOPBACK | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}  # One thread, on any core.
 
 
 def start_vllm(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker:
@@ -52,8 +53,7 @@ def start_vllm(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker
         *(() if role == "aggregated" else ("--kv-transfer-config", json.dumps(transfer))),
         *("--kv-events-config", json.dumps(publishing), *flags),
     ]
-    env = _QUIET | _LOOPBACK | (env or {})
-    env |= {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    env = ALONE | (env or {}) | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel)}
     return _worker(port, role, Process(command, logs, name=f"vllm-{role}", env=env))
 
 
