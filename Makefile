@@ -8,7 +8,7 @@ BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
-.PHONY: test-mooncake bench-overhead bench-apis bench-scale bench-routing
+.PHONY: test-mooncake bench-overhead bench-apis bench-scale bench-routing bench-goodput bench-costmodel
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -50,7 +50,7 @@ lint: .venv/.dev ## Check style, types and the import rules
 chaos: setup ## Soak a cluster while its parts fail; ARGS="--seed 2 --engine sglang"
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: bench-overhead bench-scale bench-routing ## Reproduce every measured figure, in about an hour
+bench: bench-overhead bench-scale bench-routing bench-goodput ## Reproduce the measured figures, in about two hours
 
 bench-overhead: setup bench-apis ## CPU and added latency, beside the Rust routers
 	$(BIN)/python -m benchmarks.overhead --out $(RESULTS)
@@ -70,6 +70,18 @@ bench-routing: setup ## TTFT and cache hits; TRACE=path adds a trace in Mooncake
 	@mkdir -p $(RESULTS)
 	$(BIN)/python -m benchmarks.routing simulate $(if $(TRACE),--trace "$(TRACE)")
 	$(BIN)/python -m benchmarks.routing replay $(if $(TRACE),--trace "$(TRACE)") --plot $(RESULTS)/routing.png
+
+AZURE = $(if $(and $(AZURE_CODE),$(AZURE_CONV)),--azure-code "$(AZURE_CODE)" --azure-conv "$(AZURE_CONV)")
+bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGENTS= add traces by path
+	$(if $(AZURE),,@echo "Skipping Azure's traces, since AZURE_CODE=path and AZURE_CONV=path were not both given")
+	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
+	$(BIN)/python -m benchmarks.goodput simulate --out $(RESULTS) $(AZURE) $(if $(AGENTS),--agents "$(AGENTS)")
+	$(BIN)/python -m benchmarks.goodput replay --out $(RESULTS) $(AZURE) $(if $(AZURE),--workload azure-shifting) $(ARGS)
+
+bench-costmodel: setup ## The devengine's batching against real vLLM and Dynamo's simulator; needs Linux
+	scripts/get-vllm
+	$(BIN)/python -m benchmarks.costmodel vllm
+	$(BIN)/python -m benchmarks.costmodel mocker
 
 docs: .venv/.dev ## Write the flags into docs/configuration.md
 	$(BIN)/python -m tests.muster.reference

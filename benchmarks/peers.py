@@ -19,7 +19,8 @@ ONE_THREAD = {"TOKIO_WORKER_THREADS": "1"}
 class Peer:
     name: str
     version: str
-    arguments: tuple[str, ...]  # Those that select P/D mode, and that spare it needless work.
+    arguments: tuple[str, ...]  # Its subcommand, and the flags that spare it needless work.
+    disaggregated: str = "--pd-disaggregation"  # The flag that selects P/D mode.
 
     def install(self) -> Path:
         """The router's executable, installed first if need be."""
@@ -39,6 +40,7 @@ class Peer:
         prefill: Sequence[tuple[str, int]],
         decode: Sequence[str],
         policy: str,
+        aggregated: Sequence[str] = (),
         flags: Sequence[str] = (),
         one_thread: bool = True,
     ) -> tuple[Process, str]:
@@ -46,6 +48,7 @@ class Peer:
         port = free_port()
         command = [
             *(self.install(), *self.arguments),
+            *(("--worker-urls", *aggregated) if aggregated else (self.disaggregated,)),
             *("--host", "127.0.0.1", "--port", port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
             *("--policy", policy, "--worker-startup-check-interval", 1),
@@ -62,13 +65,9 @@ class Peer:
 PEERS = {
     peer.name: peer
     for peer in (
-        Peer("sglang-router", "0.3.2", ("launch", "--pd-disaggregation", "--log-level=error")),
-        Peer(
-            "smg",
-            "1.13.0",
-            ("launch", "--pd-disaggregation", "--log-level=error", "--disable-tokenizer-autoload"),
-        ),
+        Peer("sglang-router", "0.3.2", ("launch", "--log-level=error")),
+        Peer("smg", "1.13.0", ("launch", "--log-level=error", "--disable-tokenizer-autoload")),
         # This one has no dual dispatch: it speaks vLLM's context-first hand-off to the workers.
-        Peer("vllm-router", "0.1.17", ("--vllm-pd-disaggregation", "--log-level=error")),
+        Peer("vllm-router", "0.1.17", ("--log-level=error",), "--vllm-pd-disaggregation"),
     )
 }

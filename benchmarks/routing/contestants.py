@@ -42,7 +42,7 @@ class Contestant:
             cluster.add_agents(*prefill, *decode)
             proxies = [cluster.add_proxy(*self.flags) for _ in range(replicas)]
             for proxy in proxies:
-                proxy.process.wait_until(lambda proxy=proxy: _is_informed(proxy, replicas))
+                proxy.process.wait_until(lambda proxy=proxy: proxy.is_informed(replicas))
             return [proxy.url for proxy in proxies], prefill
         urls = []
         for _ in range(replicas):
@@ -75,16 +75,6 @@ class Contestant:
                 for worker, port in zip(added, ports, strict=True):
                     sources += ["--pd-kv-events", f"{worker.url}=tcp://127.0.0.1:{port}"]
         return workers, sources
-
-
-def _is_informed(proxy, replicas: int) -> bool:
-    routing = proxy.state()["routing"]
-    prefill = [worker for worker in routing["workers"].values() if worker["role"] == "context"]
-    return (
-        all(model["tokenizer"] for model in routing["models"].values())
-        and all(worker["feed"] != "down" for worker in prefill)
-        and len(routing["peers"]) == replicas - 1
-    )
 
 
 def _thresholds(absolute: int) -> tuple[str, ...]:

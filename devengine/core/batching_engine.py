@@ -159,7 +159,7 @@ class BatchingEngine(Engine):
 
     def _end_step(self, due: float) -> None:
         self.steps += 1
-        self._stats.count_step(self.step_seconds, late=time.monotonic() - due)
+        self._stats.count_step(late=time.monotonic() - due)
         for seat in cast(list[_Seat], self.batch.end_step()):
             if seat.woken and not seat.woken.done():
                 seat.woken.set_result(None)

@@ -31,12 +31,10 @@ class Stats:
     prefills: int = 0
     preemptions: int = 0
     steps: int = 0
-    step_seconds: float = 0
     late_seconds: float = 0
 
-    def count_step(self, seconds: float, *, late: float) -> None:
+    def count_step(self, *, late: float) -> None:
         self.steps += 1
-        self.step_seconds += seconds
         self.late_seconds += max(0, late)
 
     @contextmanager

@@ -80,6 +80,16 @@ class Proxy(Service):
     def state(self) -> dict:
         return self.admin.get("/state").raise_for_status().json()
 
+    def is_informed(self, replicas: int) -> bool:
+        """Whether it has its tokenizers, the KV events of whatever prefills, and its peers."""
+        routing = self.state()["routing"]
+        prefill = [each for each in routing["workers"].values() if each["role"] != "generation"]
+        return (
+            all(model["tokenizer"] for model in routing["models"].values())
+            and all(worker["feed"] != "down" for worker in prefill)
+            and len(routing["peers"]) == replicas - 1
+        )
+
     def worker_ids(self) -> set[str]:
         pools = self.get("/cluster_info").raise_for_status().json()["current_workers"]
         return {worker["worker_id"] for pool in pools.values() for worker in pool}

@@ -1,0 +1,155 @@
+"""python -m benchmarks.goodput {simulate,replay,run,report}"""
+
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from functools import wraps
+from pathlib import Path
+
+import click
+
+from benchmarks.goodput import report, study, workloads
+from benchmarks.goodput.capacity import ANY, FIXED
+from benchmarks.goodput.contestants import MUSTER, SETTINGS, WITH_TARGETS, Contestant
+from benchmarks.goodput.scaling import Scale
+from benchmarks.goodput.stage import Stage
+from benchmarks.goodput.study import Findings, Study
+from tests.harness.process import clean_up_on_sigterm
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_POSITIVE = click.FloatRange(0, min_open=True)
+_LAYOUTS = {str(layout).removeprefix(f"{workloads.WORKERS} "): layout for layout in (ANY, *FIXED)}
+_ROUTERS = click.Choice([MUSTER, *SETTINGS])
+_TRACES = {
+    "azure-code": "Azure's code trace, as CSV.",
+    "azure-conv": "Azure's conversation trace, as CSV.",
+    "agents": "The coding agents' trace, as JSON lines.",
+}
+out_option = click.option(
+    "--out", type=click.Path(file_okay=False, path_type=Path), default=".results", show_default=True
+)
+
+
+def with_workloads(*default: str):
+    """Gives a command the `makers` of the chosen workloads, which without a default are all."""
+
+    def decorate(command):
+        @wraps(command)
+        def chosen(azure_code, azure_conv, agents, names, **options):
+            makers = workloads.standard(azure_code, azure_conv, agents)
+            for name in set(names) - set(makers):
+                reason = f"{name} is unknown, or needs a trace. There are {', '.join(makers)}"
+                raise click.BadParameter(reason, param_hint="--workload")
+            return command({name: makers[name] for name in names or makers}, **options)
+
+        for name, text in _TRACES.items():
+            chosen = click.option(f"--{name}", type=_FILE, help=text)(chosen)
+        return click.option("--workload", "names", multiple=True, default=default)(chosen)
+
+    return decorate
+
+
+def with_scale(command):
+    @click.option("--shrink", type=click.IntRange(1), default=8, help="Divides every length.")
+    @click.option("--speed-up", type=_POSITIVE, default=2.0, help="Divides every time.")
+    @click.option("--seconds", type=_POSITIVE, default=24.0, help="Of a run's arrivals.")
+    @click.option("--seed", default=0, help="Of the arrivals and lengths.")
+    @wraps(command)
+    def scaled(*arguments, shrink, speed_up, seconds, seed, **options):
+        return command(*arguments, scale=Scale(shrink, speed_up, seconds, seed), **options)
+
+    return scaled
+
+
+@click.group(context_settings={"show_default": True})
+def main():
+    clean_up_on_sigterm()
+
+
+@main.command()
+@with_workloads()
+@click.option("--parallel", type=click.IntRange(1), default=2, help="Workloads to run at once.")
+@out_option
+def simulate(makers, parallel, out):
+    """Search layouts and loads at full scale, with the routing code in virtual time."""
+    findings = Findings("In virtual time, at full scale.")
+    with ProcessPoolExecutor(parallel) as pool:
+        for each in pool.map(_simulate, makers, makers.values()):
+            findings.runs += each.runs
+            findings.capacities += each.capacities
+    out.mkdir(parents=True, exist_ok=True)
+    _conclude(findings, out / "goodput-simulated.json")
+
+
+def _simulate(name, maker) -> Findings:
+    findings = Findings(name)
+    study.in_virtual_time(Study(name, maker, study.simulate, findings))
+    click.echo(f"Simulated {name} in {len(findings.runs)} runs", err=True)
+    return findings
+
+
+@main.command()
+@with_workloads("shifting")
+@with_scale
+@click.option("--router", "routers", type=_ROUTERS, multiple=True, default=_ROUTERS.choices)
+@click.option("--resume", is_flag=True, help="Keep the last study's runs, unless they are spoiled.")
+@out_option
+def replay(makers, scale, routers, resume, out):
+    """Find each router's capacity over HTTP, and overload it."""
+    findings, path = Findings(_method(scale)), out / "goodput-http.json"
+    if resume and path.exists():
+        earlier = Findings.read(path)
+        if earlier.method != findings.method:
+            raise click.UsageError(f"{path} was made at another scale. {earlier.method}")
+        findings.runs = [run for run in earlier.runs if not run.conditions.doubts]
+    out.mkdir(parents=True, exist_ok=True)
+    with closing(Stage()) as stage:
+        for name, maker in makers.items():
+            study.over_http(Study(name, scale.apply(maker), stage.run, findings, path), routers)
+    _conclude(findings, path)
+
+
+@main.command()
+@with_workloads("shifting")
+@with_scale
+@click.option("--router", type=_ROUTERS, default=MUSTER)
+@click.option("--setting", help="A peer's. By default each is run.")
+@click.option("--layout", type=click.Choice(list(_LAYOUTS)), required=True)
+@click.option("--load", "loads", type=_POSITIVE, multiple=True, required=True)
+def run(makers, scale, router, setting, layout, loads):
+    """Make single runs over HTTP."""
+    settings = list(SETTINGS.get(router, [WITH_TARGETS]))
+    if setting and setting not in settings:
+        raise click.BadParameter(f"{router} has {', '.join(settings)}", param_hint="--setting")
+    if router != MUSTER and _LAYOUTS[layout] == ANY:
+        raise click.BadParameter(f"{router} has no workers of any role", param_hint="--layout")
+    with closing(Stage()) as stage:
+        for name, maker in makers.items():
+            runs = Study(name, scale.apply(maker), stage.run, Findings(_method(scale)))
+            for each in [setting] if setting else settings:
+                for load in loads:
+                    click.echo(runs.run(Contestant(router, each, _LAYOUTS[layout]), load))
+
+
+@main.command("report")
+@click.argument("path", type=_FILE)
+def report_command(path):
+    """Print the tables of a study's JSON again, and draw its plot."""
+    _conclude(Findings.read(path), path)
+
+
+def _method(scale: Scale) -> str:
+    return (
+        f"Over HTTP, in runs of {scale.seconds:g} s, with lengths divided by {scale.shrink} and"
+        f" times by {scale.speed_up:g}, and seed {scale.seed}."
+    )
+
+
+def _conclude(findings: Findings, path: Path):
+    findings.write(path)
+    click.echo(report.tables(findings))
+    if findings.capacities:
+        report.plot(findings, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The routers in the comparison, each with the settings that are tried for it."""
+
+from typing import NamedTuple
+
+from benchmarks.goodput.capacity import Layout
+
+
+class Contestant(NamedTuple):
+    router: str
+    setting: str
+    layout: Layout
+
+    def __str__(self) -> str:
+        return f"{self.router}, {self.setting}, {self.layout}"
+
+
+MUSTER = "muster"
+WITH_TARGETS = "targets"
+
+# smg polls its workers' loads, by default every 10 s. A second is the least that it takes.
+_SMG = ("--load-monitor-interval=1", "--worker-warmup-secs=0", "--worker-warmup-divert-every=0")
+_BALANCED = ("cache_aware", "--balance-abs-threshold=2", "--balance-rel-threshold=1.1")
+
+# Each is a policy, and then any flags.
+SETTINGS = {
+    "vllm-router": {
+        "power_of_two": ("power_of_two",),
+        "cache_aware": _BALANCED,
+        "round_robin": ("round_robin",),
+    },
+    "smg": {
+        "power_of_two": ("power_of_two", "--power-of-two-load-metric=requests", *_SMG),
+        "cache_aware": (*_BALANCED, *_SMG),
+        "least_load": ("least_load", *_SMG),
+        "round_robin": ("round_robin", *_SMG),
+    },
+}
+# Whose hand-off each router speaks.
+ENGINES = {MUSTER: "vllm", "vllm-router": "vllm", "smg": "sglang"}

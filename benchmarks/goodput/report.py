@@ -1,0 +1,115 @@
+"""A study's findings against their targets, as tables and as a plot."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from benchmarks.goodput.capacity import AGGREGATED, ANY
+from benchmarks.goodput.contestants import MUSTER, WITH_TARGETS
+from benchmarks.goodput.study import OVERLOADS, Capacity, Findings, Run
+from benchmarks.routing.report import header, row
+
+WASTED_PREFILLS = 0.05
+
+
+def tables(findings: Findings) -> str:
+    capacities = [header("Workload", "Router", "Setting", "Layout", "Capacity", "Requests/s")]
+    targets = [header("Workload", "Measure", "Target", "Result", "")]
+    for name, found in _by_workload(findings).items():
+        for each in sorted(found, key=lambda each: -each.load):
+            capacities.append(row(name, *each.contestant, f"{each.load:.2f}", f"{each.rate:.1f}"))
+        targets += [row(name, *cells) for cells in _verdicts(findings, name, found)]
+    doubtful = [
+        f"- {run.workload}; {run.contestant}; load {run.load}: {', '.join(doubts)}"
+        for run in findings.runs
+        if (doubts := _doubts(run))
+    ]
+    parts = [[findings.method], capacities, targets]
+    if doubtful:
+        parts.append([f"{len(doubtful)} of {len(findings.runs)} runs are doubtful:", *doubtful])
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _doubts(run: Run) -> list[str]:
+    if not (conditions := run.conditions):
+        return []
+    return conditions.doubts + [f"{conditions.failed} requests failed"] * bool(conditions.failed)
+
+
+def _by_workload(findings: Findings) -> dict[str, list[Capacity]]:
+    groups = {}
+    for each in findings.capacities:
+        groups.setdefault(each.workload, []).append(each)
+    return groups
+
+
+def _best(found: Iterable[Capacity]) -> Capacity | None:
+    return max((each for each in found if each.load), key=lambda each: each.load, default=None)
+
+
+def _verdicts(findings: Findings, name: str, found: list[Capacity]) -> Iterator[tuple[str, ...]]:
+    ours = [each for each in found if each.contestant.setting == WITH_TARGETS]
+    flexible = next((each for each in ours if each.contestant.layout == ANY), None)
+    fixed = _best(each for each in ours if each is not flexible)
+    peers = [each for each in found if each.contestant.router != MUSTER]
+    shifts = "shifting" in name
+    if flexible and fixed:
+        for each in (flexible, *peers) if shifts else ():
+            if run := findings.run(name, each.contestant, fixed.load):
+                measure = f"Good at the best fixed layout's capacity: {each.contestant}"
+                good = run.figures["attainment"]
+                untargeted = measure, "", f"{good:.3f}", ""
+                yield _at_least(measure, good, 0.95) if each is flexible else untargeted
+        measure = f"Capacity over that of {fixed.contestant.layout}"
+        yield _at_least(measure, flexible.load / fixed.load, 1.25 if shifts else 0.97)
+    if flexible and shifts and (peer := _best(peers)):
+        yield _at_least(f"Capacity over that of {peer.contestant}", flexible.load / peer.load, 1.4)
+    for each in ours:
+        layout = each.contestant.layout
+        runs = {n: findings.run(name, each.contestant, n * each.load) for n in OVERLOADS}
+        runs = {times: run for times, run in runs.items() if run}
+        for times, run in runs.items():
+            measure = f"Goodput at {times} times capacity over the full rate, {layout}"
+            yield _at_least(measure, run.figures["goodput"] / each.rate, 0.9)
+        if runs and layout != AGGREGATED:
+            wasted = max(run.figures["wasted_prefills"] for run in runs.values())
+            measure, verdict = f"Prefills wasted, {layout}", _met(wasted < WASTED_PREFILLS)
+            yield measure, f"under {WASTED_PREFILLS}", f"{wasted:.3f}", verdict
+
+
+def _at_least(measure: str, result: float, limit: float) -> tuple[str, ...]:
+    return measure, f"at least {limit:g}", f"{result:.3f}", _met(result >= limit)
+
+
+def _met(holds: bool) -> str:
+    return "met" if holds else "**missed**"
+
+
+def plot(findings: Findings, path: Path):
+    """A line for each contestant that was overloaded. Hollow marks are doubtful runs."""
+    from matplotlib.figure import Figure  # Takes a second, which a run without a plot need not pay.
+
+    groups = _by_workload(findings)
+    columns = min(3, len(groups))
+    rows = -(-len(groups) // columns)
+    figure = Figure(figsize=(6 * columns, 4.4 * rows), layout="constrained")
+    for place, (name, found) in enumerate(groups.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for each in sorted(found, key=lambda each: -each.load):
+            own = name, each.contestant
+            runs = [run for run in findings.runs if (run.workload, run.contestant) == own]
+            runs.sort(key=lambda run: run.load)
+            if runs[-1].load >= round(OVERLOADS[0] * each.load, 3):
+                [line] = axes.plot(*_points(runs), marker="o", label=str(each.contestant))
+                doubtful = _points(filter(_doubts, runs))
+                axes.plot(*doubtful, "o", color=line.get_color(), markerfacecolor="white")
+        axes.set(xlim=0, ylim=0, title=name)
+        axes.set(xlabel="Requests a second", ylabel="Good requests a second")
+        axes.axline((0, 0), slope=1, color="black", linestyle=":", label="every request good")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
+def _points(runs: Iterable[Run]) -> tuple[list[float], list[float]]:
+    figures = [run.figures for run in runs]
+    return [each["offered"] for each in figures], [each["goodput"] for each in figures]

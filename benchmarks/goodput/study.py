@@ -1,0 +1,176 @@
+"""Which runs are made, and what is kept of them.
+
+A run over HTTP takes half a minute, so the simulation goes first. It names the layouts that are
+worth a run, and the load at which each search should start. For the peers it stands in with
+Muster's own `power_of_two`. Every figure that is reported as HTTP's comes from runs over HTTP.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+
+from benchmarks.goodput.capacity import AGGREGATED, ANY, FIXED, GOOD_ENOUGH, Layout, capacity
+from benchmarks.goodput.contestants import MUSTER, SETTINGS, WITH_TARGETS, Contestant
+from benchmarks.goodput.outcomes import FILLING, Outcome
+from benchmarks.goodput.simulation import Simulation
+from benchmarks.goodput.stage import Conditions
+from benchmarks.goodput.workloads import WORKERS, Maker, Workload
+from proxy.routing.settings import PolicyName
+
+OVERLOADS = (2, 5)  # Times capacity.
+STAND_IN = PolicyName.POWER_OF_TWO.value
+# The likeliest first, since the best so far spares the others their search.
+SPLITS = sorted(set(FIXED) - {AGGREGATED}, key=lambda each: (abs(each.prefill - WORKERS / 2), each))
+
+Runner = Callable[[Workload, Contestant], tuple[Outcome, Conditions | None]]
+
+
+class Run(msgspec.Struct):
+    workload: str
+    contestant: Contestant
+    load: float
+    figures: dict[str, float]
+    conditions: Conditions | None  # None in virtual time.
+
+    def __str__(self) -> str:
+        figures = ", ".join(f"{name} {round(value, 3):g}" for name, value in self.figures.items())
+        line = f"{self.workload}; {self.contestant}; load {self.load:.3f}: {figures}"
+        if conditions := self.conditions:
+            cores = ", ".join(f"{part} {share:.2f}" for part, share in conditions.cores.items())
+            line += f"\n  {conditions.prefills} prefills, {conditions.preemptions} preemptions."
+            line += f" Cores: {cores}. Lateness as a share of the target: requests"
+            line += f" {conditions.late_requests:.3f}, steps {conditions.late_steps:.3f}."
+            if conditions.failed:
+                line += f"\n  {conditions.failed} failed, the first with {conditions.first_failure}"
+            if conditions.doubts:
+                line += f"\n  Spoiled: {', '.join(conditions.doubts)}."
+        return line
+
+
+class Capacity(msgspec.Struct):
+    workload: str
+    contestant: Contestant
+    load: float
+    rate: float  # Requests a second at that load: the full rate.
+
+
+class Findings(msgspec.Struct):
+    method: str
+    runs: list[Run] = []
+    capacities: list[Capacity] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Findings":
+        return msgspec.json.decode(path.read_bytes(), type=cls)
+
+    def write(self, path: Path):
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
+
+    def run(self, workload: str, contestant: Contestant, load: float) -> Run | None:
+        wanted = workload, contestant, round(load, 3)
+        return next((r for r in self.runs if (r.workload, r.contestant, r.load) == wanted), None)
+
+
+def simulate(workload: Workload, contestant: Contestant) -> tuple[Outcome, None]:
+    with_targets = contestant.setting == WITH_TARGETS
+    policy = PolicyName.PREDICTIVE if with_targets else PolicyName(contestant.setting)
+    return Simulation(workload, contestant.layout, policy).run(), None
+
+
+def muster(layout: Layout, setting: str = WITH_TARGETS) -> Contestant:
+    return Contestant(MUSTER, setting, layout)
+
+
+class Study:
+    """The runs of one workload. None is made twice, and `path` has each as soon as it is made."""
+
+    def __init__(
+        self, name: str, maker: Maker, runner: Runner, findings: Findings, path: Path | None = None
+    ):
+        self.name, self.maker = name, maker
+        self._runner, self._findings, self._path = runner, findings, path
+
+    def run(self, contestant: Contestant, load: float) -> Run:
+        if known := self._findings.run(self.name, contestant, load):
+            return known
+        load = round(load, 3)
+        outcome, conditions = self._runner(self.maker(load), contestant)
+        offered = len(outcome.settled) / ((1 - FILLING) * outcome.workload.seconds)
+        run = Run(self.name, contestant, load, outcome.summary() | {"offered": offered}, conditions)
+        self._findings.runs.append(run)
+        if self._path:
+            click.echo(run, err=True)
+            self._findings.write(self._path)
+        return run
+
+    def attainment(self, contestant: Contestant, load: float) -> float:
+        return self.run(contestant, load).figures["attainment"]
+
+    def capacity(self, contestant: Contestant, start: float, halvings: int) -> Capacity:
+        load = capacity(partial(self.attainment, contestant), start, halvings=halvings)
+        own = self.name, contestant
+        runs = [run for run in self._findings.runs if (run.workload, run.contestant) == own]
+        nearest = min(runs, key=lambda run: abs(run.load - load))
+        found = Capacity(*own, load, nearest.figures["offered"] * load / nearest.load)
+        self._findings.capacities.append(found)
+        return found
+
+    def best(self, contestants: list[Contestant], start: float, halvings: int) -> Capacity:
+        """One that fails at the best capacity so far cannot be the best, and is not searched."""
+        best = self.capacity(contestants[0], start, halvings)
+        for contestant in contestants[1:]:
+            load = best.load or start
+            if not best.load or self.attainment(contestant, load) >= GOOD_ENOUGH:
+                found = self.capacity(contestant, load, halvings)
+                best = max(best, found, key=lambda each: each.load)
+        return best
+
+    def overload(self, found: Capacity):
+        for times in OVERLOADS if found.load else ():
+            self.run(found.contestant, times * found.load)
+
+
+def shortlist(study: Study, setting: str, halvings: int) -> list[Capacity]:
+    """The best split, and all aggregated. The better of the two comes first."""
+    split = study.best([muster(layout, setting) for layout in SPLITS], 0.6, halvings)
+    aggregated = study.capacity(muster(AGGREGATED, setting), split.load or 0.6, halvings)
+    return sorted([split, aggregated], key=lambda each: -each.load)
+
+
+def in_virtual_time(study: Study):
+    fixed = shortlist(study, WITH_TARGETS, halvings=2)
+    shortlist(study, STAND_IN, halvings=2)
+    flexible = study.capacity(muster(ANY), fixed[0].load or 0.6, halvings=2)
+    study.run(flexible.contestant, fixed[0].load or 0.6)
+    for found in (*fixed, flexible):
+        study.overload(found)
+
+
+def over_http(study: Study, routers: list[str]):
+    rehearsal = Study(study.name, study.maker, simulate, Findings("rehearsal"))
+    if MUSTER in routers:
+        fixed = []
+        for guess in shortlist(rehearsal, WITH_TARGETS, halvings=1):
+            fixed.append(found := study.capacity(guess.contestant, guess.load or 0.3, halvings=0))
+            if found.contestant.layout != AGGREGATED:  # Only a split can waste a prefill.
+                study.overload(found)
+        # The search starts at the load that the best layout just carries, which the report needs.
+        carried = max(each.load for each in fixed) or 0.3
+        study.overload(study.capacity(muster(ANY), carried, halvings=0))
+    peers = [router for router in routers if router != MUSTER]
+    guesses = shortlist(rehearsal, STAND_IN, halvings=1) if peers else []
+    for router in peers:
+        load = guesses[0].load or 0.3
+        entries = [
+            Contestant(router, setting, guess.contestant.layout)
+            for guess in guesses
+            for setting in SETTINGS[router]
+        ]
+        winner = max(entries, key=lambda entry: study.attainment(entry, load))
+        found = study.capacity(winner, load, halvings=0)
+        if MUSTER in routers:
+            study.run(winner, carried)
+        study.run(winner, OVERLOADS[0] * (found.load or load))
