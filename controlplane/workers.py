@@ -51,6 +51,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     # It is an aggregated worker that takes either leg of a hand-off too. Release 0.1.0 ignores
     # this field, and so sends it whole requests.
     any_role: bool = False
+    any_role_failure: str = ""  # Why it is only aggregated, although it was offered for any role.
     model: str = ""  # Empty when nothing names it.
     aliases: tuple[str, ...] = ()  # Its other names for that model.
     adapters: tuple[str, ...] = ()  # The LoRA adapters that it has loaded, by the engine's names.
@@ -86,6 +87,14 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
             other.kv_traits.get(name, value) == value for name, value in self.kv_traits.items()
         )
 
+    def hands_to(self, other: "Worker") -> bool:
+        """Whether their roles let it prefill for the other."""
+        return Role.PREFILL in self.roles and Role.DECODE in other.roles
+
+    def complements(self, other: "Worker") -> bool:
+        """Whether their roles let these be two different ends of a hand-off."""
+        return self.id != other.id and (self.hands_to(other) or other.hands_to(self))
+
     def has_weights_of(self, other: "Worker") -> bool:
         """As far as the two records show, which is by names and versions."""
         ours, theirs = ({"tokenizer": w.tokenizer} | w.kv_traits for w in (self, other))
@@ -110,6 +119,11 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     def title(self) -> str:
         """Its name in a sentence, such as "context worker"."""
         return "any-role worker" if self.any_role else f"{self.role} worker"
+
+    @property
+    def hands_off(self) -> bool:
+        """Whether it takes either leg of a hand-off."""
+        return self.roles != (Role.AGGREGATED,)
 
     @property
     def only_prefills(self) -> bool:

@@ -38,7 +38,7 @@ from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError
 from controlplane.store.recovery import keep_trying
 from controlplane.tasks import alongside, race
-from controlplane.workers import State, Worker
+from controlplane.workers import ANY_ROLE, State, Worker
 from worker_agent.drain import DrainController
 from worker_agent.engine import EngineLink, OpenClusterView, ReadyEngine
 from worker_agent.kv_events import EventReader, has_events
@@ -120,12 +120,13 @@ class Agent:
             await until_unused(view, worker_id)
 
     async def _serve(self, ready: ReadyEngine) -> None:
-        worker_id = f"{self._settings.role or ready.info.role}-{secrets.token_hex(6)}"
+        role = ANY_ROLE if self._settings.any_role else self._settings.role or ready.info.role
+        worker_id = f"{role}-{secrets.token_hex(6)}"
         url = self._settings.advertise_url or self._reachable(ready.url)
         worker = self._record(ready.info, worker_id, url)
         log.info(
             "Registering %s: %s %s for %r at %s",
-            *(worker.id, worker.engine, worker.role, worker.model, worker.url),
+            *(worker.id, worker.engine, worker.role_name, worker.model, worker.url),
         )
         registration = self.registration = Registration(self._store, worker)
         self.incarnations += 1
@@ -195,6 +196,8 @@ class Agent:
 
     def _record(self, detected: EngineInfo, worker_id: str, url: str) -> Worker:
         settings, info = self._settings, self._with_overrides(detected)
+        if failure := info.any_role_failure:
+            log.error("%s gets only whole requests, despite --role any: %s", worker_id, failure)
         with_events = settings.kv_events and has_events(info)
         return info.worker(
             id=worker_id,

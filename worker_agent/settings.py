@@ -37,6 +37,7 @@ class AgentSettings:
     bridge: BridgeSettings | None = None  # For a LightLLM prefill or decode worker.
 
     role: Role | None = None
+    any_role: bool = False  # In place of a `role`.
     kv_connector: str | None = None
     overrides: Mapping[str, object] = field(default_factory=dict)  # Of `EngineInfo`, by field.
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -51,5 +52,9 @@ class AgentSettings:
     def hints(self) -> Hints:
         command = CommandLine(self.command)
         return Hints(
-            role=self.role, connector=self.kv_connector, command=command, overrides=self.overrides
+            role=self.role,
+            connector=self.kv_connector,
+            command=command,
+            overrides=self.overrides,
+            any_role=self.any_role,
         )

@@ -1,8 +1,9 @@
 """What an engine says about itself: which one it is, and what it serves.
 
 An engine's module has `OWNER`, its `owned_by` in `/v1/models`; `recognize`, which tells by other
-routes whether a server runs that engine; and `describe`, which fills in an `EngineInfo`. An engine
-without a module is described by its `/v1/models` alone, and the agent's flags give the rest.
+routes whether a server runs that engine; and `describe`, which fills in an `EngineInfo`. One whose
+workers can take any role also has `try_hand_off`. An engine without a module is described by its
+`/v1/models` alone, and the agent's flags give the rest.
 
 `detect` reads everything once. `refresh` reads again the little that a running engine can change,
 and is cheap enough to repeat. Both raise `NoAnswer` if a look-up fails, and never guess. Only the
@@ -20,7 +21,7 @@ from msgspec.structs import replace
 
 from controlplane.backoff import Backoff
 from controlplane.capabilities import Engine
-from controlplane.detection import lightllm, sglang, trtllm, vllm
+from controlplane.detection import any_role, lightllm, sglang, trtllm, vllm
 from controlplane.detection.client import MODELS, InfoClient, ModelCard
 from controlplane.detection.info import (
     DetectionError,
@@ -46,6 +47,7 @@ __all__ = [
     "detect",
     "override",
     "refresh",
+    "trial_for",
 ]
 
 REFRESH_PERIOD = 1.0  # Engines load adapters, change weights and switch roles, and tell no one.
@@ -102,7 +104,25 @@ class Detector:
         return await _detect(server, self._engine, self._hints)
 
 
+def trial_for(engine: Engine) -> any_role.Trial:
+    """What checks a worker of any role. Raises `DetectionError` if the engine has none such."""
+    trial: any_role.Trial | None = getattr(_DETECTORS.get(engine), "try_hand_off", None)
+    if trial is None:
+        raise DetectionError(
+            f"--role any is for vLLM and TensorRT-LLM, which choose their role by the request: "
+            f"this {engine} server keeps the role that it was started in"
+        )
+    return trial
+
+
 async def _detect(server: InfoClient, engine: Engine | None, hints: Hints) -> EngineInfo:
+    info = await _describe(server, engine, hints)
+    if hints.any_role:
+        info = await any_role.checked(server, info, trial_for(info.engine))
+    return replace(info, open_question=server.open_question)
+
+
+async def _describe(server: InfoClient, engine: Engine | None, hints: Hints) -> EngineInfo:
     try:
         card = await server.model_card()
     except NoAnswer:
@@ -118,7 +138,6 @@ async def _detect(server: InfoClient, engine: Engine | None, hints: Hints) -> En
         if not card.id and await server.body(MODELS) is not None:
             raise NoAnswer(f"{server.url}{MODELS} lists no model")
         info = await _DETECTORS[engine].describe(server, info, hints)
-    info = replace(info, open_question=server.open_question)
     return _with_names(info, await server.model_cards())
 
 
@@ -169,7 +188,7 @@ async def _recognize_stranger(server: InfoClient, card: ModelCard, hints: Hints)
     try:
         return await _recognize(server)
     except NoAnswer as failure:
-        if not card.owned_by or hints.role in (Role.PREFILL, Role.DECODE):
+        if not card.owned_by or hints.any_role or hints.role in (Role.PREFILL, Role.DECODE):
             raise NoAnswer(f"{failure}; if it always does, pass --engine") from None
         server.open_question = str(failure)
         return _DEFAULT_ENGINE

@@ -4,12 +4,12 @@ A route that is missing says something about the engine. A route that fails says
 raises `NoAnswer`: no connection, a server error, or a 200 with a body that cannot be read.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
-from controlplane.detection.info import KeyRefused, NoAnswer
+from controlplane.detection.info import KeyRefused, NoAnswer, NoHandOff
 
 T = TypeVar("T")
 
@@ -18,6 +18,8 @@ MODELS = "/v1/models"
 
 # What servers, and gateways in front of them, say of a route that they do not offer.
 _MISSING = frozenset({400, 403, 404, 405, 410, 422, 501})
+# For a trial hand-off. Its prompt fills no block, so it leaves nothing in a prefix cache.
+_TRIAL = {"prompt": "One, two,", "max_tokens": 1}
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -104,6 +106,24 @@ class InfoClient:
         if path not in self._bodies:
             self._bodies[path] = await self._fetch(path)
         return self._bodies[path]
+
+    async def leg(self, name: str, fields: dict[str, Any], shape: type[T]) -> T:
+        """Send a tiny completion as the leg of this name. Raises `NoHandOff` if it is refused."""
+        url = self.url + "/v1/completions"
+        try:
+            reply = await self._client.post(url, json=_TRIAL | fields, timeout=INFO_TIMEOUT)
+        except httpx.HTTPError as error:
+            raise NoAnswer(f"{url}: {error!r}") from error
+        if reply.status_code == 401:
+            raise KeyRefused(f"{url} answers 401: check --worker-api-key")
+        if not reply.is_success:
+            may_pass = reply.is_server_error or reply.status_code in (408, 429)
+            said = f"it answers a {name} leg with {reply.status_code}: {reply.text:.240}"
+            raise NoAnswer(said) if may_pass else NoHandOff(said)
+        try:
+            return msgspec.json.decode(reply.content, type=shape)
+        except _UNREADABLE as error:
+            raise NoHandOff(f"its answer to a {name} leg is of no use: {error}") from None
 
     async def _fetch(self, path: str) -> bytes | None:
         try:

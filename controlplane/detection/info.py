@@ -24,6 +24,10 @@ class KeyRefused(DetectionError):
     """The engine wants another API key."""
 
 
+class NoHandOff(DetectionError):
+    """The engine cannot take one of a hand-off's legs."""
+
+
 class EventSource(msgspec.Struct, frozen=True):
     """One rank's ZMQ sockets, spelled as in the engine's own configuration."""
 
@@ -39,6 +43,7 @@ class Hints(msgspec.Struct, frozen=True, kw_only=True):
     connector: str | None = None  # The name of vLLM's KV connector.
     command: CommandLine = CommandLine()
     overrides: Mapping[str, Any] = {}  # Of `EngineInfo`, by field.
+    any_role: bool = False  # In place of a `role`.
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
@@ -65,6 +70,8 @@ class EngineInfo(msgspec.Struct, frozen=True):
     first_rank: int = 0  # Among the ranks of all nodes, if each node has a server of its own.
     open_question: str | None = None  # A look-up that failed. Detect again later to fill the gap.
     reasoning_logprobs: bool = False
+    any_role: bool = False
+    any_role_failure: str = ""
 
     def lasting(self) -> "EngineInfo":
         """Only what cannot change while the engine's process, and so its cache, lives."""
@@ -83,7 +90,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
         if role is None:
             raise DetectionError(
                 f"this {self.engine} server is set up to transfer KV caches but does not say in "
-                "which role: pass --role context, generation or aggregated"
+                "which role: pass --role context, generation or aggregated, or --role any"
             )
         found: dict[str, Any] = msgspec.structs.asdict(self) | {"role": role}
         del found["event_sources"], found["first_rank"], found["open_question"]

@@ -21,6 +21,7 @@ from controlplane.detection.info import (
     EventSource,
     Hints,
     NoAnswer,
+    NoHandOff,
     explicit_dtype,
     known,
 )
@@ -59,6 +60,19 @@ class _ServerInfo(msgspec.Struct):
 class _TokenizerInfo(msgspec.Struct):
     tokenizer_class: str
     chat_template: Any = None  # Not a text if the model has several.
+
+
+class _Transfer(msgspec.Struct):
+    """What a decode worker cannot do without."""
+
+    remote_block_ids: list[Any]
+    remote_engine_id: str
+    remote_host: str
+    remote_port: int
+
+
+class _PrefillReply(msgspec.Struct):
+    kv_transfer_params: _Transfer
 
 
 async def recognize(server: InfoClient) -> bool:
@@ -100,7 +114,23 @@ async def describe(server: InfoClient, info: EngineInfo, hints: Hints) -> Engine
     )
     if hints.role is Role.AGGREGATED:  # It hands nothing off, whatever its connector.
         return info
-    return await _with_configuration(server, info, hints, metrics)
+    try:
+        return await _with_configuration(server, info, hints, metrics)
+    except NoHandOff as failure:
+        if not hints.any_role:
+            raise
+        return msgspec.structs.replace(info, any_role_failure=str(failure))
+
+
+async def try_hand_off(server: InfoClient, info: EngineInfo) -> None:
+    """Only the prefill leg, whose one block stays pinned until its lease ends.
+
+    The decode leg would need a partner: NIXL's connector refuses to pull from its own engine.
+    """
+    if info.engine_ids:  # Mooncake's prefill leg shows nothing, and its bootstrap server has.
+        return
+    fields = {"model": info.model, "kv_transfer_params": {"do_remote_decode": True}}
+    await server.leg("prefill", fields | {"ignore_eos": True}, _PrefillReply)
 
 
 async def _with_configuration(

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from controlplane.detection.client import InfoClient
-from controlplane.detection.info import DetectionError, EngineInfo, Hints, NoAnswer
+from controlplane.detection.info import DetectionError, EngineInfo, Hints, NoAnswer, NoHandOff
 from controlplane.net.urls import authority, host_and_port
 from controlplane.workers import Role
 
@@ -73,6 +73,11 @@ def judge_by_metrics(
     """For a server that has not named its connector. One too old to show NIXL is believed."""
     if _NIXL_METRIC in metrics:
         return replace(info, role=None)
+    if hints.any_role:  # It may have Mooncake's consumer, which a trial would kill.
+        raise NoHandOff(
+            "it shows no NixlConnector: start it with --kv-transfer-config, and if that is so "
+            "already, have the agent run its command, so that it sees the connector"
+        )
     if hints.role and _LATER_METRIC in metrics:
         advice = (
             f"this vLLM server is to be a {hints.role} worker, but has no NixlConnector and does "
@@ -92,9 +97,11 @@ async def describe(
     transfer: TransferConfig,
     environment: Mapping[str, Any],
 ) -> EngineInfo:
-    handoff = _handoff(transfer, hints.role)
+    handoff = _handoff(transfer, is_needed=hints.any_role or hints.role is not None)
     if handoff is None:
         return info
+    if hints.any_role:
+        _require_both_sides(handoff, transfer.kv_role)
     traits = info.kv_traits | {"connector": _HANDOFFS[str(handoff.kv_connector)]}
     info = replace(info, role=None, kv_traits=traits)
     if handoff.kv_connector != _MOONCAKE:
@@ -106,7 +113,7 @@ async def describe(
             f"{hints.role} worker: check --role"
         )
     info = replace(info, pairing=f"{info.pairing}/mooncake")  # Records without traits mean NIXL.
-    if hints.role is not Role.PREFILL:
+    if hints.role is not Role.PREFILL and not hints.any_role:
         return info
     port = environment.get("VLLM_MOONCAKE_BOOTSTRAP_PORT", BOOTSTRAP_PORT)
     port = int(hints.overrides.get("bootstrap_port", port))
@@ -118,21 +125,39 @@ async def describe(
     return replace(info, bootstrap_port=port, engine_ids=ids, dp_ranks=len(ids))
 
 
-def _handoff(transfer: TransferConfig, role: Role | None) -> TransferConfig | None:
-    """The connector that hands off, if there is one. Raises if the server cannot have this role."""
+def _require_both_sides(handoff: TransferConfig, outer_role: str | None) -> None:
+    """Mooncake's connector ends the engine's process on a leg for the other side.
+
+    NIXL's takes either, but only for a consumer does vLLM's scheduler keep a pull from filling
+    blocks that a step still writes to. A consumer may prefill, if the trial shows that it does.
+    """
+    if handoff.kv_connector == _MOONCAKE and handoff.kv_role != "kv_both":
+        side = f"a {handoff.kv_role}" if handoff.kv_role else "not known to be a kv_both"
+        raise NoHandOff(
+            f"its {_MOONCAKE} is {side}: start it as a kv_both, and have the agent run its command"
+        )
+    if "kv_producer" in (handoff.kv_role, outer_role):
+        raise NoHandOff(
+            f"its {handoff.kv_connector} is a kv_producer, which cannot decode safely: start it "
+            "as a kv_both"
+        )
+
+
+def _handoff(transfer: TransferConfig, *, is_needed: bool) -> TransferConfig | None:
+    """The connector that hands off, if there is one. Raises if it is of no use."""
     parts = transfer.parts()
     handoffs = [part for part in parts if part.kv_connector in _HANDOFFS]
     for part in parts:
         # A cache that only stores or only loads is one side of a hand-off of its own kind.
         only_cache = part.kv_connector in _CACHES and (handoffs or part.kv_role not in _SIDES)
         if part not in handoffs and not only_cache:
-            raise DetectionError(
+            raise NoHandOff(
                 f"Muster cannot hand requests off through vLLM's {part.kv_connector}: start the "
                 f"server with NixlConnector or {_MOONCAKE}, or {_ADVICE}"
             )
     names = " and ".join(str(part.kv_connector) for part in handoffs or parts) or "no connector"
-    if len(handoffs) > 1 or (role and not handoffs):
-        raise DetectionError(
+    if len(handoffs) > 1 or (is_needed and not handoffs):
+        raise NoHandOff(
             f"this vLLM server has {names}, but a hand-off needs either NixlConnector or "
             f"{_MOONCAKE}: change its --kv-transfer-config, or {_ADVICE}"
         )

@@ -8,7 +8,7 @@ import msgspec
 
 from controlplane.registry.roster import Roster
 from controlplane.registry.view import Departure, Update
-from controlplane.workers import Role, Worker
+from controlplane.workers import Worker
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     time: float  # Seconds since 1970.
     kind: str  # "joined", a `State` that it changed to, or a `Departure`.
     worker: str
-    role: Role
+    role: str
     url: str
     reason: str = ""
 
@@ -59,11 +59,11 @@ class History:
             time=time.time(),
             kind=str(kind),
             worker=worker.id,
-            role=worker.role,
+            role=worker.role_name,
             url=worker.url,
             reason=reason,
         )
         self.events.append(event)
         level = logging.WARNING if kind is Departure.EVICTED else logging.INFO
         because = f", because {reason}" if reason else ""
-        log.log(level, "%s (%s at %s): %s%s", worker.id, worker.role, worker.url, kind, because)
+        log.log(level, "%s (%s at %s): %s%s", worker.id, event.role, worker.url, kind, because)

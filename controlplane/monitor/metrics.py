@@ -16,7 +16,7 @@ from controlplane.monitor.reachability import Reachability
 from controlplane.registry.membership import Membership
 from controlplane.registry.view import Departure
 from controlplane.store.write_check import writes_failing_metric
-from controlplane.workers import Role, State
+from controlplane.workers import ANY_ROLE, Role, State
 
 
 @dataclass(eq=False)
@@ -76,10 +76,10 @@ class MonitorMetrics(Collector):
         yield self._workers()
 
     def _workers(self) -> Metric:
-        counts = Counter((w.role, w.state) for w in self.membership.workers.values())
+        counts = Counter((w.role_name, w.state) for w in self.membership.workers.values())
         gauge = GaugeMetricFamily(
             "muster_monitor_workers", "Workers in the cluster.", labels=["role", "state"]
         )
-        for role, state in product(Role, State):
+        for role, state in product((*Role, ANY_ROLE), State):
             gauge.add_metric([role, state], counts[role, state])
         return gauge

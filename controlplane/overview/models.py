@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 import msgspec
 
 from controlplane.registry.view import ServedName, names_of
-from controlplane.workers import Role, State, Worker
-
-_OTHER_ROLE = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
+from controlplane.workers import State, Worker
 
 
 class NameRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,6 +40,8 @@ def worker_troubles(workers: Collection[Worker]) -> Iterator[tuple[str, str]]:
     for worker in serving:
         if has_several and not worker.model:
             yield worker.id, "the record names no model, so it gets the requests of every one"
+        if failure := worker.any_role_failure:
+            yield worker.id, f"offered for any role, but gets only whole requests ({failure})"
         if worker.omitted_names:
             yield worker.id, "some aliases or adapters do not fit the record, and get no requests"
     yield from _unpaired(serving)
@@ -51,16 +51,15 @@ def _unpaired(serving: list[Worker]) -> Iterator[tuple[str, str]]:
     """Those that cannot pair with any of their model's workers of the other role."""
     alike: dict[object, list[Worker]] = defaultdict(list)  # So that the work is not quadratic.
     for w in serving:
-        if w.role is not Role.AGGREGATED:
+        if w.hands_off:
             alike[w.roles, w.model, w.aliases, w.engine, w.pairing, *w.kv_traits.items()].append(w)
-    samples = [group[0] for group in alike.values()]
+    # Two of each kind, since workers of any role are partners of their own kind.
+    samples = [worker for group in alike.values() for worker in group[:2]]
     for group in alike.values():
         ours = group[0]
-        others = [
-            w for w in samples if _OTHER_ROLE[ours.role] in w.roles and _serve_one_model(ours, w)
-        ]
+        others = [w for w in samples if ours.complements(w) and _serve_one_model(ours, w)]
         if others and not any(map(ours.pairs_with, others)):
-            why = f"no {others[0].role} worker can be its partner ({_differences(ours, others[0])})"
+            why = f"no {others[0].title} can be its partner ({_differences(ours, others[0])})"
             yield from ((worker.id, why) for worker in group)
 
 

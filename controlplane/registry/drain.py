@@ -75,19 +75,21 @@ def find_worker(workers: Iterable[Worker], name: str) -> Worker:
 
 def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
     """A warning for each worker whose drain would leave its model none of that role, by id."""
-    serving: defaultdict[tuple[str, Role], list[Worker]] = defaultdict(list)
+    serving: defaultdict[tuple[str, tuple[Role, ...]], list[Worker]] = defaultdict(list)
     for worker in workers:
         if worker.state is State.SERVING:
-            serving[worker.model, worker.role].append(worker)
+            serving[worker.model, worker.roles].append(worker)
     warnings = {}
-    for (model, role), (worker, *others) in serving.items():
+    for (model, roles), (worker, *others) in serving.items():
         # A worker that names no model serves every one.
-        remaining = {r for m, r in serving if m in (model, "") and (m, r) != (model, role)}
-        if others or role in remaining:
+        rest = (theirs for m, theirs in serving.keys() - {(model, roles)} if m in (model, ""))
+        remaining = set().union(*rest)
+        if others or remaining.issuperset(roles):
             continue
         served = Role.AGGREGATED in remaining or {Role.PREFILL, Role.DECODE} <= remaining
+        of_model = f" of model {model}" if model else ""
         warnings[worker.id] = (
-            f"{worker.id} is the last serving {role} worker{f' of model {model}' if model else ''}."
+            f"{worker.id} is the last serving {worker.title}{of_model}."
             + ("" if served else " New requests will get 503 until another one serves.")
         )
     return warnings

@@ -11,7 +11,7 @@ services:
     environment:
       MUSTER_HOST: ${NODE_ADDRESS}
       MUSTER_PORT: ${ENGINE_PORT:-8001}
-      MUSTER_ROLE: ${ROLE:?set it in .env to prefill or decode}
+      MUSTER_ROLE: ${ROLE:?set it in .env to prefill, decode or any}
 
   agent:
     extends: { file: node.yaml, service: agent }

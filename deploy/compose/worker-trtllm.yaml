@@ -15,7 +15,7 @@ services:
       - --tp_size=${TP:-1}
       - --extra_llm_api_options=/etc/trtllm.yaml
     configs:
-      - source: ${ROLE:?set it in .env to prefill or decode}
+      - source: ${ROLE:?set it in .env to prefill, decode or any}
         target: /etc/trtllm.yaml
     ulimits:
       stack: 67108864 # 64 MiB, as NVIDIA runs this image.
@@ -24,7 +24,7 @@ services:
     extends: { file: node.yaml, service: agent }
     depends_on: [engine] # So it is stopped first, and drains while the engine still runs.
     environment:
-      MUSTER_ROLE: ${ROLE:?set it in .env to prefill or decode}
+      MUSTER_ROLE: ${ROLE:?set it in .env to prefill, decode or any}
       MUSTER_TOKENIZER: ${MODEL}
 
 # The engine's options, under each name that ROLE may have.
@@ -49,3 +49,4 @@ configs:
   context: *prefill
   generation: *decode
   aggregated: *decode
+  any: *prefill

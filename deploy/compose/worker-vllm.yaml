@@ -14,7 +14,7 @@ services:
       - --port=${ENGINE_PORT:-8001}
       - --tensor-parallel-size=${TP:-1}
       - --enable-prompt-tokens-details
-      - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "${KV_ROLE:?set it in .env to kv_producer for prefill, kv_consumer for decode}"}'
+      - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "${KV_ROLE:?set it in .env to kv_producer for prefill, kv_consumer for decode, kv_both for any}"}'
       - '--kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5657"}'
     environment:
       VLLM_NIXL_SIDE_CHANNEL_HOST: ${NODE_ADDRESS}
@@ -24,4 +24,4 @@ services:
     extends: { file: node.yaml, service: agent }
     depends_on: [engine] # So it is stopped first, and drains while the engine still runs.
     environment:
-      MUSTER_ROLE: ${ROLE:?set it in .env to prefill or decode}
+      MUSTER_ROLE: ${ROLE:?set it in .env to prefill, decode or any}

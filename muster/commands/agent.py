@@ -8,13 +8,13 @@ import msgspec
 import uvloop
 
 from controlplane.capabilities import Engine
-from controlplane.detection import DetectionError, launch
+from controlplane.detection import DetectionError, launch, trial_for
 from controlplane.net.serving import ListenError
 from controlplane.net.urls import base_url
 from controlplane.registry.drain import DRAIN_TIMEOUT
 from controlplane.registry.records import MAX_DP_RANKS
 from controlplane.store import StoreSettings
-from controlplane.workers import Role
+from controlplane.workers import ANY_ROLE, Role
 from muster.flags.bridge import bridge_flags, take_bridge_settings
 from muster.flags.shared import (
     flag,
@@ -33,11 +33,13 @@ MAX_LABEL_LENGTH = 256  # Every replica holds every record.
 _POSITIVE = click.IntRange(1, 2**53)
 
 
-def role(name: str) -> Role:
+def role(name: str) -> Role | str:
+    if name.strip().lower() == ANY_ROLE:
+        return ANY_ROLE
     try:
         return Role.parse(name)
     except ValueError:
-        known = "context (prefill), generation (decode) or aggregated"
+        known = "context (prefill), generation (decode), aggregated or any"
         raise ValueError(f"{name!r} is not {known}") from None
 
 
@@ -115,7 +117,8 @@ _OVERRIDES = {
     "--role",
     type=role,
     show_default="detected",
-    help="prefill (context), decode (generation) or aggregated.",
+    help="prefill (context), decode (generation), aggregated, or any of them as each request "
+    "needs.",
 )
 @flag(
     "--kv-connector",
@@ -152,8 +155,12 @@ def command(store: StoreSettings, labels: list[tuple[str, str]], **options: Any)
         raise click.UsageError("--kv-replay-endpoint needs --kv-events-endpoint.")
     overrides = {name: value for name in _OVERRIDES if (value := options.pop(name)) is not None}
     bridge = take_bridge_settings(options)
+    if options["role"] == ANY_ROLE:
+        options |= {"role": None, "any_role": True}
     settings = AgentSettings(**options, bridge=bridge, overrides=overrides, labels=dict(labels))
     try:
+        if settings.any_role and settings.engine:
+            trial_for(settings.engine)  # So that it is refused before it has loaded for minutes.
         uvloop.run(run_agent(settings, store))
     except (CannotStart, DetectionError, ListenError) as error:
         raise click.ClickException(str(error)) from None

@@ -25,6 +25,7 @@ ROLES = {
     "generation": "generation",
     "decode": "generation",
     "aggregated": "aggregated",
+    "any": "aggregated",  # As in vLLM and TensorRT-LLM, such a worker takes either leg too.
 }
 HIGHEST_PORT = 65535
 ANY_PORT = click.IntRange(0, HIGHEST_PORT)

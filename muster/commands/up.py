@@ -5,10 +5,11 @@ import signal
 from dataclasses import replace
 
 import click
+from click.core import ParameterSource
 
 from controlplane.capabilities import Engine, Handoff
 from controlplane.net import serving
-from controlplane.workers import Role
+from controlplane.workers import ANY_ROLE, Role
 from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
 from muster.flags.shared import flag
@@ -21,6 +22,12 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 @click.command()
 @flag("--context", type=COUNT, default=1, help="Prefill workers.")
 @flag("--generation", type=COUNT, default=1, help="Decode workers.")
+@flag(
+    "--any",
+    "any_role",
+    type=COUNT,
+    help="Workers of any role. There are then no others, unless their flags are given too.",
+)
 @flag("--proxies", type=COUNT, default=2, help="Proxy replicas, which share the port.")
 @flag("--port", type=click.IntRange(1, 65535), default=8000, help="The API's port, on loopback.")
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")
@@ -37,6 +44,7 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 def command(
     context: int,
     generation: int,
+    any_role: int | None,
     proxies: int,
     port: int,
     model: str,
@@ -52,8 +60,14 @@ def command(
     proxies, as in `muster up -- --router round_robin`.
     """
     _require_free(port)
-    workers = {Role.PREFILL: context, Role.DECODE: generation}
-    if Engine(engine).can.handoff is Handoff.NONE:
+    workers: dict[str, int] = {Role.PREFILL: context, Role.DECODE: generation}
+    if any_role:
+        if Engine(engine).can.handoff is not Handoff.PREFILL_FIRST:
+            raise click.BadParameter(f"{engine} workers have fixed roles", param_hint="--any")
+        source_of = click.get_current_context().get_parameter_source
+        workers = {r: n for r, n in workers.items() if source_of(r) is not ParameterSource.DEFAULT}
+        workers[ANY_ROLE] = any_role
+    elif Engine(engine).can.handoff is Handoff.NONE:
         workers = {Role.AGGREGATED: context + generation}
     if tool_calls and Engine(engine).can.need_bridge:
         raise click.BadParameter(f"the devengine's {engine} has none", param_hint="--tool-calls")

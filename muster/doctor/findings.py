@@ -29,6 +29,7 @@ class Problem(Enum):
     DOWN = auto()
     KEY_REFUSED = auto()
     NO_PARTNER = auto()
+    NOT_ANY_ROLE = auto()
     TRANSFER_FAILS = auto()
     OTHER_WEIGHTS = auto()
     NO_TOKENIZER = auto()

@@ -20,6 +20,10 @@ _ANY_ENGINE = {
         "Start or undrain one with the same model, weights, engine, version and cache format. "
         'See "Pairing" in docs/agent.md.'
     ),
+    Problem.NOT_ANY_ROLE: (
+        'Restart the engine as "Workers of any role" in docs/agent.md says, or give its agent '
+        "the one --role that it can have."
+    ),
     Problem.TRANSFER_FAILS: "Register it with --role aggregated, or name its --engine.",
     Problem.OTHER_WEIGHTS: "Start all workers of a model from the same weights and settings.",
     Problem.NO_TOKENIZER: f"To count tokens and resume chats, {_MUSTERS_TOKENIZER}.",

@@ -102,7 +102,7 @@ async def private_proxy(
     store, key, stop = MemoryStore(), secrets.token_hex(16), asyncio.Event()
     for worker in workers:
         role = worker.role if len(workers) > 1 else Role.AGGREGATED
-        await register_agentless(store, replace(worker, role=role))
+        await register_agentless(store, in_role(worker, role))
     listener = serving.bind(LOOPBACK, 0)
     own_store = BuiltinSettings(serving.http_url(LOOPBACK, listener.getsockname()[1]), key)
     settings = _settings(own_store, key, access, routing, resumes)
@@ -117,6 +117,11 @@ async def private_proxy(
         proxy = PrivateProxy(next(iter(replicas.values())), public, admin)
         await proxy.wait_until_ready()
         yield proxy
+
+
+def in_role(worker: Worker, role: Role) -> Worker:
+    """Its record with only this role, so that routing has no choice."""
+    return replace(worker, role=role, also_decodes=False, any_role=False)
 
 
 def reclaim_memory() -> None:

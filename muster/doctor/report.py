@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from controlplane.capabilities import Engine
-from controlplane.workers import Role, Worker
+from controlplane.workers import ANY_ROLE, Role, Worker
 from muster.doctor.findings import Check, Finding, Result
 from muster.doctor.fixes import fix_for
 from muster.logs import escape
@@ -32,6 +32,7 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     engine: Engine
     engine_version: str
     checks: dict[Check, CheckReport]  # All of them, always.
+    any_role: bool = False  # Its `role` is then `aggregated`.
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +64,7 @@ def worker_report(worker: Worker, findings: Mapping[Check, Finding]) -> WorkerRe
         engine=worker.engine,
         engine_version=worker.version,
         checks={check: reported(findings[check]) for check in Check},
+        any_role=worker.any_role,
     )
 
 
@@ -74,7 +76,8 @@ def render(report: Report) -> str:
 
 def _worker(worker: WorkerReport) -> Iterator[str]:
     engine = f"{worker.engine} {worker.engine_version}".rstrip()
-    about = ", ".join(filter(None, (worker.role, engine, worker.model)))
+    role = ANY_ROLE if worker.any_role else worker.role
+    about = ", ".join(filter(None, (role, engine, worker.model)))
     yield f"{click.style(escape(worker.url), bold=True)}  {escape(about)}"
     for name, check in worker.checks.items():
         result = click.style(f"{check.result:<7}", fg=_COLOURS.get(check.result))

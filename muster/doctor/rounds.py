@@ -90,8 +90,11 @@ def _not_made(
     """Why a check has no finding."""
     if Check.ANSWERS in found and found[Check.ANSWERS].result is Result.FAULT:
         return _NO_ANSWER
+    if check is Check.HAND_OFF and (failure := worker.any_role_failure):
+        return fault(Problem.NOT_ANY_ROLE, f"It gets only whole requests: {failure}.")
     if worker.role is Role.AGGREGATED and check is Check.HAND_OFF:
-        return skipped("It is aggregated.")
+        alone = "No worker that answers can be its partner, so it serves whole requests."
+        return skipped(alone if worker.any_role else "It is aggregated.")
     if check is Check.GREEDY_TEXT and worker.role is Role.AGGREGATED:
         return skipped("No other worker's text can be compared with its own.")
     if not has_partner and check is Check.HAND_OFF:

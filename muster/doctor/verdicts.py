@@ -69,7 +69,9 @@ class Verdicts:
         for check in Check:
             own = [findings[check] for findings in self._own[worker.id] if check in findings]
             paired = [self._share(worker, check, m) for m in self._meetings[worker.id, check]]
-            if parts := [gravest(*found) for found in (own, paired) if found]:
+            # A worker of any role has a hand-off to tell of in each direction.
+            join = together if worker.any_role and check is Check.HAND_OFF else gravest
+            if parts := [join(*found) for found in (own, paired) if found]:
                 verdicts[check] = together(*parts)
         return verdicts
 
@@ -84,10 +86,15 @@ class Verdicts:
         """What a finding on a pair says of one of its workers."""
         finding, partner, culprit = meeting.finding, meeting.partner, meeting.exam.culprit
         detail = f"With {partner.url}: {finding.detail}"
+        if worker.any_role:
+            way = "From" if meeting.exam.workers[0] is partner else "To"
+            detail = f"{way} {partner.url}: {finding.detail}"
         if not meeting.failed:
             return replace(finding, detail=detail) if check is Check.HAND_OFF else finding
         if culprit is not None and check is Check.HAND_OFF:
             is_ours, why = culprit.id == worker.id, ""
+        elif self._passes_in_reverse(worker, check, meeting):
+            is_ours, why = True, "The two work in the other direction."
         elif self._passes(partner, check):
             both = self._passes(worker, check)
             is_ours, why = True, "Each works with another." if both else "That works with another."
@@ -108,6 +115,12 @@ class Verdicts:
             return worker.id in self._broken_alone or self._failures(worker, check) > 1
 
         return fails_elsewhere(one) and not fails_elsewhere(other)
+
+    def _passes_in_reverse(self, worker: Worker, check: Check, failed: _Meeting) -> bool:
+        return any(
+            meeting.partner.id == failed.partner.id and meeting.finding.result is Result.OK
+            for meeting in self._meetings[worker.id, check]
+        )
 
     def _passes(self, worker: Worker, check: Check) -> bool:
         results = (meeting.finding.result for meeting in self._meetings[worker.id, check])

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from controlplane.workers import Role
+from controlplane.workers import ANY_ROLE, Role
 from muster.flags.shared import SECONDS, flag, flags
 from worker_agent.lightllm.handshake import PROTOCOLS
 from worker_agent.settings import MASTER_PORT, STEP_TIMEOUT, BridgeSettings
@@ -42,7 +42,7 @@ def take_bridge_settings(options: dict[str, Any]) -> BridgeSettings | None:
     port = options.pop("bridge_port")
     rest = {name: options.pop(f"bridge_{name}") for name in ("http_port", "protocol", "timeout")}
     engine, role = options["engine"], options["role"]
-    if port and ((engine and not engine.can.need_bridge) or role is Role.AGGREGATED):
+    if port and ((engine and not engine.can.need_bridge) or role in (Role.AGGREGATED, ANY_ROLE)):
         raise click.UsageError("--bridge-port is for LightLLM's prefill and decode workers.")
     if port or (engine and engine.can.need_bridge and role in (Role.PREFILL, Role.DECODE)):
         return BridgeSettings(master_port=port or MASTER_PORT, **rest)

@@ -15,7 +15,6 @@ import httpx
 
 from controlplane.capabilities import Engine
 from controlplane.net.serving import control_client, http_url
-from controlplane.workers import Role
 from muster.up.children import Child, Children
 from muster.up.plan import HOST, Plan, ProcessSpec, ServedModel
 
@@ -25,7 +24,7 @@ POLL_INTERVAL = 0.1
 
 @dataclass(frozen=True)
 class ClusterSpec:
-    workers: dict[Role, int]
+    workers: dict[str, int]
     proxies: int
     port: int
     engine: Engine

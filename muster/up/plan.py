@@ -8,7 +8,6 @@ from pathlib import Path
 
 from controlplane.capabilities import Engine
 from controlplane.net.serving import http_url
-from controlplane.workers import Role
 from devengine import SIMULATED_TOKENIZER
 
 HOST = "127.0.0.1"
@@ -44,9 +43,7 @@ class Plan:
     def monitor(self) -> ProcessSpec:
         return self._muster("monitor", "monitor", *self.store_flags)
 
-    def worker(
-        self, name: str, role: Role, engine: Engine, model: ServedModel
-    ) -> list[ProcessSpec]:
+    def worker(self, name: str, role: str, engine: Engine, model: ServedModel) -> list[ProcessSpec]:
         """An engine and its agent."""
         identity = ("--engine", engine, "--role", role)
         weights = ("--model", model.folder) if model.folder else ("--simulated",)

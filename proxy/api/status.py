@@ -45,7 +45,7 @@ class StatusApi(FrontEnd):
                     "generation_servers": replica.minimal_instances.generation,
                 },
                 "current_workers": {
-                    f"{role}_servers": [_entry(worker) for worker in workers]
+                    f"{role}_servers": [_entry(worker, role) for worker in workers]
                     for role, workers in by_role.items()
                 },
                 "server_lists": {
@@ -59,10 +59,10 @@ class StatusApi(FrontEnd):
         return JSONResponse({"version": version("muster")})
 
 
-def _entry(worker: Worker) -> dict[str, object]:
+def _entry(worker: Worker, listed_as: Role) -> dict[str, object]:
     return {
         "worker_id": worker.id,
         "host": worker.host,
         "port": host_and_port(worker.url)[1],
-        "role": _ROLE_NUMBERS.get(worker.role),
+        "role": _ROLE_NUMBERS.get(listed_as if worker.any_role else worker.role),
     }

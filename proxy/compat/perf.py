@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from controlplane.registry.view import Update
 from controlplane.tasks import ChangeSignal
-from controlplane.workers import Role, Worker
+from controlplane.workers import Worker
 from proxy.compat import clocks
 from proxy.compat.clocks import CLOCK_PATH, ClockOffset, Reading
 from proxy.compat.timings import Json, ProxyTiming, TimingBatch, TimingStore, WorkerTiming
@@ -80,7 +80,7 @@ class PerfMetrics:
             if worker := self._workers.pop(worker_id, None):
                 self._offsets.pop(worker.url, None)
         for worker in update.workers:
-            if worker.engine.can.keep_perf_metrics and worker.role is not Role.AGGREGATED:
+            if worker.engine.can.keep_perf_metrics and worker.hands_off:
                 self._workers[worker.id] = worker
                 self._unreset.add(worker.id)
                 self._joins.notify()

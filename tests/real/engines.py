@@ -37,7 +37,7 @@ def start_vllm(role: str, weights: Path, logs: Path, *flags, env=None) -> Worker
     port, side_channel, events, replay = free_ports(4)
     transfer = {
         "kv_connector": "NixlConnector",
-        "kv_role": "kv_producer" if role == "context" else "kv_consumer",
+        "kv_role": {"context": "kv_producer", "any": "kv_both"}.get(role, "kv_consumer"),
         "kv_buffer_device": "cpu",
     }
     publishing = {

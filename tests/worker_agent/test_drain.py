@@ -228,3 +228,13 @@ def test_only_the_last_serving_worker_of_a_role_and_model_is_warned_of(others, w
         for number, (model, role, state) in enumerate(kinds)
     ]
     assert re.search(warning, last_of_their_role(workers).get("0", ""))
+
+
+def test_a_worker_of_any_role_counts_for_every_role():
+    prefill = Worker(id="p", url="http://a:1", role=Role.PREFILL)
+    one, other = (Worker(id=n, url="http://a:1", role=Role.AGGREGATED, any_role=True) for n in "ab")
+    assert last_of_their_role([prefill, one, other]) == {}
+    assert last_of_their_role([prefill, one]) == {
+        "a": "a is the last serving any-role worker. New requests will get 503 until another one "
+        "serves."
+    }

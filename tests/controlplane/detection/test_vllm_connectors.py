@@ -30,7 +30,9 @@ async def worker_with(config, role):
             info = await info_from(routes, command=words, role=role)
             found.append(info.worker(id="w", url="http://h:1", role=role).role)
         except DetectionError as refusal:
-            found.append(f"{type(refusal).__name__}: {refusal}")
+            found.append(
+                f"{'NoAnswer' if isinstance(refusal, NoAnswer) else 'DetectionError'}: {refusal}"
+            )
     assert found[0] == found[1]
     return found[0]
 

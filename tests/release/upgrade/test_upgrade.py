@@ -1,6 +1,7 @@
 """The last release beside this tree, under load. No request may fail, and none may be wrong."""
 
 import asyncio
+import json
 import threading
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from benchmarks import release
 from tests.chaos.load import Load
 from tests.harness import wait_until
 from tests.release.pinned import ROOT
-from tests.release.upgrade.mixed import Mixed
+from tests.release.upgrade.mixed import ENGINE_FLAGS, Mixed
 
 USERS = 8
 REQUESTS_PER_STEP = 100
@@ -99,5 +100,26 @@ def test_a_rolling_upgrade_and_its_rollback(mixed, sources):
                 mixed.swap_agent(worker, source)
             mixed.wait_until_joined(cache_feeds=True)
             serve_more()
+    assert not mixed.etcd.items("muster/evicted/")
+    assert not any(worker.stats()["misused"] for worker in mixed.workers)
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+def test_the_release_takes_workers_of_any_role_for_aggregated_ones(mixed, sources, engine):
+    mixed.start(engine, agents=sources["new"], proxies=sources["old"])
+    mixed.source = sources["new"]
+    added = mixed.add_workers("any", 2, engine=engine, flags=ENGINE_FLAGS, agent=True)
+    assert all(json.loads(mixed.etcd.get(worker.key))["any_role"] for worker in added)
+    received = [worker.stats()["received"] for worker in added]
+    with under_load(mixed) as serve_more:
+        mixed.wait_until_joined(cache_feeds=True)
+        roles = {row["id"]: row["role"] for row in mixed.status(sources["old"])["workers"]}
+        assert [roles[worker.id] for worker in added] == ["aggregated"] * 2
+        for worker in mixed.workers[:2]:  # With no prefill worker left, they get everything.
+            mixed.run(sources["old"], "drain", worker.id)
+        serve_more()
+        assert all(w.stats()["received"] > n for w, n in zip(added, received, strict=True))
+        mixed.swap_proxy(mixed.proxies[0], sources["new"])
+        mixed.wait_until_joined(cache_feeds=True)
     assert not mixed.etcd.items("muster/evicted/")
     assert not any(worker.stats()["misused"] for worker in mixed.workers)
