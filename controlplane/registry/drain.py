@@ -88,9 +88,8 @@ def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
             continue
         served = Role.AGGREGATED in remaining or {Role.PREFILL, Role.DECODE} <= remaining
         of_model = f" of model {model}" if model else ""
-        warnings[worker.id] = (
-            f"{worker.id} is the last serving {worker.title}{of_model}."
-            + ("" if served else " New requests will get 503 until another one serves.")
+        warnings[worker.id] = f"{worker.id} is the last serving {worker.title}{of_model}." + (
+            "" if served else " New requests will get 503 until another one serves."
         )
     return warnings
 

@@ -33,7 +33,7 @@ async def test_a_vllm_that_returns_transfer_parameters_has_all_that_pairing_need
     routes = showing(connector("NixlConnector", side)) | PREFILLS
     info, legs = await detected(routes)
     worker = info.worker(id="w", url="http://h:1")
-    fixed = (await info_from(routes, role=Role.DECODE))
+    fixed = await info_from(routes, role=Role.DECODE)
     assert (worker.role, worker.roles, legs) == (Role.AGGREGATED, tuple(Role), 1)
     assert (worker.pairing, worker.kv_traits) == (fixed.pairing, fixed.kv_traits)
     assert worker.kv_traits["connector"] == "nixl"
@@ -81,7 +81,9 @@ async def test_a_prefill_leg_without_a_usable_answer_fails_the_check(engine, ans
 async def test_a_tensorrt_llm_that_only_prefills_fails_the_check_for_good(status):
     def answer(body):
         prefills = body["disaggregated_params"]["request_type"] == "context_only"
-        return {"choices": [{"disaggregated_params": {"ctx_request_id": 1}}]} if prefills else status
+        return (
+            {"choices": [{"disaggregated_params": {"ctx_request_id": 1}}]} if prefills else status
+        )
 
     info, _ = await detected(TRTLLM | {COMPLETIONS: answer})
     assert (info.any_role, info.open_question) == (False, None)
