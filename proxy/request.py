@@ -50,6 +50,7 @@ class InferenceRequest(Struct, frozen=True):
         self, path: bytes, fields: Fields, headers: bytes = b"", max_tokens: int | None = None
     ) -> "Sequence":
         routing = RoutingRequest(fields, max_tokens, self.engines, self.aggregated_only)
+        routing.arrived = self.arrived
         return Sequence(self, path, fields, headers, routing, Timeline(self.arrived))
 
 
@@ -109,6 +110,7 @@ class Timeline(Struct):
     placed: float = 0.0
     prefilled: float = 0.0  # The prefill worker answered.
     first_token: float = 0.0  # Streams only.
+    last_token: float = 0.0  # The latest so far.
     ended: float = 0.0
     queued_seconds: float = 0.0
     prefill_worker: Worker | None = None  # None if one worker did both prefill and decode.

@@ -17,7 +17,7 @@ from random import Random
 from statistics import fmean
 
 from devengine.core.batching import StepCosts
-from proxy.routing.requests import Share, Tier
+from proxy.routing.requests import NO_TENANT, Share, Tier
 from proxy.routing.settings import Targets
 
 WORKERS = 8
@@ -69,7 +69,7 @@ class Request:
     output: int
     blocks: tuple[int, ...] = ()  # Equal ids mean equal prefixes. With none it shares nothing.
     then: "Request | None" = None  # The conversation's next turn, unless this one is refused.
-    share: Share = Share()  # noqa: RUF009
+    share: Share = NO_TENANT
     stream: bool = True
 
 

@@ -38,6 +38,44 @@ class Pace(msgspec.Struct, array_like=True):
     queues: bool = False  # Whether a request has been seen to wait behind others.
 
 
+class Fit(msgspec.Struct, array_like=True, frozen=True):
+    """Costs in seconds, whose sum for some features is a time, as least squares have found them."""
+
+    samples: int
+    noise: Finite  # The relative error of a sample.
+    costs: list[Finite]
+    covariance: list[list[Finite]]
+
+
+class Fits(msgspec.Struct, array_like=True, frozen=True):
+    """What has been learned of one rank's costs. `proxy/routing/goodput/costs.py` has the terms."""
+
+    steps: Fit
+    prefills: Fit
+    chunks: Fit
+    handoffs: Fit
+
+
+class BatchLoad(msgspec.Struct, array_like=True):
+    """The legs that a replica follows closely on one rank, because their model has targets."""
+
+    bookings: int = 0  # Their part of `RankLoad.active`.
+    booked_tokens: int = 0  # Their part of `RankLoad.tokens`.
+    streams: int = 0  # Answers that the rank is decoding, or is about to.
+    planned: int = 0  # The KV tokens that those will hold, on average.
+    shared: int = 0  # Of these, the tokens of prefixes that are in memory only once.
+    running: int = 0  # The streams that have their first token.
+    kv_tokens: int = 0  # What those hold now.
+    prefills: int = 0  # Sent, and not yet ended.
+    backlog: int = 0  # Their uncached tokens.
+    work: Finite = 0.0  # The seconds that they take.
+    sent: int = 0  # The uncached tokens of all prefills ever.
+    interactive: Finite = 0.0  # The share of its time lately spent on prefills, batch work aside.
+    slack: Finite = 1e9  # The longest pause, in seconds, that all the streams can afford.
+    waiting: bool = False  # Whether a stream seems to wait for a place in the engine's batch.
+    fits: Fits | None = None  # Only if they have changed.
+
+
 class RankLoad(msgspec.Struct, array_like=True):
     """One replica's part in the load of one data-parallel rank."""
 
@@ -48,6 +86,7 @@ class RankLoad(msgspec.Struct, array_like=True):
     waiting: int = 0  # Uncached tokens that wait in the replica for this rank.
     prefills: int = 0  # How many have ever finished.
     pace: Pace | None = None
+    batch: BatchLoad | None = None
 
 
 class WorkerLoad(msgspec.Struct, array_like=True):
@@ -78,6 +117,20 @@ class Claim(msgspec.Struct, array_like=True):
     uncached: dict[str, int]  # Tokens to prefill on the ranks that hold more of it than others.
     uncached_elsewhere: int
     tolled: int  # Its length, less a discount for any prefix that other prompts share.
+    tokens: int = 0  # Its length.
+    tier: int = 0
+    tenant: str = ""
+    is_new: bool = True  # It continues nothing that the cluster has begun.
+
+
+class Charge(msgspec.Struct, array_like=True):
+    """What a tenant has been served since the last report."""
+
+    model: str
+    tier: int
+    tenant: str
+    requests: int
+    amount: Finite  # Tokens, divided by the tenant's weight.
 
 
 class LoadReport(msgspec.Struct, omit_defaults=True):
@@ -88,6 +141,7 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
     gone: list[str] = []  # Workers that have left the view, with nothing booked on them.
     routed: list[Routed] = []
     claims: list[Claim] = []  # All of them, each time.
+    charges: list[Charge] = []
 
 
 class ClusterLoad:

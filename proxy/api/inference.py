@@ -28,7 +28,7 @@ from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 from proxy.routing.prefix_index import session_key
-from proxy.routing.requests import Share
+from proxy.routing.requests import Share, Siblings
 from proxy.tenants.tenant import SALT_FIELD, Tenant
 
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
@@ -152,6 +152,9 @@ class InferenceHandler:
 
     async def _run_together(self, sequences: list[Sequence], relays: Iterable[Relay]) -> None:
         """The first to fail cancels the rest."""
+        siblings = Siblings()
+        for sequence in sequences:
+            sequence.routing.siblings = siblings
         with suppress(Refusal):  # Each sequence will meet it again, and be counted.
             await self._read_each_prompt_once(sequences)
         try:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import httpx
@@ -81,8 +82,12 @@ class _Process:
             settings, store, replica, to_workers, self._apply, directory
         )
         budget = Budget(settings.clients.max_buffered_bytes)
+        timeout = settings.upstream.first_token_timeout
         self._placer = placer = Placer(
-            settings.routing, replica.id, settings.cluster_secret, budget.scale
+            replace(settings.routing, first_token_timeout=timeout),
+            replica.id,
+            settings.cluster_secret,
+            budget.scale,
         )
         self._pools = pools = WorkerPools(
             settings.upstream, placer.note_progress, placer.peers_saw_progress, budget.descriptors

@@ -26,7 +26,7 @@ from proxy.protocol.fields import Fields, serialize
 from proxy.request import Sequence
 from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
-from proxy.upstream.faults import WorkerFault
+from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
 
 # After success a leg may still owe a few bytes. Waiting for them keeps its connection reusable.
@@ -40,6 +40,7 @@ class Attempt:
     __slots__ = (
         "_exchanges",
         "_failure",
+        "can_move",
         "hedge",
         "on_abandon",
         "placement",
@@ -60,6 +61,7 @@ class Attempt:
         self.on_abandon: Callable[[], None] | None = None  # Runs unless the attempt succeeds.
         self.start_hedge = start_hedge
         self.hedge: asyncio.Task[bool] | None = None  # Its result is True if it succeeds.
+        self.can_move: Callable[[], bool] | None = None  # Whether its stream could go on elsewhere.
         self.rescue_after = 0.0  # If it is stuck, a rescue is not tried again before then.
         self._exchanges: list[Exchange] = []
         self._failure: Exception | None = None
@@ -67,6 +69,7 @@ class Attempt:
     def __enter__(self) -> Self:
         timeline, placement = self.sequence.timeline, self.placement
         timeline.queued_seconds += placement.queued
+        placement.watch(timeline, self._preempt)
         if not timeline.first_token:
             timeline.placed = monotonic()
             timeline.prefill_worker = placement.prefill.worker if placement.prefill else None
@@ -79,7 +82,7 @@ class Attempt:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self.placement.release()
-        self._failure = None
+        self._failure = self.can_move = None
         if self.hedge is not None and not (failure and issubclass(failure, WorkerFault)):
             self.hedge.cancel()  # After a fault it runs on, and the dispatcher waits for it.
             self.hedge = None
@@ -131,6 +134,20 @@ class Attempt:
         for exchange in self._exchanges:
             if not exchange.done:
                 exchange.fail(failure)
+
+    def _preempt(self) -> bool:
+        """Give way to other requests, unless that would cost the client its answer."""
+        if self.has_output:
+            # Its last resume is kept for a failure.
+            has_resumes = self.sequence.resumes_left > 1
+            if self.state >= FINISHED or not (has_resumes and self.can_move and self.can_move()):
+                return False
+        elif self.state is not PREFILLING and self.sequence.request.stream:
+            return False  # Blocks would stay pinned. In a moment it will have its first token.
+        if self._failure is not None or not self.awaited_workers:
+            return False
+        self.fail(WorkerFault(self.decode.worker, Cause.PREEMPTED, "was needed for other requests"))
+        return True
 
     @property
     def route_header(self) -> bytes:

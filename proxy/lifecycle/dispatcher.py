@@ -268,6 +268,6 @@ def _began_on_longer(refused: Attempt) -> bool:
 def _record(fault: WorkerFault, timeline: Timeline) -> None:
     """A stream that waits for a restart meets the same fault every second, and logs it once."""
     repeated = timeline.faults and str(timeline.faults[-1]) == str(fault)
-    quiet = repeated or fault.cause is Cause.STALE
+    quiet = repeated or fault.cause in (Cause.STALE, Cause.PREEMPTED)
     log.log(logging.DEBUG if quiet else logging.WARNING, "The %s", fault)
     timeline.note_fault(fault)

@@ -218,6 +218,7 @@ class EventPump:
         attempt.sequence.timeline.output_events += 1
         if not had_output:
             self._sink.reply.begin(attempt.route_header)
+            attempt.can_move = self._can_move
             if not self._exchange.done:
                 self._exchange.on_overdue = self._on_silence
 
@@ -264,7 +265,8 @@ class EventPump:
     def _flush(self) -> None:
         if self._outgoing:
             exchange = self._exchange  # Any event is a sign of life, even a token without text.
-            exchange.deadline = self._event_deadline = monotonic() + self._silence
+            self._attempt.sequence.timeline.last_token = now = monotonic()
+            exchange.deadline = self._event_deadline = now + self._silence
             exchange.progress.made = True
             if data := b"".join(self._outgoing):  # Otherwise the client still needs its pings.
                 self._sink.reply.write(data)
@@ -274,13 +276,15 @@ class EventPump:
         self._exchange.deadline = self._event_deadline = monotonic() + self._silence
         self._exchange.resume_reading()
 
+    def _can_move(self, is_queued: bool = True) -> bool:
+        attempt, has_ids = self._attempt, self._has_prompt_ids
+        return can_move(attempt, self._transcript, has_prompt_ids=has_ids, is_queued=is_queued)
+
     def _on_silence(self, now: float) -> None:
         attempt, exchange = self._attempt, self._exchange
         since = self._event_deadline - self._silence
         # On a worker that has served others since, it is probably in the engine's queue again.
-        is_queued = exchange.progress.is_recent(now, self._silence / 2)
-        has_ids = self._has_prompt_ids
-        if not can_move(attempt, self._transcript, has_prompt_ids=has_ids, is_queued=is_queued):
+        if not self._can_move(is_queued=exchange.progress.is_recent(now, self._silence / 2)):
             allowed = LONG_SILENCE * self._silence
             if exchange.progress.is_recent(now, self._silence):
                 allowed = max(allowed, attempt.pools.settings.first_token_timeout)

@@ -12,11 +12,12 @@ What a fault costs before the first token depends on its cause:
     CUT, SILENT, EVICTED   yes             no                     at once, if it is the first fault
     LATE, ERROR, DISPUTED  yes             yes                    as a strike
     BUSY                   yes             yes                    never
+    PREEMPTED              no              no                     never
 
 A strike, like any later fault of the third row, counts only once the sequence has succeeded on
 another worker. A wait on a worker that is serving others is not held against it. After any fault
-but STALE, the sequence avoids that worker for as long as there is another. After a hand-off that
-failed it avoids that pair above all, since each of the two may work well with another partner.
+but STALE and PREEMPTED, the sequence avoids that worker for as long as there is another. After a
+failed hand-off it avoids that pair above all, since each may work well with another partner.
 """
 
 import random
@@ -128,6 +129,9 @@ class RetryState:
         return {*self._causes} <= {Cause.BUSY, Cause.UNREACHABLE, Cause.STALE}
 
     def after_fault(self, fault: WorkerFault, attempt: Attempt, now: float) -> float:
+        if fault.cause is Cause.PREEMPTED:
+            self._since = now
+            return 0.0
         self._blame(fault, attempt)
         client_error, cause = fault.client_error, fault.cause
         self._last_message = client_error.message

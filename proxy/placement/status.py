@@ -27,6 +27,10 @@ class RankStatus(msgspec.Struct, frozen=True):
     cached_blocks: int  # According to the cache feed.
     routed_blocks: int  # Routing history, and credit that the feed has yet to confirm.
     prefill_tokens_per_second: float | None
+    # These are known only where the model has targets.
+    decoding_requests: int = 0
+    kv_tokens: int = 0  # Of those.
+    predicted_itl: float | None = None  # The seconds of their step, with no prefill in it.
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
@@ -113,7 +117,7 @@ def _worker(
 
 
 def _rank(rank: Rank) -> RankStatus:
-    prefill, cache = rank.prefill, rank.cache
+    prefill, cache, batch = rank.prefill, rank.cache, rank.batch
     return RankStatus(
         rank=rank.index,
         active_requests=rank.active_requests,
@@ -124,4 +128,7 @@ def _rank(rank: Rank) -> RankStatus:
         cached_blocks=cache.stored_blocks,
         routed_blocks=cache.unconfirmed_blocks,
         prefill_tokens_per_second=1 / prefill.per_token if prefill.pace.samples else None,
+        decoding_requests=batch.total.running,
+        kv_tokens=batch.total.kv_tokens,
+        predicted_itl=batch.step if batch.costs.knows_steps and batch.total.streams else None,
     )

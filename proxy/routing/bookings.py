@@ -13,6 +13,8 @@ from operator import attrgetter
 from typing import Protocol
 
 from proxy.routing.breakers import Breakers, LegInfo, TripReason
+from proxy.routing.goodput.batches import Limits, Prefill, Progress, Stream
+from proxy.routing.goodput.tuning import INTERACTIVE_WINDOW
 from proxy.routing.ranks import Rank, TrackedWorker
 
 # Load reports go out every few milliseconds, so only a stuck runtime lets this many pile up.
@@ -61,23 +63,34 @@ class Booking:
 
     __slots__ = (
         "_active",
+        "_ahead",
+        "_batch_prefill",
+        "_batch_stream",
         "_credited",
+        "_decodes",
+        "_earlier_output",
         "_found_idle",
         "_guessed",
         "_held",
+        "_is_tracked",
         "_ledger",
         "_model",
+        "_next_leg",
+        "_progress",
         "_started",
         "_uncached",
         "pair",
         "predicted_hit",
         "rank",
+        "settle",
         "target",
         "tokens",
         "worker",
     )
 
-    def __init__(self, ledger: BookingLedger, target: Rank, tokens: int, now: float) -> None:
+    def __init__(
+        self, ledger: BookingLedger, target: Rank, tokens: int, now: float, decodes: bool
+    ) -> None:
         owner = target.owner
         self.target = target
         self.worker = owner.worker
@@ -93,6 +106,16 @@ class Booking:
         self._guessed = 0  # The tokens for which `guess_prefill` has reserved time.
         self._found_idle = False
         self._credited: list[int] | None = None  # Keys to withdraw if it is never prefilled.
+        self._decodes = decodes
+        self._ahead = target.active_requests
+        self._progress: Progress | None = None
+        self._earlier_output = 0  # Of the sequence's failed attempts.
+        self.settle: Callable[[int], None] | None = None  # Is given its output, when it ends.
+        # Only where the model has targets:
+        self._is_tracked = False
+        self._batch_prefill: Prefill | None = None
+        self._batch_stream: Stream | None = None
+        self._next_leg: Booking | None = None
         target.active_requests += 1
         target.active_tokens += tokens
         owner.bookings += 1
@@ -120,12 +143,36 @@ class Booking:
         self._guessed = prompt_tokens - self.predicted_hit
         self.target.prefill.reserve(self._guessed, self._started)
 
+    def track_prefill(self, prompt_tokens: int, seen: bool, interactive: float) -> Prefill:
+        """Have the rank's `BatchEstimator` follow its prefill."""
+        self._track()
+        tokens, batch = max(1, prompt_tokens - self.predicted_hit), self.target.batch
+        self._batch_prefill = batch.start_prefill(
+            tokens, prompt_tokens, seen, interactive, self._started
+        )
+        return self._batch_prefill
+
+    def track_stream(self, stream: Stream, limits: Limits, prefill: "Booking | None") -> None:
+        """Have it follow its answer. `prefill` is the leg on another rank, if there is one."""
+        self._track()
+        self._batch_stream, stream.prefill = stream, self._batch_prefill
+        self.target.batch.add_stream(stream, limits, self._started)
+        if prefill is not None:
+            prefill._next_leg = self
+
+    def watch(self, progress: Progress) -> None:
+        self._progress, self._earlier_output = progress, _output(progress)
+        if stream := self._batch_stream:
+            stream.progress, stream.earlier_events = progress, progress.output_events
+
     def prefilled(self, cached_tokens: int | None = None) -> None:
         """Note that a prefill leg has answered, or that a lone leg has sent its first token."""
         rank = self.target
         self._credited = None
-        if not rank.decodes:
+        if not self._decodes:
             self._deactivate()
+        if self._batch_prefill is not None:
+            self._end_batch_prefill(self._batch_prefill, cached_tokens)
         if self._uncached:
             uncached = self._leave_backlog()
             now = self._ledger.runtime.now()
@@ -145,6 +192,12 @@ class Booking:
         self._held = False
         rank.owner.bookings -= 1
         self._deactivate()
+        if self.settle is not None:
+            self.settle(_output(self._progress) - self._earlier_output if self._progress else 0)
+        if self._batch_prefill is not None:
+            rank.batch.end_prefill(self._batch_prefill, None, self._ledger.runtime.now())
+        if self._batch_stream is not None:
+            rank.batch.remove_stream(self._batch_stream, self._ledger.runtime.now())
         if self._uncached:
             uncached = self._leave_backlog()
             # Where there are KV events, they will tell if the blocks were computed after all.
@@ -155,10 +208,14 @@ class Booking:
         elif self._guessed:
             rank.prefill.unreserve(self._guessed, self._started, self._ledger.runtime.now())
             self._ledger.on_room(rank)
+        elif self._batch_stream is not None:
+            self._ledger.on_room(rank)
         self._ledger.mark_changed(rank.owner)
 
     def started(self) -> None:
         """Note the first token, which ends the trial of a half-open breaker."""
+        if self._batch_stream is not None:
+            self.target.batch.begin(self._batch_stream, self._ledger.runtime.now())
         if self._ledger.breakers.troubled:
             self._ledger.breakers.started(self.leg)
 
@@ -168,6 +225,12 @@ class Booking:
             self._ledger.breakers.paused(self.leg, self._ledger.runtime.now())
 
     def succeeded(self) -> None:
+        """For the leg that decodes, this comes after `release`."""
+        if self._batch_stream is not None:
+            self.target.batch.finish(self._batch_stream, self._ledger.runtime.now())
+        elif self._guessed > 0 and self._progress and (output := self._progress.output_tokens):
+            seconds = self._ledger.runtime.now() - self._started
+            self.target.lateness.learn(seconds, self._guessed, output, self._ahead)
         if self._ledger.breakers.troubled:
             self._ledger.breakers.succeeded(self.leg)
 
@@ -197,6 +260,21 @@ class Booking:
             self._active = False
             self.target.active_requests -= 1
             self.target.active_tokens -= self.tokens
+            if self._is_tracked:
+                self.target.batch.add_booking(-1, -self.tokens)
+
+    def _track(self) -> None:
+        if not self._is_tracked:
+            self._is_tracked = True
+            self.target.batch.add_booking(1, self.tokens)
+
+    def _end_batch_prefill(self, prefill: Prefill, cached_tokens: int | None) -> None:
+        now, missed = self._ledger.runtime.now(), 0
+        if cached_tokens is not None:
+            missed = self.predicted_hit - cached_tokens
+        self.target.batch.end_prefill(prefill, max(1, prefill.tokens + missed), now)
+        if (decode := self._next_leg) and decode._batch_stream:
+            decode.target.batch.hand_over(decode._batch_stream, now)
 
     def _leave_backlog(self) -> int:
         uncached, self._uncached = self._uncached, 0
@@ -204,10 +282,14 @@ class Booking:
         return uncached
 
 
+def _output(progress: Progress) -> int:
+    return max(progress.output_tokens, progress.output_events)
+
+
 class Placement:
     """The bookings of one attempt at a request."""
 
-    __slots__ = ("_book_partner", "decode", "prefill", "prompt_tokens", "queued")
+    __slots__ = ("_book_partner", "_preempt", "decode", "prefill", "prompt_tokens", "queued")
 
     def __init__(
         self,
@@ -223,6 +305,27 @@ class Placement:
         self.prompt_tokens = prompt_tokens
         self.queued = queued  # Seconds waited in the proxy.
         self._book_partner = _book_partner
+        self._preempt: Callable[[], bool] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self.decode._held
+
+    def track(self, stream: Stream, limits: Limits, is_flex: bool) -> None:
+        """Have the ranks' `BatchEstimator`s follow both legs."""
+        seen = stream.seen or self.prefill is not None
+        interactive = 0.0 if is_flex else 1 / (INTERACTIVE_WINDOW * limits.ttft)
+        (self.prefill or self.decode).track_prefill(self.prompt_tokens, seen, interactive)
+        self.decode.track_stream(stream, limits, self.prefill)
+
+    def watch(self, progress: Progress, preempt: Callable[[], bool]) -> None:
+        """Say where the answer's progress shows, and how the attempt can be made to give way."""
+        self.decode.watch(progress)
+        self._preempt = preempt
+
+    def preempt(self) -> bool:
+        """End the attempt, so that its sequence queues again. False if its answer would be lost."""
+        return self._preempt is not None and self._preempt()
 
     def move_decode(self) -> bool:
         """Book another decode worker, which the request does not avoid. False if there is none."""
@@ -231,11 +334,15 @@ class Placement:
         partner = self._book_partner(self.prefill)
         if partner is None:
             return False
+        partner.settle, self.decode.settle = self.decode.settle, None
+        if self.decode._progress is not None:
+            partner.watch(self.decode._progress)
         self.decode.release()
         self.decode = partner
         return True
 
     def release(self) -> None:
+        self._preempt = None  # It refers to the attempt, which refers to this.
         if self.prefill is not None:
             self.prefill.release()
         self.decode.release()

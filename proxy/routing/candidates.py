@@ -1,7 +1,8 @@
 """Which of a model's ranks may take each leg of a request.
 
 The first leg goes to a prefill rank or an aggregated one. A prefill rank qualifies only if it has
-partners, which are the decode ranks that it can exchange KV blocks with.
+partners, which are the decode ranks that it can exchange KV blocks with. A rank of any role is all
+three kinds at once, and so among its own partners.
 
 What a request requires is binding on both legs. So `fit_for` first narrows the model down to the
 workers that have the request's name and adapter, and room for its tokens. The result is a smaller
@@ -16,6 +17,7 @@ hand-offs point to.
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 
 from controlplane.capabilities import Engine
 from controlplane.workers import Role, State, Worker
@@ -57,7 +59,9 @@ class ServingRanks:
         self.shortage = _shortage(by_role, prefill, minimal)
         self.disaggregated = self.shortage is None
         aggregated = by_role[Role.AGGREGATED]
-        self.first_leg = self._as_set(prefill + aggregated if self.disaggregated else aggregated)
+        first_leg = dict.fromkeys(prefill + aggregated) if self.disaggregated else aggregated
+        self.first_leg = self._as_set(list(first_leg))
+        self.ranks = list(dict.fromkeys(chain(*by_role.values())))
         self._restricted: dict[tuple[frozenset[Engine] | None, bool], RankSet] = {}
 
         records = [tracked.worker for tracked in self.workers]
@@ -134,6 +138,8 @@ class ServingRanks:
         self, prefill: Rank, request: RoutingRequest, breakers: Breakers, now: float
     ) -> RankSet | None:
         """The decode ranks that may take the request over from `prefill`, if it has partners."""
+        if prefill.decodes and (request.aggregated_only or not prefill.owner.worker.any_role):
+            return None
         ranks = self.decode.get(prefill.owner.pairing)
         if ranks is None or not (request.has_preferences or breakers.troubled):
             return ranks
@@ -180,7 +186,8 @@ class ServingRanks:
     def _usable(self, engines: frozenset[Engine] | None, aggregated_only: bool) -> list[Worker]:
         """The workers that could take some leg of such a request."""
         first = [rank for rank in self.first_leg if _suits(rank, engines, aggregated_only)]
-        pairings = {rank.owner.pairing for rank in first if not rank.decodes}
+        hand_off = (rank.owner for rank in first if Role.PREFILL in rank.owner.worker.roles)
+        pairings = set() if aggregated_only else {owner.pairing for owner in hand_off}
         ranks = first + [rank for pairing in pairings for rank in self.decode[pairing]]
         return [owner.worker for owner in dict.fromkeys(rank.owner for rank in ranks)]
 

@@ -2,7 +2,8 @@
 
 `ModelRouter.place` is the path of a request. It finds the ranks that may take the first leg, which
 are prefill and aggregated ranks. A classic policy then picks one at once, while the predictive
-policy hands the request to the scheduler, which may queue it. Either way ends in `_book_legs`. That
+policy hands the request to a scheduler, which may queue it. That is the `GoodputScheduler` if the
+model has targets, which also chooses the decode rank. Either way ends in `_book_legs`. That
 books the first leg and, if the rank only prefills, picks and books a decode rank in the same step.
 With conditional disaggregation a decode rank is tried before all this, and serves the request
 alone if it has nearly all of the prompt cached.
@@ -18,14 +19,15 @@ from proxy.routing import policies
 from proxy.routing.bookings import Booking, BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import NotReady, QueueFull
+from proxy.routing.goodput.scheduler import GoodputScheduler, ModelRanks
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveDecode
 from proxy.routing.prefix_index import PrefixIndex
 from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
-from proxy.routing.request_queue import QueuedRequest
-from proxy.routing.requests import RoutingRequest
+from proxy.routing.request_queue import QueuedRequest, RequestQueue
+from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.scheduler import Scheduler
-from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings
+from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings, Targets
 from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS
 
 _POLICIES: dict[PolicyName, type[Policy]] = {
@@ -63,7 +65,10 @@ class ModelRouter:
     ) -> None:
         self.model = model
         self.workers: dict[str, TrackedWorker] = {}
-        self.scheduler: Scheduler | None = None  # Only a predictive policy has one.
+        self.queue = RequestQueue(ledger)
+        self.targets = Targets()
+        # Only a predictive policy has one.
+        self.scheduler: Scheduler | GoodputScheduler | None = None
         self._settings = settings
         self._ledger = ledger
         self._prefixes = prefixes
@@ -76,9 +81,30 @@ class ModelRouter:
         shared = aggregated.binds_late and self._prefill_policy.binds_late
         self._aggregated_policy = self._prefill_policy if shared else aggregated
         self._decode_policies: dict[Pairing, Policy] = {}
+        self._make_scheduler()
+
+    def set_targets(self, targets: Targets) -> None:
+        """Queued requests stay queued. Those already sent are counted only roughly from now on."""
+        if targets != self.targets:
+            self.targets = targets
+            self._make_scheduler()
+
+    def _make_scheduler(self) -> None:
+        timeout, ledger = self._settings.first_token_timeout, self._ledger
         for policy in (self._aggregated_policy, self._prefill_policy):
-            if isinstance(policy, Predictive):
-                self.scheduler = Scheduler(policy, ledger, self._candidates_for, self._book_legs)
+            if not isinstance(policy, Predictive):
+                continue
+            if self.targets:
+                ranks = ModelRanks(
+                    lambda: self.serving, self._candidates_for, self._partners_for, self._book_legs
+                )
+                self.scheduler = GoodputScheduler(
+                    self.targets, timeout, policy, self.queue, ledger, ranks
+                )
+            else:
+                self.scheduler = Scheduler(
+                    timeout, policy, self.queue, ledger, self._candidates_for, self._book_legs
+                )
 
     @property
     def serving(self) -> ServingRanks:
@@ -108,8 +134,8 @@ class ModelRouter:
     def place(self, request: RoutingRequest, now: float) -> Placement | QueuedRequest:
         candidates = self._candidates_for(request, now)
         is_new = request.first_asked is None
-        arrived_at = now if request.first_asked is None else request.first_asked
-        request.first_asked = arrived_at
+        if request.first_asked is None:
+            request.first_asked = now if request.arrived is None else request.arrived
         if self._settings.max_local_prefill_length and (
             alone := self._prefill_locally(request, now)
         ):
@@ -119,20 +145,21 @@ class ModelRouter:
             rank = policy.pick(candidates, request.prompt, now)
             return self._book_legs(request, candidates, rank, now)
         if is_new:
-            self._refuse_if_full(self.scheduler, candidates, now)
-        return self.scheduler.submit(request, arrived_at, candidates, now)
+            self._refuse_if_full(request, candidates, now)
+        return self.scheduler.submit(request, request.first_asked, candidates, now)
 
     def reschedule(self, freed: Rank | None, now: float) -> None:
         """Run a pass over the queue. `freed` is a rank on which a prefill has just ended."""
-        if self.scheduler is None or not self.scheduler.queue:
-            return
-        serving = self.serving
-        if serving.unready_reason is not None:
-            self.scheduler.refuse_all(NotReady(serving.unready_reason))
-        elif freed is None:
-            self.scheduler.dispatch(serving.first_leg.sample(), now)
-        elif freed in serving.first_leg.as_set:
-            self.scheduler.dispatch([freed, *serving.first_leg.sample()], now)
+        if self.queue and (reason := self.serving.unready_reason) is not None:
+            self.queue.refuse_all(NotReady(reason))
+        if isinstance(self.scheduler, GoodputScheduler):
+            self.scheduler.wake(now)
+        elif self.scheduler is not None and self.queue:
+            first_leg = self.serving.first_leg
+            if freed is None:
+                self.scheduler.wake(first_leg.sample(), now)
+            elif freed in first_leg.as_set:
+                self.scheduler.wake([freed, *first_leg.sample()], now)
 
     def _first_leg_policy(self) -> Policy:
         return self._prefill_policy if self.serving.disaggregated else self._aggregated_policy
@@ -145,11 +172,14 @@ class ModelRouter:
         serving = self.serving.fit_for(request)
         return serving.decode_candidates(prefill, request, self._ledger.breakers, now)
 
-    def _refuse_if_full(self, scheduler: Scheduler, candidates: RankSet, now: float) -> None:
+    def _refuse_if_full(self, request: RoutingRequest, candidates: RankSet, now: float) -> None:
         """Requests that queue on workers count too, for none waits here until a speed is known."""
         # One request on each rank is being prefilled, and the others wait behind it.
         on_workers = self._ledger.prefilling_by_model[self.model] - len(candidates)
-        if len(scheduler.queue) + on_workers >= self._settings.max_queue:
+        waiting = self.queue.flex_requests  # Batch work has as many places of its own.
+        if request.share.tier is not Tier.FLEX:
+            waiting = len(self.queue) - waiting + on_workers
+        if waiting >= self._settings.max_queue:
             wait = min(
                 rank.prefill.wait(now) + rank.waiting_tokens * rank.prefill.per_token
                 for rank in candidates.sample()
@@ -175,58 +205,98 @@ class ModelRouter:
             hit = rank.cache.hit(prompt)
             nearly_all = hit and prompt.tokens - hit <= self._settings.max_local_prefill_length
             if nearly_all and rank.owner.worker.id not in avoid:
-                booking = self._book(policy, candidates, rank, request, now)
+                scheduler = self.scheduler
+                if isinstance(scheduler, GoodputScheduler) and not scheduler.fits(
+                    rank, request, now
+                ):
+                    continue
+                booking = self._book(policy, candidates, rank, request, now, decodes=True)
                 self._note_attempt(booking)
+                self._admit(request, booking, booking)
                 return Placement(None, booking, prompt.tokens, 0.0)
         return None
 
     def _book_legs(
-        self, request: RoutingRequest, candidates: RankSet, rank: Rank, now: float
+        self,
+        request: RoutingRequest,
+        candidates: RankSet,
+        rank: Rank,
+        now: float,
+        decode_rank: Rank | None = None,
     ) -> Placement:
-        """Book the first leg on `rank` and, unless that rank decodes too, a decode leg."""
+        """Book the first leg on `rank` and, unless that rank decodes it too, a decode leg."""
         policy, tokens = self._first_leg_policy(), request.prompt.tokens
-        first = self._book(policy, candidates, rank, request, now)
-        alone = rank.decodes
+        partners = self._partners_for(rank, request, now)
+        assert partners or rank.decodes, "a prefill rank is a candidate only while it has partners"
+        # Without targets, a rank of any role hands off only to keep decode workers busy.
+        if decode_rank is None and partners and (partners.of_fixed_role or not rank.decodes):
+            decode_rank = self._decode_policy(rank).pick(partners, request.prompt, now)
+        alone = decode_rank is None or (rank.decodes and decode_rank.owner is rank.owner)
+        first = self._book(policy, candidates, rank, request, now, decodes=alone)
         if policy.binds_late:
             if request.streamed or not alone:
                 first.time_prefill(tokens, self.model)
             else:
                 first.guess_prefill(tokens)
-        if alone:
+        if alone or partners is None or decode_rank is None:
             self._note_attempt(first)
+            self._admit(request, first, first)
             return Placement(None, first, tokens, 0.0)
-        partners = self._partners_for(rank, request, now)
-        assert partners is not None, "a prefill rank is a candidate only while it has partners"
-        decode = self._book_decode(first, partners, request, now)
+        decode = self._book_decode(first, partners, decode_rank, request, now)
         self._note_attempt(first)
+        self._admit(request, first, decode)
         return Placement(first, decode, tokens, 0.0, partial(self._book_other_decode, request))
+
+    def _admit(self, request: RoutingRequest, first: Booking, decode: Booking) -> None:
+        """Note that work is now spent on the request, and charge its tenant."""
+        request.attempts += 1
+        if request.siblings is not None:
+            request.siblings.any_booked = True
+        if (share := request.share).tenant:
+            shares, uncached = self.queue.shares, request.prompt.tokens - first.predicted_hit
+            advance = shares.charge(share, uncached, request.max_tokens)
+            decode.settle = partial(shares.settle, share, advance)
+
+    def _decode_policy(self, prefill: Rank) -> Policy:
+        return self._decode_policies[prefill.owner.pairing]
 
     def _book_other_decode(self, request: RoutingRequest, prefill: Booking) -> Booking | None:
         now = self._ledger.runtime.now()
         partners = self._partners_for(prefill.target, request, now)
-        # The candidates include a worker to avoid only if no other is left.
-        if partners is None or partners.ranks[0].owner.worker.id in request.avoid:
+        if partners is None:
             return None
-        return self._book_decode(prefill, partners, request, now)
+        # The candidates include a worker to avoid, or the prefill's own, only if no other is left.
+        unwanted = request.avoid | {prefill.worker.id} if prefill.worker.any_role else request.avoid
+        partners = partners.without(unwanted)
+        if partners.ranks[0].owner.worker.id in unwanted:
+            return None
+        rank = self._decode_policy(prefill.target).pick(partners, request.prompt, now)
+        return self._book_decode(prefill, partners, rank, request, now)
 
     def _book_decode(
-        self, prefill: Booking, candidates: RankSet, request: RoutingRequest, now: float
+        self, prefill: Booking, partners: RankSet, rank: Rank, request: RoutingRequest, now: float
     ) -> Booking:
-        policy = self._decode_policies[prefill.target.owner.pairing]
-        rank = policy.pick(candidates, request.prompt, now)
-        decode = self._book(policy, candidates, rank, request, now)
+        policy = self._decode_policy(prefill.target)
+        decode = self._book(policy, partners, rank, request, now, decodes=True)
         prefill.pair = decode.pair = (prefill.worker.id, decode.worker.id)
         self._note_attempt(decode)
         return decode
 
     def _book(
-        self, policy: Policy, candidates: RankSet, rank: Rank, request: RoutingRequest, now: float
+        self,
+        policy: Policy,
+        candidates: RankSet,
+        rank: Rank,
+        request: RoutingRequest,
+        now: float,
+        *,
+        decodes: bool,
     ) -> Booking:
         prompt, tokens = request.prompt, request.prompt.tokens
-        if rank.decodes:
+        if decodes:
             limit = request.max_tokens or EXPECTED_OUTPUT_TOKENS
             tokens += max(0, min(limit, EXPECTED_OUTPUT_TOKENS))
-        booking = Booking(self._ledger, rank, tokens, now)
+        booking = Booking(self._ledger, rank, tokens, now, decodes)
         if policy.reads_cache or self._settings.max_local_prefill_length:
             booking.predicted_hit = rank.cache.hit(prompt)
             keys, renewed = rank.cache.keys_to_credit(prompt, booking.predicted_hit)

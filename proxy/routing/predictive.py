@@ -51,6 +51,9 @@ class UncachedTokens:
     by_rank: dict[Rank, int]
     elsewhere: int  # Assumed for the ranks that were not looked at.
     max_penalized: int  # The prompt's length, less the other prompts' part of a shared prefix.
+    has_own_history: bool = (
+        False  # Most of it is cached somewhere, and no other prompt shares that.
+    )
 
     def on(self, rank: Rank) -> int:
         return self.by_rank.get(rank, self.elsewhere)
@@ -123,7 +126,9 @@ class _PrefixSpreading(Policy):
         matched = prompt.last_depth = (tokens - min(by_rank.values())) // block_tokens
         depth, branches = self._hot_prefixes.shared(prompt.keys(block_tokens), matched)
         shared = depth * block_tokens
-        return UncachedTokens(by_rank, max(by_rank.values()), tokens - shared + shared // branches)
+        penalized = tokens - shared + shared // branches
+        has_history = 2 * (matched * block_tokens - shared) > tokens - shared
+        return UncachedTokens(by_rank, max(by_rank.values()), penalized, has_history)
 
     def _neglected(self, best: Rank, prompt: Prompt, uncached: UncachedTokens) -> Rank | None:
         """A rank that has had too few turns, if going there loses little but a hot prefix."""
@@ -176,6 +181,10 @@ class Predictive(_PrefixSpreading):
         # The more of the average prompt is cached, the more turns a conversation must have.
         surplus = max(0.0, self._mean_cached - self._mean_computed)
         self._follow_up_tokens = min(surplus, MAX_FOLLOW_UPS * self._mean_computed)
+
+    @property
+    def prompts_are_mostly_cached(self) -> bool:
+        return self._mean_cached > self._mean_computed
 
     def pick(self, candidates: RankSet, prompt: Prompt, now: float) -> Rank:
         return self.choose(prompt, self.count_uncached(prompt, candidates.shortlist(prompt)), now)

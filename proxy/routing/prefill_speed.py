@@ -43,11 +43,11 @@ class PrefillEstimator:
 
     __slots__ = (
         "_busy_since",
-        "_free_at",
         "_overdue",
         "_utilization",
         "_utilization_at",
         "backlog",
+        "free_at",
         "lead_time",
         "pace",
         "per_token",
@@ -61,14 +61,14 @@ class PrefillEstimator:
         self.per_token = ASSUMED_SECONDS_PER_TOKEN  # Seconds.
         self.lead_time = float("inf")  # The seconds of work that are enough to keep the rank busy.
         self._busy_since = 0.0  # When a prefill last ended, or the rank stopped being idle.
-        self._free_at = 0.0  # When the work that it has been sent is expected to be done.
+        self.free_at = 0.0  # When the work that it has been sent is expected to be done.
         self._overdue = 0.0  # Seconds by which it has run late since a prefill last ended.
         self._utilization = self._utilization_at = 0.0
 
     @property
     def room_at(self) -> float:
         """When the rank has room for more. That time comes even if no prefill is seen to end."""
-        return self._free_at - self.lead_time
+        return self.free_at - self.lead_time
 
     @property
     def slowest_per_token(self) -> float:
@@ -81,9 +81,9 @@ class PrefillEstimator:
         If the rank is running late, each request ahead is expected to be as late, so that a stuck
         rank looks ever worse.
         """
-        if now < self._free_at:
-            return self._free_at - now + self._overdue * self.requests
-        return (self._overdue + now - self._free_at) * self.requests
+        if now < self.free_at:
+            return self.free_at - now + self._overdue * self.requests
+        return (self._overdue + now - self.free_at) * self.requests
 
     def utilization(self, now: float) -> float:
         """The work that the rank has lately been given, as a share of its time."""
@@ -97,13 +97,13 @@ class PrefillEstimator:
         if self.pace.busy > 0:
             share = tokens * self.per_token / (UTILIZATION_WINDOW * self.pace.busy)
             self._utilization, self._utilization_at = self.utilization(now) + share, now
-        if self.requests and now > self._free_at:
-            self._overdue += now - self._free_at
-        self._free_at = max(self._free_at, now) + tokens * self.per_token
+        if self.requests and now > self.free_at:
+            self._overdue += now - self.free_at
+        self.free_at = max(self.free_at, now) + tokens * self.per_token
 
     def unreserve(self, tokens: int, started: float, now: float) -> None:
         """Give back what is left of the time that `reserve` set aside."""
-        self._free_at -= max(0.0, started + tokens * self.per_token - now)
+        self.free_at -= max(0.0, started + tokens * self.per_token - now)
 
     def start(self, requests: int, tokens: int, now: float) -> None:
         """Add to the backlog. The same amounts must later go to `finish` or `abandon`."""
@@ -116,13 +116,13 @@ class PrefillEstimator:
     def abandon(self, requests: int, tokens: int) -> None:
         self.requests -= requests
         self.backlog -= tokens
-        self._free_at = self._free_at - tokens * self.per_token if self.requests else 0.0
+        self.free_at = self.free_at - tokens * self.per_token if self.requests else 0.0
 
     def finish(self, requests: int, tokens: int, now: float) -> None:
         self.requests -= requests
         self.backlog -= tokens
         self._busy_since, self._overdue = now, 0.0
-        self._free_at = now + self.backlog * self.per_token
+        self.free_at = now + self.backlog * self.per_token
 
     def learn(self, tokens: int, started: float, found_idle: bool, now: float) -> None:
         """Take a prefill that has just ended as a sample. Call this before `finish`."""

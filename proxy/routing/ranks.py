@@ -4,12 +4,15 @@ A request is routed to one data-parallel rank of a worker, because each rank has
 load of its own. A worker without data parallelism has a single rank.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from functools import cached_property
 from operator import attrgetter
 
 from controlplane.capabilities import Engine
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
+from proxy.routing.goodput.batches import BatchEstimator
+from proxy.routing.lateness import Lateness
 from proxy.routing.prefill_speed import PrefillEstimator
 from proxy.routing.prefix_index import PrefixIndex, RankCache
 from proxy.routing.requests import Prompt
@@ -63,9 +66,11 @@ class Rank:
     __slots__ = (
         "active_requests",
         "active_tokens",
+        "batch",
         "cache",
         "finished_prefills",
         "index",
+        "lateness",
         "name",
         "owner",
         "peer_loads",
@@ -82,6 +87,8 @@ class Rank:
         self.name = f"{owner.worker.id}@{index}"
         self.cache = RankCache(self, prefixes, block_tokens)
         self.prefill = PrefillEstimator()
+        self.lateness = Lateness()
+        self.batch = BatchEstimator()  # It is told only of requests whose model has targets.
         self.active_requests = 0  # A prefill worker's stop counting once they are prefilled.
         self.active_tokens = 0  # Their prompts, and their expected output if it decodes.
         self.waiting_tokens = 0  # Uncached tokens of the queued requests that prefer this rank.
@@ -93,7 +100,16 @@ class Rank:
     def decodes(self) -> bool:
         return self.owner.worker.role is not Role.PREFILL
 
-    def own_load(self) -> RankLoad:
+    @property
+    def untracked_requests(self) -> int:
+        """Those that `batch` was not told of, as by a replica that has no targets."""
+        return self.active_requests - self.batch.total.bookings
+
+    @property
+    def untracked_tokens(self) -> int:
+        return self.active_tokens - self.batch.total.booked_tokens
+
+    def own_load(self, *, whole: bool = False) -> RankLoad:
         """This replica's part of the load, which is the totals less the peers' parts."""
         prefill = self.prefill
         own = RankLoad(
@@ -105,6 +121,7 @@ class Rank:
         )
         own.prefills = self.finished_prefills
         own.pace = prefill.pace if prefill.pace.samples else None
+        own.batch = self.batch.report(whole=whole)
         for peer in self.peer_loads.values():
             own.active -= peer.active
             own.tokens -= peer.tokens
@@ -120,6 +137,7 @@ class Rank:
         self.active_requests += load.active - before.active
         self.active_tokens += load.tokens - before.tokens
         self.waiting_tokens += load.waiting - before.waiting
+        self.batch.set_peer_load(replica, load.batch, now)
         # Every replica builds on the latest estimate, so that together they keep a single one.
         if load.pace is not None and load.pace.samples > self.prefill.pace.samples:
             self.prefill.adopt(load.pace)
@@ -149,6 +167,8 @@ class RankSet:
         self.as_set = set(self.ranks)
         self._prefixes = prefixes
         self._cursor = 0
+        self._passed = 0  # By `first_that`.
+        self._passed_in = -1
         self._last_without: tuple[set[str], RankSet] | None = None
 
     def __len__(self) -> int:
@@ -166,6 +186,24 @@ class RankSet:
             remaining = RankSet(rest, self._prefixes, self.scope) if rest else self
             self._last_without = set(worker_ids), remaining
         return self._last_without[1]
+
+    @cached_property
+    def of_any_role(self) -> "RankSet":
+        return RankSet((rank for rank in self if rank.owner.worker.any_role), self._prefixes)
+
+    @cached_property
+    def of_fixed_role(self) -> "RankSet":
+        return RankSet(self.as_set - self.of_any_role.as_set, self._prefixes)
+
+    def first_that(self, test: Callable[[Rank], bool], period: int) -> Rank | None:
+        """In a large set, a rank that has failed the test is passed over until another period."""
+        if period != self._passed_in or len(self.ranks) <= MAX_FULL_SCAN:
+            self._passed, self._passed_in = 0, period
+        while self._passed < len(self.ranks):
+            if test(rank := self.ranks[self._passed]):
+                return rank
+            self._passed += 1
+        return None
 
     def sample(self, size: int = SAMPLE_SIZE) -> list[Rank]:
         """All of a small set, or the next few of a large one, in rotation."""

@@ -1,5 +1,6 @@
 """A request, as far as routing cares."""
 
+import re
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -45,6 +46,8 @@ class Prompt:
 
 UNREAD = Prompt(0)  # Stands for a prompt that has yet to be read from the body.
 _TRUE = msgspec.Raw(b"true")
+# Inside JSON text a quote is escaped, so this matches a field and never what someone wrote.
+_ANSWER = re.compile(rb'"role"\s*:\s*"assistant"')
 
 
 class FailedHandoff(NamedTuple):
@@ -71,6 +74,16 @@ class Share(NamedTuple):
     tier: Tier = Tier.DEFAULT
 
 
+NO_TENANT = Share()
+
+
+@dataclass(slots=True)
+class Siblings:
+    """What the sequences of one request have in common."""
+
+    any_booked: bool = False
+
+
 @dataclass(slots=True, eq=False)
 class RoutingRequest:
     """One sequence in need of workers. Keep it across retries, so that it is tokenized once."""
@@ -92,7 +105,20 @@ class RoutingRequest:
     failed_handoffs: tuple[FailedHandoff, ...] = ()
     other_weights: Set[str] = frozenset()  # Ids of workers unlike the one that began its stream.
     session: int = 0  # The `session_key` of its conversation, if the client has named that.
-    share: Share = Share()
+    share: Share = NO_TENANT
+    arrived: float | None = None  # When it reached the proxy, if that was before routing.
+    attempts: int = 0  # How often it has been booked.
+    preemptions: int = 0
+    siblings: Siblings | None = None  # If its request has several sequences.
+
+    @property
+    def is_admitted(self) -> bool:
+        """Whether work has been spent on it or on a sibling, so that it must not be refused."""
+        return self.attempts > 0 or (self.siblings is not None and self.siblings.any_booked)
+
+    @property
+    def has_earlier_turns(self) -> bool:
+        return "messages" in self.fields and bool(_ANSWER.search(self.fields["messages"]))
 
     @property
     def context_needed(self) -> int:

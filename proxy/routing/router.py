@@ -58,6 +58,8 @@ class Router:
     def set_targets(self, by_name: Mapping[str, Targets]) -> None:
         """Give models targets of their own, under any of their names. They override the flags'."""
         self._targets_by_name = by_name
+        self._apply_targets()
+        self.wake()
 
     def targets_of(self, model: str) -> Targets:
         default, models_of = self.settings.targets, self.catalog.models_by_name
@@ -69,12 +71,12 @@ class Router:
     def wake(self, freed: Rank | None = None) -> None:
         """Run a pass over every queue. `freed` is a rank on which a prefill has just ended."""
         for model_router in self.models.values():
-            if model_router.scheduler is not None and model_router.scheduler.queue:
+            if model_router.queue or model_router.targets:
                 model_router.reschedule(freed, self._runtime.now())
 
     @property
     def queued(self) -> int:
-        return sum(len(each.scheduler.queue) for each in self.models.values() if each.scheduler)
+        return sum(len(each.queue) for each in self.models.values())
 
     def apply(self, update: Update) -> None:
         self.revision = update.revision
@@ -90,12 +92,13 @@ class Router:
         for tracked in self.workers.values() if regrouped else ():
             if tracked.present and tracked.model != self.catalog.model_of(tracked.worker):
                 self._add_or_update(tracked.worker)
+        self._apply_targets()
         self.wake()
         self.models = {
             model: model_router
             for model, model_router in self.models.items()
             if any(tracked.model == model for tracked in model_router.workers.values())
-            or (model_router.scheduler and model_router.scheduler.queue)
+            or model_router.queue
         }
         self._forget_departed()
         counts = self.ledger.prefilling_by_model
@@ -115,6 +118,10 @@ class Router:
         for of_rank in changes.ranks:
             if 0 <= of_rank.rank < len(tracked.ranks):
                 tracked.ranks[of_rank.rank].cache.apply(of_rank, snapshot)
+
+    def _apply_targets(self) -> None:
+        for model, model_router in self.models.items():
+            model_router.set_targets(self.targets_of(model))
 
     def _add_or_update(self, worker: Worker) -> None:
         tracked, model = self.workers.get(worker.id), self.catalog.model_of(worker)

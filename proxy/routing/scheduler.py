@@ -1,4 +1,4 @@
-"""Decides when a request is sent to be prefilled, and to which rank.
+"""Decides when a request is sent to be prefilled, and to which rank, if there are no targets.
 
 A request that queues on a worker is stuck there, even if another worker falls idle. So a rank is
 sent only enough work to keep it busy, and other requests wait in the proxy, where they can still
@@ -25,6 +25,8 @@ then sorted before the last free ranks are taken, and replicas hear of each othe
 
 In what order. The queue is sorted by `due`, which is the arrival plus PATIENCE x the request's own
 prefill time. Short requests thus overtake long ones, but `due` never changes, so none starves.
+Tiers and tenants' shares come before that (`request_queue`). A request that would have no first
+token within its timeout is refused (`admission`), and meanwhile running conversations go first.
 
 How it leaves. A pass (`dispatch`) runs when a request is queued, a prefill ends, a load report
 arrives, the workers change or a timer fires. In order of `due`, each request near the front
@@ -45,22 +47,24 @@ The constants, with their reasons, are in `tuning`.
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import count
 from math import inf
 
+from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
-from proxy.routing.errors import Refusal
+from proxy.routing.errors import Overloaded, Refusal, Shortage
 from proxy.routing.predictive import Predictive, UncachedTokens
 from proxy.routing.ranks import BY_NAME, Rank, RankSet
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
-from proxy.routing.requests import RoutingRequest
+from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.tuning import (
     DISPATCH_DELAY_SHARE,
+    MAX_BACKLOG_SHARE,
     MAX_DISPATCH_DELAY,
     MAX_YIELD,
     MIN_DISPATCH_DELAY,
     PATIENCE,
     REVIEW_PERIOD,
+    TTFT_SHARE,
 )
 
 
@@ -69,18 +73,21 @@ class Scheduler:
 
     def __init__(
         self,
+        first_token_timeout: float,
         policy: Predictive,
+        queue: RequestQueue,
         ledger: BookingLedger,
         candidates_for: Callable[[RoutingRequest, float], RankSet],
         book: Callable[[RoutingRequest, RankSet, Rank, float], Placement],
     ) -> None:
         """`candidates_for` gives the ranks that may take a first leg, and `book` books all legs."""
-        self.queue = RequestQueue(ledger)
+        self.queue = queue
+        self._admission = Admission(queue, TTFT_SHARE * first_token_timeout)
+        self._max_backlog = MAX_BACKLOG_SHARE * first_token_timeout
         self._policy = policy
         self._ledger = ledger
         self._candidates_for = candidates_for
         self._book = book
-        self._serials = count()
 
     def submit(
         self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
@@ -90,15 +97,35 @@ class Scheduler:
         preferred = self._policy.choose(request.prompt, uncached, now)
         prefill_time = uncached.on(preferred) * self._policy.typical_per_token
         delay = self._delay(prefill_time, uncached) if preferred.prefill.pace.queues else 0.0
-        if not delay and _has_room(preferred, now) and self.queue.is_empty_everywhere:
+        is_flex = request.share.tier is Tier.FLEX
+        may_refuse = not (is_flex or request.is_admitted)
+        if may_refuse and preferred.decodes and not request.streamed:
+            late_by = preferred.lateness.wait(preferred.active_requests) - self._admission.budget
+            if late_by > 0:
+                raise Overloaded(Shortage.PREFILL, late_by)
+        if (
+            not (delay or is_flex)
+            and self._has_room(preferred, now)
+            and self.queue.is_empty_everywhere
+        ):
             return self._book(request, candidates, preferred, now)
-        due = arrived_at + PATIENCE * prefill_time
-        queued = QueuedRequest(
-            next(self._serials), due, now, preferred, uncached, request, ready_at=now + delay
-        )
+        due, by_turn = arrived_at + PATIENCE * prefill_time, self._admission.is_overloaded(now)
+        queued = self.queue.entry(request, due, now, preferred, uncached, by_turn=by_turn)
+        queued.ready_at = now + delay
+        if may_refuse:
+            # The estimate for a very long prompt is rough, so it may wait for a while anyway.
+            budget = self._admission.budget
+            queued.expires_at = arrived_at + budget - min(prefill_time, budget / 2)
         self.queue.add(queued)
         self.dispatch([preferred, *candidates.sample()], now)
+        if queued.outcome is None:
+            per_token = self._policy.typical_per_token * preferred.prefill.pace.queues
+            self._admission.judge(queued, candidates, per_token, now)
         return queued
+
+    def wake(self, ranks: list[Rank], now: float) -> None:
+        self._admission.expire(now)
+        self.dispatch(ranks, now)
 
     def dispatch(self, ranks: list[Rank], now: float) -> None:
         """Dispatch queued requests to the ranks that have room, and set a timer for the rest.
@@ -109,20 +136,24 @@ class Scheduler:
             in_view = dict.fromkeys(ranks + [queued.preferred for queued in self.queue.own_head()])
             # A new rank must first borrow a speed, or it would seem to have room for everyone.
             self._policy.compare_speeds(in_view)
-            with_room = [rank for rank in in_view if _has_room(rank, now)]
+            with_room = [rank for rank in in_view if self._has_room(rank, now)]
             with_room.sort(key=BY_NAME)  # So that every replica breaks ties alike.
             length = len(self.queue)
             wake = self._fill_room(with_room, now) if with_room else inf
             if len(self.queue) == length:
-                times = (rank.prefill.room_at for rank in in_view)
+                times = map(self._room_at, in_view)
                 wake = min(wake, *(when if when > now else now + REVIEW_PERIOD for when in times))
-                self._ledger.runtime.wake_at(wake)
+                self._ledger.runtime.wake_at(min(wake, self.queue.next_expiry))
                 return
 
-    def refuse_all(self, refusal: Refusal) -> None:
-        while self.queue:
-            for queued in self.queue.own_head():
-                self._resolve(queued, refusal)
+    def _room_at(self, rank: Rank) -> float:
+        prefill = rank.prefill
+        if prefill.requests and prefill.lead_time > self._max_backlog:
+            return prefill.free_at - self._max_backlog
+        return prefill.room_at
+
+    def _has_room(self, rank: Rank, now: float) -> bool:
+        return self._room_at(rank) <= now
 
     def _delay(self, prefill_time: float, uncached: UncachedTokens) -> float:
         """How long a new request stays queued even if there is room, which others may want too."""
@@ -136,13 +167,18 @@ class Scheduler:
         wake = inf
         tokens_ahead: dict[Rank, int] = defaultdict(int)  # Of the requests that chose to wait.
         for queued in self.queue.merged_head(with_room):
-            rank = self._choose_room(queued, with_room, tokens_ahead, now)
+            usable = with_room
+            if queued.tier is Tier.FLEX:  # Batch work takes only a rank that would be idle.
+                usable = [rank for rank in with_room if _is_spare(rank, now)]
+                if not usable:
+                    break
+            rank = self._choose_room(queued, usable, tokens_ahead, now)
             if rank is None:
                 tokens_ahead[queued.preferred] += queued.uncached.on(queued.preferred)
                 continue
             if queued.request is not None and queued.ready_at <= now:
                 self._place(queued, queued.request, rank, now)
-                full = not _has_room(rank, now)
+                full = not self._has_room(rank, now)
             else:
                 # Leave the room for a peer's request, or for ours once its delay is over.
                 queued.yielded_at = queued.yielded_at or now
@@ -177,7 +213,7 @@ class Scheduler:
         try:
             candidates = self._candidates_for(queued.request, now)
         except Refusal as refusal:
-            self._resolve(queued, refusal)
+            self.queue.resolve(queued, refusal)
             return None
         options = [rank for rank in (queued.preferred, *with_room) if rank in candidates.as_set]
         if queued.preferred in candidates.as_set:
@@ -200,14 +236,8 @@ class Scheduler:
     ) -> None:
         placement = self._book(request, self._candidates_for(request, now), rank, now)
         placement.queued = now - queued.queued_at
-        self._resolve(queued, placement)
-
-    def _resolve(self, queued: QueuedRequest, outcome: Placement | Refusal) -> None:
-        self.queue.remove(queued)
-        queued.outcome = outcome
-        if queued.on_outcome is not None:
-            queued.on_outcome()
+        self.queue.resolve(queued, placement)
 
 
-def _has_room(rank: Rank, now: float) -> bool:
-    return rank.prefill.room_at <= now
+def _is_spare(rank: Rank, now: float) -> bool:
+    return not (rank.prefill.requests or rank.waiting_tokens) and rank.prefill.free_at <= now

@@ -68,6 +68,7 @@ class RoutingSettings:
     minimal_instances: MinimalInstances = MinimalInstances()
     strict_model_names: bool = False  # A name that was never served is refused, even by one model.
     targets: Targets = Targets()  # For every model that the cluster's policy gives none.
+    first_token_timeout: float = 180.0  # Requests are admitted by this if there is no TTFT target.
 
     def of_role(self, role: Role) -> PolicySettings:
         if role is Role.AGGREGATED:

@@ -1,28 +1,30 @@
 """Turns a router's state into load reports, and other replicas' reports into its state.
 
-A report has three parts: the replica's own load on each rank, the blocks of the prompts that it has
-just routed, and the requests at the head of its queues, which the feed calls claims. Times are sent
-relative to the moment of the report, because replicas share no clock.
+A report has four parts: the replica's own load on each rank, the blocks of the prompts that it has
+just routed, what it has charged tenants, and the requests at the head of its queues, which the feed
+calls claims. Times are sent relative to the moment of the report, because replicas share no clock.
 """
 
 from collections.abc import Iterable
 
 from controlplane.feeds.cache import pack_keys, unpack_keys
-from controlplane.feeds.load import Claim, LoadReport, Routed, WorkerLoad
+from controlplane.feeds.load import Charge, Claim, LoadReport, Routed, WorkerLoad
 from controlplane.workers import Worker
 from proxy.routing.predictive import UncachedTokens
 from proxy.routing.ranks import TrackedWorker
-from proxy.routing.request_queue import QueuedRequest
+from proxy.routing.request_queue import LaneName, QueuedRequest
+from proxy.routing.requests import Tier
 from proxy.routing.router import Router
 
 MAX_SNAPSHOT_HISTORY = 1 << 18  # Block keys: 2 MB for a new reader, in a few milliseconds.
+_TIERS = frozenset(Tier)  # A later release may have more.
 
 
 def snapshot(router: Router) -> LoadReport:
     """The whole load, with the routing history, which a new replica can learn nowhere else."""
     # The runtime ignores changes while the feed has no reader, so it must be told of the next one.
     router.ledger.runtime_notified = False
-    report = _report(router, router.workers.values())
+    report = _report(router, router.workers.values(), whole=True)
     keys_left = MAX_SNAPSHOT_HISTORY if router.settings.shared_load else 0
     for rank in router.ranks.values():
         if 0 < rank.cache.unconfirmed_blocks <= keys_left:
@@ -35,10 +37,14 @@ def snapshot(router: Router) -> LoadReport:
 def delta(router: Router) -> LoadReport:
     """What has changed since the last delta."""
     ledger = router.ledger
-    report = _report(router, ledger.changed)
+    report = _report(router, ledger.changed, whole=False)
     report.routed = [
         Routed(rank.owner.worker.id, rank.index, pack_keys(keys)) for rank, keys in ledger.routed
     ]
+    for model, model_router in router.models.items():
+        unshared = model_router.queue.shares.unshared
+        report.charges += [Charge(model, *key, *charge) for key, charge in unshared.items()]
+        unshared.clear()
     ledger.clear_changes()
     return report
 
@@ -54,6 +60,11 @@ def apply_report(router: Router, replica: str, report: LoadReport) -> None:
     for routed in report.routed:
         if holder := router.ranks.get(f"{routed.worker}@{routed.rank}"):
             holder.cache.credit(unpack_keys(routed.keys))
+    for charge in report.charges:
+        for model in _our_names(router, charge.model):
+            if (model_router := router.models.get(model)) and charge.tier in _TIERS:
+                tier, shares = Tier(charge.tier), model_router.queue.shares
+                shares.apply(tier, charge.tenant, charge.requests, charge.amount)
     _apply_claims(router, replica, report.claims, now)
     router.wake()
 
@@ -74,19 +85,19 @@ def drop_peer(router: Router, replica: str) -> None:
     router.wake()
 
 
-def _report(router: Router, workers: Iterable[TrackedWorker]) -> LoadReport:
+def _report(router: Router, workers: Iterable[TrackedWorker], *, whole: bool) -> LoadReport:
     report = LoadReport(router.revision)
     for tracked in workers:
         if current := router.workers.get(tracked.worker.id):
-            loads = [rank.own_load() for rank in current.ranks]
+            loads = [rank.own_load(whole=whole) for rank in current.ranks]
             load = WorkerLoad(current.bookings, current.progress, loads)
             report.workers[current.worker.id] = load
         else:
             report.gone.append(tracked.worker.id)
     now = router.ledger.runtime.now()
     for model, model_router in router.models.items():
-        if model_router.scheduler is not None:
-            head = model_router.scheduler.queue.own_head()
+        if model_router.queue:
+            head = model_router.queue.own_head()
             report.claims += [_claim(model, queued, now) for queued in head]
     return report
 
@@ -103,6 +114,10 @@ def _claim(model: str, queued: QueuedRequest, now: float) -> Claim:
         uncached=better,
         uncached_elsewhere=uncached.elsewhere,
         tolled=uncached.max_penalized,
+        tokens=queued.tokens,
+        tier=queued.lane.tier,
+        tenant=queued.lane.tenant,
+        is_new=queued.lane.is_new,
     )
 
 
@@ -119,13 +134,18 @@ def _apply_claims(router: Router, replica: str, claims: list[Claim], now: float)
             continue
         head = []
         for claim in claims:
-            # Replicas may know a model by different ones of its names.
-            is_ours = model in router.catalog.models_by_name.get(claim.model, (claim.model,))
-            if is_ours and claim.home in ranks:
+            is_ours = model in _our_names(router, claim.model)
+            if is_ours and claim.home in ranks and claim.tier in _TIERS:
                 better = {ranks[name]: n for name, n in claim.uncached.items() if name in ranks}
                 uncached = UncachedTokens(better, claim.uncached_elsewhere, claim.tolled)
                 due, queued_at = now + claim.due_in, now - claim.age
-                head.append(
-                    QueuedRequest(claim.serial, due, queued_at, ranks[claim.home], uncached)
-                )
-        model_router.scheduler.queue.set_peer_head(replica, head)
+                queued = QueuedRequest(claim.serial, due, queued_at, ranks[claim.home], uncached)
+                queued.lane = LaneName(Tier(claim.tier), claim.tenant, claim.is_new)
+                queued.tokens = max(claim.tokens, claim.tolled)  # Release 0.1.0 gives no length.
+                head.append(queued)
+        model_router.queue.set_peer_head(replica, head)
+
+
+def _our_names(router: Router, model: str) -> Iterable[str]:
+    """Replicas may know a model by different ones of its names."""
+    return router.catalog.models_by_name.get(model, (model,))

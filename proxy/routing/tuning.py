@@ -32,6 +32,32 @@ QUEUE_HEAD_PER_RANK = 2
 # A refusal's `Retry-After` is at most this, because OpenAI's clients ignore a longer one.
 MAX_RETRY_AFTER = 60
 
+# Admission (admission.py, scheduler.py, lateness.py)
+
+# A request must be expected to have its first token within this share of its time. The rest is for
+# the errors of that forecast.
+TTFT_SHARE = 0.9
+# A lane's recent speed is believed once its first request has waited this share of its time.
+EVIDENCE_SHARE = 0.25
+# A request joins a lane only if at that speed it would leave within this share of its time. The
+# speed varies, and a refusal is better at once than after a wait.
+QUEUE_SHARE = 0.75
+# Even a rank that is not known to queue is sent no more work than this share of the first token's
+# timeout, since a request that is sent can no longer be refused.
+MAX_BACKLOG_SHARE = 0.5
+# In a full batch an answer may take this many times as long as alone, without having waited.
+BATCHED_SLOWDOWN = 4.0
+
+# Fair shares (fairness.py)
+
+# An output token is charged as this many prompt tokens, as in the VTC and DLPM papers.
+OUTPUT_WEIGHT = 2.0
+# A tenant that has had less than its share is owed at most this many mean requests. That evens out
+# chance, and is too few to shut the others out when an idle tenant returns.
+MAX_REQUESTS_OWED = 32.0
+# For each model and tier. Beyond it the lowest levels are forgotten, which are nearly the floor.
+MAX_TENANTS = 4096
+
 # Which ranks are compared (ranks.py, policies.py)
 
 # Up to this many candidates, a decision can afford to weigh every one.

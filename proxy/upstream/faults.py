@@ -19,6 +19,7 @@ class Cause(StrEnum):
     BUSY = "busy"
     ERROR = "error"  # It answered, but not with what was asked for.
     DISPUTED = "disputed"  # It blames the client, and may well be wrong.
+    PREEMPTED = "preempted"  # It is sound. The proxy took batch work back from it.
 
 
 _STATUSES = {Cause.SILENT: 504, Cause.LATE: 504, Cause.BUSY: 503}

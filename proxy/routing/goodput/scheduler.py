@@ -1,0 +1,322 @@
+"""Decides when a request is sent, or refused, for a model that has latency targets.
+
+A request is sent once the `Planner` has a plan for both of its legs, so no prefill is spent on one
+that then finds no room to decode. Until then it waits in the same queue as without targets, in the
+order of its tier, its tenant's share, and its arrival. A pass plans the requests at the front,
+peers' included. It runs when a request arrives, a leg ends or a peer reports, and with each review
+of the streams, which happens every few steps.
+
+A new request has until its first token could no longer be in time, and `Admission` refuses it then,
+or at once if that can be foreseen. Other requests are never refused:
+
+- A retry, a resume, or a sequence whose sibling has been sent, was admitted already. It goes first.
+  A retry or a resume that has found no room within the TTFT target is sent anyway.
+- Batch work goes last, leaves a margin, and is preempted when an interactive request has to wait.
+
+A prompt may be too long to be prefilled within the target on any rank. No retry could change that,
+so it is served late, if a rank has no other prefill and the model is not overloaded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from math import ceil, inf
+
+from proxy.routing.admission import Admission
+from proxy.routing.bookings import BookingLedger, Placement
+from proxy.routing.candidates import ServingRanks
+from proxy.routing.errors import Refusal
+from proxy.routing.goodput import costs
+from proxy.routing.goodput.answers import AnswerLengths
+from proxy.routing.goodput.batches import NO_LIMIT, Limits, Stream
+from proxy.routing.goodput.planner import Need, Plan, Planner
+from proxy.routing.goodput.tuning import (
+    CAUTIOUS_SHARE,
+    FLEX_RESERVE,
+    MAX_PASS_GAP,
+    MAX_PREEMPTIONS,
+    MIN_PASS_GAP,
+    PASS_SHARE,
+    PREEMPT_SHARE,
+    REVIEW_SECONDS_PER_STREAM,
+    REVIEW_STEPS,
+    REVIEWS_PER_TTFT,
+)
+from proxy.routing.predictive import Predictive
+from proxy.routing.ranks import Rank, RankSet
+from proxy.routing.request_queue import QueuedRequest, RequestQueue
+from proxy.routing.requests import Prompt, RoutingRequest, Tier
+from proxy.routing.settings import Targets
+from proxy.routing.tuning import MAX_FULL_SCAN, MAX_YIELD, SAMPLE_SIZE, TTFT_SHARE
+
+# A pass ends after this many requests that have to wait. Where each waits for the rank with its
+# cache, those behind them are more likely to find theirs free.
+MAX_BLOCKED, MAX_BLOCKED_BY_CACHES = 3, 8
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRanks:
+    """What the scheduler needs of its `ModelRouter`."""
+
+    serving: Callable[[], ServingRanks]
+    candidates_for: Callable[[RoutingRequest, float], RankSet]
+    partners_for: Callable[[Rank, RoutingRequest, float], RankSet | None]
+    book: Callable[[RoutingRequest, RankSet, Rank, float, Rank], Placement]
+
+
+class GoodputScheduler:
+    """Schedules the requests for one model in one replica."""
+
+    def __init__(
+        self,
+        targets: Targets,
+        first_token_timeout: float,
+        policy: Predictive,
+        queue: RequestQueue,
+        ledger: BookingLedger,
+        ranks: ModelRanks,
+    ) -> None:
+        self.queue = queue
+        self._limits = Limits(targets.ttft or first_token_timeout, targets.itl or NO_LIMIT)
+        self._period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
+        self._pass_gap = min(max(PASS_SHARE * self._period, MIN_PASS_GAP), MAX_PASS_GAP)
+        self._next_pass, self._is_pass_owed = 0.0, False
+        self._policy = policy
+        self._ledger = ledger
+        self._ranks = ranks
+        self._admission = Admission(queue, TTFT_SHARE * self._limits.ttft)
+        self._lengths = AnswerLengths()
+        self._review_at, self._reviews = 0.0, 0
+        self._watched: set[Rank] = set()  # Those on which this replica has legs, or lately had.
+        self._flex: dict[Placement, RoutingRequest] = {}  # The oldest first.
+        self._reserve: frozenset[Rank] = frozenset()  # The ranks that batch work leaves alone.
+        self._without_streams: list[Rank] = []
+
+    def submit(
+        self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
+    ) -> QueuedRequest:
+        """Queue the request and run a pass, which may place it already. Raises to refuse it."""
+        self._review_if_due(now)
+        prompt = request.prompt
+        uncached = self._policy.count_uncached(prompt, candidates.shortlist(prompt))
+        latency, preferred = min(
+            ((_latency(rank, tokens, prompt), rank) for rank, tokens in uncached.by_rank.items()),
+            key=lambda pair: pair[0],
+        )
+        queued = self.queue.entry(request, arrived_at, now, preferred, uncached, by_turn=True)
+        budget = self._admission.budget
+        if request.share.tier is Tier.FLEX:
+            pass
+        elif request.attempts:
+            queued.expires_at = now + budget
+        elif not request.is_admitted:
+            queued.expires_at = arrived_at + budget
+            if now + latency < queued.expires_at:
+                queued.deadline = queued.expires_at
+                queued.expires_at -= latency
+            else:
+                queued.expires_at = max(queued.expires_at, now + self._period)
+        self.queue.add(queued)
+        if len(self.queue.lane_of(queued).requests) == 1:
+            self._pass(now)
+        else:
+            self._is_pass_owed = True
+        if queued.outcome is None:
+            per_token = preferred.batch.costs.stall(1) * preferred.batch.costs.knows_prefills
+            self._admission.judge(queued, candidates, per_token, now)
+        self._set_alarm()
+        return queued
+
+    def wake(self, now: float) -> None:
+        self._review_if_due(now)
+        self._is_pass_owed = bool(self.queue)
+        if self._is_pass_owed and (now >= self._next_pass or now >= self.queue.next_expiry):
+            self._pass(now)
+            for queued in self.queue.expired(now):
+                if queued.request is not None and queued.request.attempts:
+                    self._force(queued, queued.request, now)
+            self._admission.expire(now)
+        self._set_alarm()
+
+    def fits(self, rank: Rank, request: RoutingRequest, now: float) -> bool:
+        """Whether a request that skips the queue may decode on the rank."""
+        uncached = self._policy.count_uncached(request.prompt, [rank])
+        need = Need(request.prompt, uncached, self._kv_tokens(request), [rank], lambda _: None)
+        return self.queue.is_empty_everywhere and self._planner(now).fits(rank, need)
+
+    def _set_alarm(self) -> None:
+        if self._watched or self.queue:
+            when = min(self._review_at, self.queue.next_expiry)
+            self._ledger.runtime.wake_at(min(when, self._next_pass) if self._is_pass_owed else when)
+
+    def _planner(self, now: float) -> Planner:
+        stays = self._policy.prompts_are_mostly_cached or self._limits.itl == NO_LIMIT
+        return Planner(self._limits, stays, self._reviews, now)
+
+    def _pass(self, now: float) -> None:
+        self._is_pass_owed, self._next_pass = False, now + self._pass_gap
+        while self.queue and self._dispatch_head(now):
+            pass
+
+    def _dispatch_head(self, now: float) -> bool:
+        """Plan the requests at the front in turn. True if that has brought others to the front."""
+        planner, length = self._planner(now), len(self.queue)
+        passed_over: list[QueuedRequest] = []
+        blocked = 0
+        for queued in self.queue.merged_head(()):
+            if passed_over and queued.tier is Tier.FLEX and passed_over[0].tier is not Tier.FLEX:
+                break
+            if self._keeps_waiting(queued, planner, not passed_over, now):
+                passed_over.append(queued)
+                blocked += queued.yielded_at is None
+                if blocked == (MAX_BLOCKED_BY_CACHES if planner.stays else MAX_BLOCKED):
+                    break
+            elif len(self.queue) < length and self.queue.has_several_lanes:
+                return True  # Its charge may have changed the order.
+        return len(self.queue) < length and not passed_over
+
+    def _keeps_waiting(
+        self, queued: QueuedRequest, planner: Planner, is_first: bool, now: float
+    ) -> bool:
+        """Send the request if it is ours and can go. True if it has reserved room instead."""
+        try:
+            need = self._need(queued, is_first, now)
+        except Refusal as refusal:
+            if queued.request is not None:
+                self.queue.resolve(queued, refusal)
+            return False
+        plan = planner.plan(need)
+        if queued.request is None:
+            queued.yielded_at = None if plan.shortage else queued.yielded_at or now
+            if now > (queued.yielded_at or now) + MAX_YIELD:  # The room may not suit it after all.
+                return False
+        else:
+            if plan.shortage is None and queued.queued_at < now:
+                plan = self._plan_afresh(queued, need, planner)
+            if plan.shortage is None:
+                self._place(queued, queued.request, plan, now)
+                return False
+            queued.shortage = plan.shortage
+            if need.needs_idle and not need.is_flex:  # It will be late, so it holds nobody up.
+                return False
+        planner.reserve(need, plan)
+        return True
+
+    def _force(self, queued: QueuedRequest, request: RoutingRequest, now: float) -> None:
+        try:
+            need = self._need(queued, is_first=True, now=now)
+        except Refusal as refusal:
+            self.queue.resolve(queued, refusal)
+        else:
+            need.forced = True
+            self._place(queued, request, self._planner(now).plan(need), now)
+
+    def _plan_afresh(self, queued: QueuedRequest, need: Need, planner: Planner) -> Plan:
+        """The caches may have changed while it waited."""
+        need.uncached = self._policy.count_uncached(need.prompt, need.ranks)
+        self.queue.remove(queued)
+        queued.uncached = need.uncached
+        self.queue.add(queued)
+        return planner.plan(need)
+
+    def _need(self, queued: QueuedRequest, is_first: bool, now: float) -> Need:
+        request, ranks = queued.request, self._ranks
+        if request is None:  # A peer's is taken to suit every worker.
+            request = RoutingRequest({}, prompt=Prompt(queued.tokens))
+        candidates = ranks.candidates_for(request, now)
+        considered = candidates.ranks
+        if len(candidates) > MAX_FULL_SCAN:
+            drawn = (*queued.uncached.by_rank, *candidates.sample(), *self._some_without_streams())
+            considered = [rank for rank in dict.fromkeys(drawn) if rank in candidates.as_set]
+        need = Need(
+            request.prompt,
+            queued.uncached,
+            self._kv_tokens(request),
+            considered,
+            lambda rank: ranks.partners_for(rank, request, now),
+            seconds=queued.deadline - now,
+        )
+        if queued.tier is Tier.FLEX:
+            need.is_flex = need.needs_idle = True
+            need.ranks = [rank for rank in considered if rank not in self._reserve] or considered
+            need.closed = self._reserve
+        elif request.is_admitted:
+            need.seconds, need.bias = inf, 0.0
+        elif queued.request is not None:
+            need.needs_idle = queued.deadline == inf
+            need.may_be_late = is_first and now < queued.queued_at + self._period
+            waited = (now - queued.queued_at) / max(queued.expires_at - queued.queued_at, 1e-9)
+            if is_first and waited > CAUTIOUS_SHARE:
+                need.bias = -1.0
+        return need
+
+    def _some_without_streams(self) -> list[Rank]:
+        ranks = self._without_streams
+        self._without_streams = ranks[SAMPLE_SIZE:] + ranks[:SAMPLE_SIZE]
+        return ranks[:SAMPLE_SIZE]
+
+    def _kv_tokens(self, request: RoutingRequest) -> float:
+        return request.prompt.tokens + min(self._lengths.growth, (request.max_tokens or inf) / 2)
+
+    def _place(
+        self, queued: QueuedRequest, request: RoutingRequest, plan: Plan, now: float
+    ) -> None:
+        candidates = self._ranks.candidates_for(request, now)
+        placement = self._ranks.book(request, candidates, plan.prefill, now, plan.decode)
+        placement.queued = now - queued.queued_at
+        prompt, is_flex = request.prompt.tokens, queued.tier is Tier.FLEX
+        shared = prompt - min(prompt, queued.uncached.max_penalized)
+        stream = Stream(self._lengths, prompt, shared, request.max_tokens or inf, request.streamed)
+        placement.track(stream, self._limits, is_flex)
+        self._watched.update((plan.prefill, plan.decode))
+        if is_flex and request.preemptions < MAX_PREEMPTIONS:
+            self._flex[placement] = request
+        self.queue.resolve(queued, placement)
+
+    def _review_if_due(self, now: float) -> None:
+        if now < self._review_at:
+            return
+        serving = self._ranks.serving()
+        costs.lend([rank.batch.costs for rank in serving.ranks])
+        generated = running = streams = 0
+        for rank in serving.ranks:
+            if rank.batch.total.streams and rank not in self._watched:
+                rank.batch.review(self._limits, now)
+        for rank in sorted(self._watched, key=lambda rank: rank.name):
+            batch = rank.batch
+            batch.review(self._limits, now)
+            generated += sum(
+                each.kv_tokens - each.prompt for each in batch.streams if each.began_at
+            )
+            running, streams = running + batch.own.running, streams + batch.own.streams
+            self._ledger.mark_changed(rank.owner)
+            if not (batch.streams or batch.prefills or batch.own.interactive):
+                self._watched.remove(rank)
+        self._lengths.mean_age = generated / max(1, running)
+        self._review_at = now + max(self._period, streams * REVIEW_SECONDS_PER_STREAM)
+        self._reviews += 1
+        first_leg = serving.first_leg.ranks
+        self._without_streams = [rank for rank in first_leg if not rank.batch.total.streams]
+        busy = sum(rank.batch.total.interactive for rank in first_leg)
+        spared = min(ceil(FLEX_RESERVE * busy), len(first_leg) - 1)
+        self._reserve = frozenset(islice(reversed(first_leg), max(0, spared)))
+        if self._flex:
+            self._preempt_flex(now)
+
+    def _preempt_flex(self, now: float) -> None:
+        """Take back the newest batch work, one request for each interactive one that is held up."""
+        self._flex = {each: request for each, request in self._flex.items() if each.is_held}
+        since = now - PREEMPT_SHARE * self._limits.ttft
+        head = self.queue.merged_head(())
+        wanted = sum(each.tier is not Tier.FLEX and each.queued_at < since for each in head)
+        for placement, request in reversed([*self._flex.items()]):
+            if wanted and placement.preempt():
+                request.preemptions += 1
+                wanted -= 1
+                del self._flex[placement]
+
+
+def _latency(rank: Rank, tokens: int, prompt: Prompt) -> float:
+    """Of a prefill with the rank to itself, as far as that is known."""
+    costs = rank.batch.costs
+    return costs.prefill(tokens, prompt.tokens - tokens / 2, 0.0) if costs.knows_prefills else 0.0

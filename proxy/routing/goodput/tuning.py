@@ -1,0 +1,82 @@
+"""The constants of routing by targets, each with its reason.
+
+All are ratios or counts, so that they hold for any model, GPU and time scale. After changing one,
+run `python -m benchmarks.goodput simulate`, which tries them on several kinds of traffic and
+hardware.
+"""
+
+# Targets (planner.py, batches.py)
+
+# A rank is filled until its steps take this share of the ITL target. The rest is for answers that
+# grow more than expected, and for requests that two replicas admit at the same moment.
+STEP_SHARE = 0.9
+# Its KV pool is filled this far, for the same reasons. An overflow costs a prefill.
+POOL_SHARE = 0.92
+# If a rank cannot meet the ITL target even with one stream, refusing requests would not help. It is
+# then filled until its steps take this many times their least.
+MIN_STEP_RATIO = 1.25
+# A prefill may hold streams up only as far as they would recover even if they were among this
+# share of the answers that end soonest.
+EARLY_ENDINGS = 0.05
+# A rank is sent prefills this many of its shortest ones ahead, so that it can batch them...
+LEAD_PREFILLS = 8.0
+# ...and at most this share of the TTFT target ahead, since what is sent can no longer be reordered.
+MAX_LEAD_SHARE = 0.125
+
+# The cost of a rank (planner.py)
+
+# A prefill beside streams counts this many times more, so that it goes to a rank without any unless
+# it would wait there for longer than that.
+BORROW_PENALTY = 2.0
+# A request that would decode where it prefills counts this many of that rank's steps. That spreads
+# requests that are otherwise alike, and is too little to outweigh a cache hit.
+STEPS_WEIGHED = 8.0
+# Among decode ranks, having the whole prompt cached outweighs this much fullness.
+CACHED_FULLNESS = 0.25
+
+# What is not yet known (costs.py, batches.py, scheduler.py)
+
+# Until a first prefill has been timed, a rank is sent this many. Until a first step has, it is
+# given this many streams. Both last only for a moment, and the other requests wait.
+COLD_PREFILLS = 2
+COLD_STREAMS = 4
+# A request first waits for room that is sure. After this share of its time it also takes room that
+# is merely possible, since only trying would show.
+CAUTIOUS_SHARE = 0.4
+# A sample of a rank's steps spans at least this many, so that the jitter of one token is little.
+SAMPLE_STEPS = 8
+# Streams are looked at every this many ITL targets, or without one this often in a TTFT target.
+REVIEW_STEPS = 2.0
+REVIEWS_PER_TTFT = 20.0
+# While requests wait, passes are at least this share of that apart: half a step, since an engine
+# takes new work only between steps. The bounds, in seconds, are for what a pass costs and saves.
+PASS_SHARE = 0.25
+MIN_PASS_GAP, MAX_PASS_GAP = 0.002, 0.02
+# With many streams a review is done less often, so that it takes a few percent of a core at most.
+REVIEW_SECONDS_PER_STREAM = 5e-5
+
+# An engine's own limits (batches.py)
+
+# A stream whose first token is late by this share of the TTFT target, while others flow, is taken
+# to be waiting for a place in the engine's batch.
+WAITING_SHARE = 0.15
+# One that is late by this many TTFT targets is taken to be lost instead.
+WAITING_TTFTS = 4.0
+
+# Answers (answers.py)
+
+# This many recent lengths give a usable tenth percentile, and follow a change within seconds.
+LENGTHS_KEPT = 128
+
+# Batch work (scheduler.py, planner.py)
+
+# It fills a rank this far, so that the swings of interactive traffic find room.
+FLEX_FULLNESS = 0.75
+# It leaves this many ranks alone for each one that interactive prefills keep busy.
+FLEX_RESERVE = 2.0
+# That is measured over this many TTFT targets.
+INTERACTIVE_WINDOW = 4.0
+# It is preempted once an interactive request has waited this share of the TTFT target.
+PREEMPT_SHARE = 0.2
+# A request is preempted at most this often, so that it ends at last.
+MAX_PREEMPTIONS = 3
