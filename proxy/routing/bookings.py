@@ -89,8 +89,9 @@ class Booking:
     )
 
     def __init__(
-        self, ledger: BookingLedger, target: Rank, tokens: int, now: float, decodes: bool
+        self, ledger: BookingLedger, target: Rank, tokens: int, now: float, hands_off: bool = False
     ) -> None:
+        """`hands_off` says that it is a prefill leg, which a rank of any role does not show."""
         owner = target.owner
         self.target = target
         self.worker = owner.worker
@@ -106,7 +107,7 @@ class Booking:
         self._guessed = 0  # The tokens for which `guess_prefill` has reserved time.
         self._found_idle = False
         self._credited: list[int] | None = None  # Keys to withdraw if it is never prefilled.
-        self._decodes = decodes
+        self._decodes = target.decodes and not hands_off
         self._ahead = target.active_requests
         self._progress: Progress | None = None
         self._earlier_output = 0  # Of the sequence's failed attempts.

@@ -296,7 +296,7 @@ class ModelRouter:
         if decodes:
             limit = request.max_tokens or EXPECTED_OUTPUT_TOKENS
             tokens += max(0, min(limit, EXPECTED_OUTPUT_TOKENS))
-        booking = Booking(self._ledger, rank, tokens, now, decodes)
+        booking = Booking(self._ledger, rank, tokens, now, hands_off=not decodes)
         if policy.reads_cache or self._settings.max_local_prefill_length:
             booking.predicted_hit = rank.cache.hit(prompt)
             keys, renewed = rank.cache.keys_to_credit(prompt, booking.predicted_hit)
