@@ -76,7 +76,7 @@ bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGEN
 	$(if $(AZURE),,@echo "Skipping Azure's traces, since AZURE_CODE=path and AZURE_CONV=path were not both given")
 	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
 	$(BIN)/python -m benchmarks.goodput simulate --out $(RESULTS) $(AZURE) $(if $(AGENTS),--agents "$(AGENTS)")
-	$(BIN)/python -m benchmarks.goodput replay --out $(RESULTS) $(AZURE) $(if $(AZURE),--workload azure-shifting) $(ARGS)
+	$(BIN)/python -m benchmarks.goodput replay --out $(RESULTS) $(AZURE) --workload shifting $(if $(AZURE),--workload azure-shifting) $(ARGS)
 
 bench-costmodel: setup ## The devengine's batching against real vLLM and Dynamo's simulator; needs Linux
 	scripts/get-vllm
