@@ -22,7 +22,8 @@ def cluster(tmp_path_factory):
         cluster.add_worker("context", agent=True)
         cluster.add_worker("generation")
         for _ in range(2):
-            cluster.add_proxy("--api-key", API_KEY).headers["authorization"] = f"Bearer {API_KEY}"
+            proxy = cluster.add_proxy("--api-key", API_KEY, "--ttft-target", 30)
+            proxy.headers["authorization"] = f"Bearer {API_KEY}"
         yield cluster
 
 
@@ -94,9 +95,11 @@ def test_the_charts_follow_traffic_on_any_proxy(cluster, page):
 
     wait_until(charted)
     expect(page.locator("#ttft .figure").first).to_have_text(re.compile(r"[\d.]+ m?smedian"))
-    for chart in ("traffic", "ttft", "hits"):
+    for chart in ("traffic", "good", "attainment", "ttft", "hits"):
         expect(page.locator(f"#{chart} .line.first").first).to_be_attached()
     expect(row(page, "pool-context", cluster.workers[0].id)).to_contain_text("320")
+    expect(row(page, "pool-context", cluster.workers[0].id)).to_contain_text("100% prefill")
+    expect(row(page, "goodput", "simulated")).to_contain_text("100% within 30 s")
 
 
 def test_a_prompt_shows_its_answer_and_the_workers_that_served_it(cluster, page):

@@ -105,3 +105,9 @@ def test_a_member_that_cannot_start_is_quoted(spawn):
     assert up.wait(timeout=120) == 1
     assert re.search(r"proxy-\d exited with status 2", up.log)
     assert "--no-such-flag" in up.log
+
+
+def test_workers_of_any_role_replace_the_usual_pair(tmp_path):
+    with Up(tmp_path, "--simulated", "--any", 1, "--proxies", 1) as up:
+        assert assert_serves(up).aggregated.startswith("any-")
+        assert "context-1" not in up.process.log
