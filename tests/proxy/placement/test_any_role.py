@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from devengine.simulated import expected_text
-from tests.harness import Route, wait_until
+from tests.harness import Route
 from tests.proxy.streams import (
     HELLO,
     Stream,

@@ -22,7 +22,7 @@ COMPLAINTS = ("Traceback", "Skipping", "malformed", "this Muster reads")
 
 @pytest.fixture(scope="module")
 def sources():
-    return {"old": release.unpacked(), "new": ROOT}
+    return {"old": release.unpacked().resolve(), "new": ROOT}
 
 
 @pytest.fixture
