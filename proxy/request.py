@@ -12,7 +12,7 @@ from proxy.budget import Account
 from proxy.placement import Model, RoutingRequest
 from proxy.protocol.fields import Fields
 from proxy.routing.requests import UNREAD
-from proxy.upstream.faults import WorkerFault
+from proxy.upstream.faults import Cause, WorkerFault
 
 MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
 
@@ -126,11 +126,18 @@ class Timeline(Struct):
     output_tokens: int = 0
     retries: int = 0
     resumes: int = 0
+    preemptions: int = 0
     faults: list[WorkerFault] = field(default_factory=list)
     status: int = 499  # 200, or the error's. It stays at 499 if the client leaves first.
     error_code: str | None = None  # The error's, which tells the cause of a refusal.
 
+    @property
+    def workers_faults(self) -> list[WorkerFault]:
+        """Without the preemptions, which are the proxy's own doing."""
+        return [fault for fault in self.faults if fault.cause is not Cause.PREEMPTED]
+
     def note_fault(self, fault: WorkerFault) -> None:
+        self.preemptions += fault.cause is Cause.PREEMPTED
         if fault.worker.any_role and self.prefill_worker is not None:
             prefills = fault.worker.id == self.prefill_worker.id and not self.first_token
             fault.role = Role.PREFILL if prefills else Role.DECODE

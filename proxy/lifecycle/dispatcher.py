@@ -87,7 +87,7 @@ class Dispatcher:
         except Exception as error:
             sequence.timeline.status = error.status if isinstance(error, ApiError) else 500
             sequence.timeline.error_code = error.code if isinstance(error, ApiError) else None
-            if sequence.timeline.status >= 500 and (faults := sequence.timeline.faults):
+            if sequence.timeline.status >= 500 and (faults := sequence.timeline.workers_faults):
                 sequence.request.model.note_failure(faults[-1].worker.id, str(faults[-1]))
             raise
         finally:

@@ -33,6 +33,7 @@ PREFIX = "muster_proxy_"
 _MODEL_COUNTERS = (
     ("retries", "retries", "Further attempts before the first token."),
     ("resumes", "resumes", "Streams that were moved to another worker."),
+    ("preemptions", "preemptions", "Times that batch work gave way to other requests."),
     ("output_events", "output_events", "Streamed events with output, usually a token each."),
     ("prompt_tokens", "prompt_tokens", "Prompt tokens, as routing counted or estimated them."),
     ("predicted_cached_tokens", "predicted_tokens", "Those that routing expected to be cached."),
@@ -85,6 +86,21 @@ _WORKER_GAUGES: tuple[tuple[str, Callable[[WorkerStatus], float | None], str], .
         "cached_tokens",
         lambda w: sum(rank.cached_blocks * rank.block_tokens for rank in w.ranks),
         "Tokens in its cache, according to its feed.",
+    ),
+    (
+        "decoding_requests",
+        lambda w: sum(rank.decoding_requests for rank in w.ranks),
+        "Requests of all replicas that it is decoding, if its model has targets.",
+    ),
+    (
+        "kv_tokens",
+        lambda w: sum(rank.kv_tokens for rank in w.ranks),
+        "Tokens that those requests hold in its KV cache.",
+    ),
+    (
+        "predicted_itl_seconds",
+        lambda w: max(filter(None, (rank.predicted_itl for rank in w.ranks)), default=None),
+        "The predicted time between their tokens on its slowest rank, with no prefill.",
     ),
     ("breaker_state", lambda w: _BREAKER_LEVELS[w.breaker], "0 closed, 1 half open, 2 open."),
     (
@@ -175,7 +191,8 @@ def _traffic(stats: ProxyStats) -> Iterator[Metric]:
 
 def _troubles(stats: ProxyStats) -> Iterator[Metric]:
     """Every series starts at 0, or `increase` would miss the first of these rare events."""
-    faults = ((labels, stats.faults[labels]) for labels in product(Role, Cause))
+    causes = [cause for cause in Cause if cause is not Cause.PREEMPTED]
+    faults = ((labels, stats.faults[labels]) for labels in product(Role, causes))
     yield _counter(
         "worker_faults", "Times that a worker failed a request.", ["role", "cause"], faults
     )

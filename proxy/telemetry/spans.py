@@ -96,8 +96,10 @@ def _outcome(timeline: Timeline) -> dict[str, AttributeValue]:
     if timeline.first_token:
         attributes["muster.ttft_seconds"] = timeline.first_token - timeline.arrived
         attributes["muster.output_events"] = timeline.output_events
-    if timeline.faults:
-        attributes["muster.faults"] = [f"{f.worker.id}: {f.cause}" for f in timeline.faults]
+    if faults := timeline.workers_faults:
+        attributes["muster.faults"] = [f"{f.worker.id}: {f.cause}" for f in faults]
+    if timeline.preemptions:
+        attributes["muster.preemptions"] = timeline.preemptions
     return attributes
 
 

@@ -38,6 +38,7 @@ class ModelStats:
     statuses: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     retries: int = 0
     resumes: int = 0
+    preemptions: int = 0
     output_events: int = 0
     prompt_tokens: int = 0
     predicted_tokens: int = 0
@@ -134,8 +135,10 @@ class ProxyStats:
     def _note_faults(self, model: ModelStats, timeline: Timeline) -> None:
         model.retries += timeline.retries
         model.resumes += timeline.resumes
-        self.faults.update((fault.role, fault.cause) for fault in timeline.faults)
-        retried = timeline.faults if timeline.status < 500 else timeline.faults[:-1]
+        model.preemptions += timeline.preemptions
+        faults = timeline.workers_faults
+        self.faults.update((fault.role, fault.cause) for fault in faults)
+        retried = faults if timeline.status < 500 else faults[:-1]
         self.retried_faults.update(fault.role for fault in retried)
 
     def _note_legs(self, timeline: Timeline) -> None:

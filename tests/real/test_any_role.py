@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import Cluster, Route, wait_until
 from tests.muster.doctor.visits import Visit
-from tests.proxy.streams import ask, stream, text_of
+from tests.proxy.streams import ask, await_first_token, open_request, stream, text_of
 from tests.real.clusters import add_proxy, serving
 from tests.real.engines import MODEL, START_TIMEOUT, start_vllm, transferred_tokens
 
@@ -58,6 +58,29 @@ def test_they_hand_off_in_each_direction_and_serve_whole_with_one_text(cluster, 
         other.etcd.put(decode.key, record_of(cluster, decode))
         answer = ask(add_proxy(other), prompt, **GREEDY)
         assert (Route.of(answer).aggregated, text_of(answer)) == (decode.id, text_of(reference))
+
+
+def test_with_targets_a_proxy_both_serves_whole_and_hands_off(cluster):
+    *flexible, plain = cluster.workers
+    prompts = [f"{n}. The keeper wrote that " + "the wind rose and " * 20 for n in range(12)]
+    with Cluster(cluster.logs) as other:
+        for worker in flexible:
+            other.etcd.put(worker.key, record_of(cluster, worker))
+        proxy, kinds = add_proxy(other, "--ttft-target", 60, "--itl-target", 10), set()
+
+        def check(prompt):
+            answer = ask(proxy, prompt, **GREEDY)
+            assert text_of(answer) == text_of(ask(plain, prompt, **GREEDY))
+            kinds.add("whole" if Route.of(answer).aggregated else "handed off")
+
+        check(prompts.pop())
+        long = {"stream": True, "max_tokens": 1500, "min_tokens": 1500}
+        with open_request(proxy, "Once upon a time", **GREEDY, **long) as decoding:
+            await_first_token(decoding)
+            while prompts and len(kinds) < 2:
+                check(prompts.pop())
+        assert kinds == {"whole", "handed off"}
+        assert "WARNING" not in proxy.process.log
 
 
 def test_the_doctor_clears_both_directions_and_explains_the_third(cluster):

@@ -1,11 +1,13 @@
 """Workers of any role behind a real proxy, on the contracts of both engines that allow them."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from devengine.simulated import expected_text
-from tests.harness import Route
+from tests.harness import Route, wait_until
+from tests.harness.scrapes import Scrape
 from tests.proxy.streams import (
     HELLO,
     Stream,
@@ -23,14 +25,14 @@ TARGETS = ("--ttft-target", 20, "--itl-target", 1)
 
 @pytest.fixture(scope="module")
 def with_targets(shared_stage):
-    proxy = shared_stage.cluster.add_proxy(*TARGETS)
+    proxy = shared_stage.cluster.add_proxy(*TARGETS, "--shutdown-delay", 0)
     yield proxy
     proxy.process.terminate()
 
 
 @pytest.fixture(scope="module")
 def without_targets(shared_stage):
-    proxy = shared_stage.cluster.add_proxy()
+    proxy = shared_stage.cluster.add_proxy("--shutdown-delay", 0)
     yield proxy
     proxy.process.terminate()
 
@@ -56,6 +58,32 @@ def routes_of_a_burst(proxy) -> list[Route]:
         return list(pool.map(lambda i: answered(proxy, prompts[i], stream=i % 2 == 0), range(12)))
 
 
+def test_with_targets_they_take_all_three_kinds_of_leg(stage, with_targets, engine):
+    workers = stage.cast(engine, flags=("--decode-seconds-per-token", 0.01), any=2)
+    proxy, numbers, routes = with_targets, itertools.count(), []
+
+    def fresh_prompt():
+        return f"{next(numbers)} " + "sail " * 200
+
+    def has_seen_each():
+        routes.append(answered(proxy, fresh_prompt(), stream=True))
+        # While one worker decodes, the other is the better place for a prefill.
+        with open_request(proxy, fresh_prompt(), stream=True, max_tokens=500) as decoding:
+            await_first_token(decoding)
+            routes.extend(answered(proxy, fresh_prompt(), stream=way) for way in (True, False))
+            assert Scrape(proxy.admin).total("muster_proxy_worker_decoding_requests") >= 1
+        return any(route.aggregated for route in routes) and any(route.context for route in routes)
+
+    wait_until(has_seen_each)
+    legs = Scrape(proxy.admin).series("muster_proxy_worker_legs_total", role="any")
+    assert {sample.labels["leg"] for sample in legs if sample.value} == {
+        "prefill",
+        "decode",
+        "whole",
+    }
+    assert all(worker.since("received") for worker in workers)
+
+
 @pytest.mark.parametrize("lost", ["context", "generation"])
 def test_they_mix_with_fixed_roles_and_fill_in_for_one_that_is_lost(stage, proxy, engine, lost):
     prefill, decode, *flexible = stage.cast(engine, context=1, generation=1, any=2)
@@ -75,7 +103,8 @@ def test_they_mix_with_fixed_roles_and_fill_in_for_one_that_is_lost(stage, proxy
         assert decode.id not in (route.context, route.aggregated)
 
 
-def test_a_stream_goes_on_when_its_worker_is_killed(stage, proxy, engine):
+def test_a_stream_goes_on_when_its_worker_is_killed(stage, with_targets, engine):
+    proxy = with_targets
     doomed = stage.cluster.add_worker("any", engine=engine)
     try:
         doomed.inject(stall_after=3)

@@ -15,6 +15,7 @@ from proxy.routing.requests import Share, Tier
 from proxy.routing.settings import Targets
 from proxy.telemetry.goodput import Verdict, judge, judge_error
 from proxy.telemetry.tally import Tally
+from proxy.upstream.faults import Cause, WorkerFault
 from tests.harness import muster, wait_until
 from tests.harness.scrapes import Scrape
 
@@ -130,3 +131,12 @@ def test_metrics_status_and_figures_agree_on_outcomes_and_on_each_workers_use(cl
 
     cluster.etcd.delete(decode.key)
     wait_until(lambda: list(proxy.state()["recent"]["legs"]) == [prefill.id])
+
+
+def test_a_fault_counts_for_the_leg_that_failed_and_a_preemption_is_none():
+    one, other = (Worker(id=n, url="http://a", role=Role.AGGREGATED, any_role=True) for n in "ab")
+    timeline = ended(prefill_worker=one, decode_worker=other).timeline
+    for worker, cause in ((one, Cause.CUT), (other, Cause.CUT), (other, Cause.PREEMPTED)):
+        timeline.note_fault(WorkerFault(worker, cause, "failed"))
+    assert [fault.role for fault in timeline.workers_faults] == [Role.PREFILL, Role.DECODE]
+    assert timeline.preemptions == 1
