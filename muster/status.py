@@ -8,13 +8,15 @@ import click
 
 from controlplane.overview import Overview, ProxyRow, WorkerRow
 from controlplane.overview.goodput import GoodputRow
+from controlplane.overview.usage import UsageRow
 from muster.logs import escape
 
 UNKNOWN = "-"
-MAX_NAMES = 30  # A cluster may have thousands of adapters.
+MAX_ROWS = 30  # A cluster may have thousands of adapters, or of tenants.
 
 _WORKER_COLUMNS = "WORKER ROLE STATE MODEL ENGINE URL REQUESTS TOKENS BACKLOG CACHED FEED USE"
 _GOODPUT_COLUMNS = "MODEL REQUESTS/S GOOD/S GOOD TTFT ITL REFUSED/S"
+_USAGE_COLUMNS = "TENANT MODEL REQUESTS PROMPT CACHED OUTPUT GOOD TTFT ITL REFUSED"
 _NAME_COLUMNS = "NAME KIND WORKERS"
 _PROXY_COLUMNS = "PROXY STATE URL ADMIN REQUESTS QUEUED"
 _EVICTION_COLUMNS = "EVICTED AT REASON"
@@ -27,6 +29,7 @@ def render(overview: Overview) -> str:
         _verdict(overview),
         _table(_WORKER_COLUMNS, map(_worker, overview.workers)),
         _table(_GOODPUT_COLUMNS, map(_goodput, overview.goodput)),
+        _start_of_table(_USAGE_COLUMNS, list(map(_usage, overview.usage))),
         _names(overview),
         _table(_PROXY_COLUMNS, map(_proxy, overview.proxies)),
         _table(_EVICTION_COLUMNS, evictions),
@@ -80,6 +83,17 @@ def _goodput(row: GoodputRow) -> Sequence[object]:
     )
 
 
+def _usage(row: UsageRow) -> Sequence[object]:
+    refusals = Counter(row.refusals).most_common()
+    return (
+        row.tenant or None,
+        row.model or None,
+        *(row.requests, row.prompt_tokens, row.cached_tokens, row.output_tokens),
+        *map(_percent, (row.good_share, row.ttft_attainment, row.itl_attainment)),
+        ", ".join(f"{count} {cause}" for cause, count in refusals) or None,
+    )
+
+
 def _attainment(share: float | None, target: float | None) -> str:
     return "no target" if target is None else f"{_percent(share)} within {target:g} s"
 
@@ -100,8 +114,11 @@ def _names(overview: Overview) -> list[str]:
         return []
     rows = sorted(overview.names, key=lambda row: row.kind == "adapter")
     away = "none: it gets 503 until `muster forget`"
-    lines = _table(_NAME_COLUMNS, ((r.name, r.kind, r.workers or away) for r in rows[:MAX_NAMES]))
-    more = len(rows) - MAX_NAMES
+    return _start_of_table(_NAME_COLUMNS, [(r.name, r.kind, r.workers or away) for r in rows])
+
+
+def _start_of_table(columns: str, rows: Sequence[Sequence[object]]) -> list[str]:
+    lines, more = _table(columns, rows[:MAX_ROWS]), len(rows) - MAX_ROWS
     return [*lines, f"and {more} more, which --json lists"] if more > 0 else lines
 
 

@@ -65,6 +65,8 @@ class Sequence(Struct):
     timeline: "Timeline"
     resumes_left: int = 0
     holds_calls: bool = False  # Whether the client gets its tool calls only when all have come.
+    needs_salt: bool = False  # Whether its tenant's cache must be kept apart by its `cache_salt`.
+    hides_usage: bool = False  # Whether the proxy has asked for the usage, and not the client.
     continuation: Continues | None = None  # If set, it gives `path` and `fields` for each attempt.
 
     def continued(self, path: bytes, fields: Fields, max_tokens: int | None) -> Self:
@@ -122,7 +124,7 @@ class Timeline(Struct):
     counted_tokens: int | None = None
     cached_tokens: int | None = None
     output_events: int = 0  # Streams only. An event is usually one token.
-    # As engines counted them, over all attempts, so a replayed turn's count twice. 0 if unknown.
+    # The answer's usage, or else the sum of what engines counted in each attempt. 0 if unknown.
     output_tokens: int = 0
     retries: int = 0
     resumes: int = 0

@@ -1,7 +1,7 @@
 """Starting each router in front of the same workers."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +72,20 @@ def start(
 
 @contextmanager
 def start_muster(
-    pools: Pools, logs: Path, source: Path | None, *, cache_aware: bool, record: Mapping = {}
+    pools: Pools,
+    logs: Path,
+    source: Path | None,
+    *,
+    cache_aware: bool,
+    record: Mapping = {},
+    prepare: Callable[[Cluster], None] = lambda _cluster: None,
 ) -> Iterator[Router]:
     """This tree's proxy, or that in `source`. Its workers' records also say what `record` does."""
     common = {"schema": 1, "model": MODEL, "engine": "sglang", "bootstrap_port": BOOTSTRAP_PORT}
     common |= {"tokenizer": str(download(DEFAULT_MODEL)), **record}
     with Cluster(logs) as cluster:
         cluster.source = source
+        prepare(cluster)
         for role, urls in (("CONTEXT", pools.prefill), ("GENERATION", pools.decode)):
             for number, url in enumerate(urls):
                 own = {"url": url, "server_role": role}

@@ -17,6 +17,7 @@ from controlplane.overview.reports import (
     WorkerReport,
     ask_all,
 )
+from controlplane.overview.usage import UsageRow, usage_rows
 from controlplane.registry import names
 from controlplane.registry.roster import Roster
 from controlplane.store import StoreError
@@ -81,6 +82,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     evictions: list[EvictionRow] = []
     names: list[NameRow] = []
     goodput: list[GoodputRow] = []
+    usage: list[UsageRow] = []
 
 
 async def gather(
@@ -121,6 +123,7 @@ def summarize(
         evictions=sorted(evictions, key=lambda eviction: -eviction.time),
         names=name_rows(named, names.stored_in(roster.store_copy.entries)),
         goodput=goodput_rows(recent),
+        usage=usage_rows(each for report in responses.given.values() for each in report.usage),
     )
 
 

@@ -69,6 +69,18 @@ class RecentReport(msgspec.Struct, frozen=True):
     legs: dict[str, dict[str, int]] = {}  # By worker id, and then `prefill`, `decode` or `whole`.
 
 
+class UsageReport(msgspec.Struct, frozen=True):
+    """One tenant's use of one model, since the replica started."""
+
+    tenant: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    counts: Outcomes
+
+
 class ReplicaReport(msgspec.Struct, frozen=True):
     """The part of a replica's state that operators are shown."""
 
@@ -80,6 +92,7 @@ class ReplicaReport(msgspec.Struct, frozen=True):
     store_error: str | None = None
     troubles: list[str] = []  # Clauses.
     recent: RecentReport = RecentReport()
+    usage: list[UsageReport] = []
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`muster proxy`"""
 
 import logging
+import os
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from proxy.api.lightllm import Variant
 from proxy.app.processes import START_ERRORS, run_many, run_one
 from proxy.app.settings import SHUTDOWN_DELAY, SHUTDOWN_TIMEOUT, ProxySettings
 from proxy.http.cors import parse_origins
+from proxy.telemetry.access_log import open_log
 from proxy.telemetry.otlp import usable_endpoint
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,13 @@ log = logging.getLogger(__name__)
     help="0 takes any free one. Further processes take the ports after it.",
 )
 @secret_flag
-@flag("--api-key", "api_keys", metavar="KEY", multiple=True, help="Clients need one of these.")
+@flag(
+    "--api-key",
+    "api_keys",
+    metavar="KEY",
+    multiple=True,
+    help="A key of the tenant default. With any, every request needs a key.",
+)
 @flag(
     "--cors-origins",
     metavar="ORIGINS",
@@ -101,6 +109,11 @@ log = logging.getLogger(__name__)
     help="How long open requests may then take to finish.",
 )
 @flag(
+    "--access-log",
+    type=click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path),
+    help="Append a line of JSON for each request to this file. - is the standard output.",
+)
+@flag(
     "--otlp-endpoint",
     type=usable_endpoint,
     metavar="URL",
@@ -142,5 +155,10 @@ def _check(settings: ProxySettings) -> None:
         raise click.UsageError("--tls-key needs --tls-cert.")
     if not all(settings.api_keys):
         raise click.UsageError("--api-key must not be empty.")
+    if (path := settings.access_log) and not path.is_fifo():  # That would wait for its reader.
+        try:
+            os.close(open_log(path))
+        except OSError as error:
+            raise click.UsageError(f"--access-log: {path}: {error.strerror}.") from None
     if settings.serve_cluster_storage and isinstance(settings.store, EtcdSettings):
         raise click.UsageError("--serve-cluster-storage cannot be combined with etcd.")

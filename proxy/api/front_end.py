@@ -6,6 +6,7 @@ back into the client's terms. And it shapes errors. Everything between, from rou
 stream, is the same for every API.
 """
 
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import Fields, read
 from proxy.protocol.sse import DONE, frame
 from proxy.routing.settings import MinimalInstances
+from proxy.tenants.limiter import Standing
 
 # Each sequence is a connection to a worker, and a copy of the shared fields.
 MAX_SEQUENCES = 256
@@ -140,6 +142,15 @@ class FrontEnd:
     def error_body(self, error: ApiError) -> bytes:
         """For an error that comes before the answer has begun."""
         return error.body
+
+    def limit_headers(self, standing: Standing) -> bytes:
+        """The lines that tell a client where it stands with one of its tenant's limits."""
+        unit, limit, remaining, seconds = standing
+        return (
+            f"x-ratelimit-limit-{unit}: {limit}\r\n"
+            f"x-ratelimit-remaining-{unit}: {remaining}\r\n"
+            f"x-ratelimit-reset-{unit}: {math.ceil(seconds)}s\r\n"
+        ).encode()
 
 
 def cache_key_in(fields: Fields) -> bytes:

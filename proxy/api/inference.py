@@ -17,8 +17,8 @@ from proxy.engines import lora
 from proxy.http.parser import HttpRequest
 from proxy.http.reply import JSON, Reply, StreamFormat
 from proxy.lifecycle.dispatcher import Dispatch, client_error_for
-from proxy.lifecycle.pump import EventSink
 from proxy.lifecycle.relays import Relay, StreamRelay, WholeRelay
+from proxy.lifecycle.sink import EventSink, without_hit
 from proxy.placement import Placer, Selection
 from proxy.prompts.bodies import prompt_field
 from proxy.protocol import outline
@@ -28,8 +28,10 @@ from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 from proxy.routing.prefix_index import session_key
-from proxy.routing.requests import Share, Siblings
+from proxy.routing.requests import UNREAD, Share, Siblings
+from proxy.tenants.directory import Directory
 from proxy.tenants.tenant import SALT_FIELD, Tenant
+from proxy.tenants.usage import ask_for_usage
 
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
 USUAL_FIELDS = 32  # These are part of `SEQUENCE_BYTES`.
@@ -40,12 +42,14 @@ class InferenceHandler:
         self,
         placer: Placer,
         dispatch: Dispatch,
+        directory: Directory,
         awaited: Callable[[], str | None],
         total_timeout: float | None,
     ) -> None:
         """`awaited` says what the replica still waits for at start-up, if anything."""
         self._placer = placer
         self._dispatch = dispatch
+        self._directory = directory
         self._awaited = awaited
         self._total_timeout = total_timeout
 
@@ -89,6 +93,8 @@ class InferenceHandler:
             if tenant.policy.own_cache or SALT_FIELD in fields:
                 self._salt(sequence, tenant, session)
             sequences.append(sequence)
+        if parsed.stream and self._directory.counts_usage:
+            ask_for_usage(sequences, self._placer)
         return sequences
 
     def serve(
@@ -101,10 +107,12 @@ class InferenceHandler:
         return self._until_deadline(answering, sequences)
 
     async def _stream(self, parsed: ParsedRequest, sequences: list[Sequence], reply: Reply) -> None:
-        writer = parsed.writer
+        writer, hides_hits = parsed.writer, self._hides_hits(sequences[0])
         relays = [
-            StreamRelay(parsed.transcript_type, EventSink(reply, writer, index))
-            for index in range(len(sequences))
+            StreamRelay(
+                parsed.transcript_type, EventSink(reply, writer, i, each.hides_usage, hides_hits)
+            )
+            for i, each in enumerate(sequences)
         ]
         reply.stream_format = StreamFormat(
             writer.ping, lambda error: writer.failure(error, relays[0].transcript)
@@ -130,7 +138,16 @@ class InferenceHandler:
         body = relays[0].body
         if parsed.writer.rewrites_answers or relays[0].charged:
             body = _written(parsed.writer, relays, reply.account)
-        reply.send(200, body, JSON + relays[0].route_header)
+        route = relays[0].route_header
+        reply.send(
+            200, body, JSON + (without_hit(route) if self._hides_hits(sequences[0]) else route)
+        )
+
+    def _hides_hits(self, sequence: Sequence) -> bool:
+        """Routing may predict a hit on another tenant's salted blocks, which nobody may learn."""
+        return self._directory.has_own_caches and any(
+            engine.can.omit_salts for engine in self._placer.engines_of(sequence.request.model)
+        )
 
     async def _until_deadline(self, answering: Awaitable[None], sequences: list[Sequence]) -> None:
         def expire() -> None:
@@ -177,7 +194,7 @@ class InferenceHandler:
                 and earlier.routing.lora == routing.lora
             ):
                 routing.prompt = earlier.routing.prompt
-            else:
+            elif routing.prompt is UNREAD:
                 await self._placer.read_prompt(request.model, routing, request.account)
 
     def _require_adapter(self, sequence: Sequence, selection: Selection) -> None:
@@ -194,6 +211,7 @@ class InferenceHandler:
         routing.fields = sequence.fields = tenant.salted(sequence.fields)
         if not tenant.policy.own_cache:
             return
+        sequence.needs_salt = True
         if session:
             routing.session = session_key(b"%b %b" % (tenant.name.encode(), session))
         routing.engines = able & (routing.engines or able)

@@ -1,5 +1,6 @@
 """The public port: who may call it, and which front end answers which route."""
 
+import asyncio
 import random
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,9 +23,12 @@ from proxy.placement import NotReady
 from proxy.placement.names import ALLOWED_NAMES
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
+from proxy.request import Sequence
 from proxy.routing.requests import Share
 from proxy.tenants.directory import Directory
+from proxy.tenants.limiter import Grant, Limiter
 from proxy.tenants.tenant import TIER_FIELD, Tenant
+from proxy.tenants.usage import CLIENT_LEFT, Ending, ending_of
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
 
@@ -41,11 +45,17 @@ class PublicApi:
         *,
         replica_id: str,
         directory: Directory,
+        limiter: Limiter,
         awaited: Callable[[], str | None],
         allows_templates: bool,
         on_refusal: Callable[[ApiError], None],
+        on_end: Callable[[HttpRequest | None, Ending], None],
     ) -> None:
-        """`awaited` says what the replica still waits for at start-up, if anything."""
+        """`awaited` says what the replica still waits for at start-up, if anything.
+
+        `on_refusal` learns of the requests that were never dispatched. `on_end` learns of all, if
+        usage is counted.
+        """
         self._front_ends = front_ends
         self._inference = inference
         self._parsers = {
@@ -62,7 +72,9 @@ class PublicApi:
         self._directory = directory
         self._awaited = awaited
         self._allows_templates = allows_templates
+        self._limiter = limiter
         self._on_refusal = on_refusal
+        self._on_end = on_end
 
     def admit(self, request: HttpRequest) -> bool:
         if request.path in self._open_paths:
@@ -80,8 +92,13 @@ class PublicApi:
         keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
         return self._directory.tenant_of(keys)
 
-    def refused(self, error: ApiError) -> None:
+    def refused(self, error: ApiError, request: HttpRequest | None) -> None:
         self._on_refusal(error)
+        self._note_end(request, Ending(error.status, error))
+
+    def _note_end(self, request: HttpRequest | None, ending: Ending) -> None:
+        if self._directory.counts_usage:
+            self._on_end(request, ending)
 
     def error_shape(self, request: HttpRequest | None) -> Callable[[ApiError], bytes]:
         return (self._owner(request) if request else self._front_ends[0]).error_body
@@ -98,6 +115,8 @@ class PublicApi:
         parse = self._parsers.get((http.method, http.path))
         if parse is None:
             await self._answer_otherwise(http, reply)
+            if http.caller:
+                self._note_end(http, Ending(reply.status))
             return
         try:
             parsed: ParsedRequest | DeferredParse | bytes
@@ -109,21 +128,55 @@ class PublicApi:
                 parsed = await parsed(reply.account)
                 if isinstance(parsed, bytes):
                     reply.send(200, parsed, JSON)
+                    self._note_end(http, Ending(200))
                     return
             sequences = self._inference.admit(parsed, http, reply.account, share)
         except ApiError as error:
-            self.refused(error)
+            self.refused(error, http)
             reply.refuse(error)
             return
+        except BaseException as failure:
+            self._note_end(http, Ending(_status_after(failure)))
+            raise
         reply.headers += parsed.headers
+        await self._serve(http, parsed, sequences, reply)
+
+    async def _serve(
+        self, http: HttpRequest, parsed: ParsedRequest, sequences: list[Sequence], reply: Reply
+    ) -> None:
+        status, error, grant = 200, None, None
         try:
+            if http.caller.is_limited:
+                grant = await self._within_limits(http, sequences, reply)
             await self._inference.serve(parsed, sequences, reply)
         except ApiError as failure:
             detach(failure)
+            status, error = failure.status, failure
             reworded = parsed.writer.reworded(failure)
             if parsed.stream and parsed.writer.needs_stream_for(reworded):
                 reply.begin()
             reply.refuse(reworded)
+        except BaseException as failure:
+            status = _status_after(failure)
+            raise
+        finally:
+            if grant or self._directory.counts_usage:
+                ending = ending_of(sequences, status, error)
+                if grant:
+                    self._limiter.settle(grant, ending)
+                self._on_end(http, ending)
+
+    async def _within_limits(
+        self, http: HttpRequest, sequences: list[Sequence], reply: Reply
+    ) -> Grant | None:
+        try:
+            return await self._limiter.admit(sequences)
+        except ApiError as error:
+            self._on_refusal(error)
+            raise
+        finally:
+            standings = self._limiter.standings(http.caller.name)
+            reply.headers += b"".join(map(self._owner(http).limit_headers, standings))
 
     def _parse(
         self, http: HttpRequest, parse: Parser
@@ -180,6 +233,10 @@ def starlette_app(
     app = Starlette(routes=[*routes], exception_handlers={ApiError: render, HTTPException: render})
     app.router.redirect_slashes = False
     return app
+
+
+def _status_after(failure: BaseException) -> int:
+    return CLIENT_LEFT if isinstance(failure, asyncio.CancelledError) else 500
 
 
 def _refuse_templates(body: Fields) -> None:

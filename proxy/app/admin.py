@@ -14,6 +14,7 @@ from controlplane.registry.membership import Membership
 from proxy.http.server import Server
 from proxy.placement import Placer
 from proxy.telemetry.stats import ProxyStats
+from proxy.telemetry.usage import TenantUsage
 from proxy.upstream.pools import WorkerPools
 
 
@@ -24,6 +25,7 @@ def admin_routes(
     server: Server,
     pools: WorkerPools,
     stats: ProxyStats,
+    usage: TenantUsage,
     unready_reason: Callable[[], str | None],
 ) -> list[Route]:
     async def load_feed(request: Request) -> Response:
@@ -43,6 +45,7 @@ def admin_routes(
             "client_connections": len(server.connections),
             "worker_connections": pools.open_connections,
             "tasks": len(asyncio.all_tasks()),
+            "usage": usage.reports(),
             "routing": placer.describe(),
             "recent": stats.recent(),
         }

@@ -36,10 +36,14 @@ from proxy.lifecycle.dispatcher import Dispatcher
 from proxy.lifecycle.watchdog import Watchdog
 from proxy.placement import Placer
 from proxy.routing.settings import Targets
+from proxy.telemetry.access_log import AccessLog
 from proxy.telemetry.metrics import ProxyMetrics
 from proxy.telemetry.otlp import Traced, tracing
 from proxy.telemetry.stats import ProxyStats
+from proxy.telemetry.usage import TenantUsage
 from proxy.tenants.directory import Directory
+from proxy.tenants.limiter import Limiter
+from proxy.tenants.peers import SharedAllowances
 from proxy.upstream.pools import WorkerPools
 
 log = logging.getLogger(__name__)
@@ -77,7 +81,13 @@ class _Process:
         self._settings = settings
         self._listeners = Listeners(settings)
         self._replica = replica = self._listeners.replica
-        directory = Directory(settings.api_keys, self._apply_policy)
+        directory = Directory(
+            settings.api_keys, self._apply_policy, logs_usage=settings.access_log is not None
+        )
+        self._allowances = SharedAllowances(replica.id, settings.cluster_secret)
+        self._access_log = (
+            AccessLog(settings.access_log, replica.id) if settings.access_log else None
+        )
         self._discovery = discovery = Discovery(
             settings, store, replica, to_workers, self._apply, directory
         )
@@ -94,6 +104,7 @@ class _Process:
         )
         self._watchdog = Watchdog(pools, placer, budget)
         self._stats = stats = ProxyStats(placer)
+        usage = TenantUsage(placer, self._access_log)
         self._perf = PerfMetrics(
             settings.perf_metrics_max_requests, replica.id, to_workers, to_peers
         )
@@ -113,12 +124,14 @@ class _Process:
         total_timeout = settings.clients.total_timeout
         api = PublicApi(
             front_ends,
-            InferenceHandler(placer, dispatch, discovery.unready_reason, total_timeout),
+            InferenceHandler(placer, dispatch, directory, discovery.unready_reason, total_timeout),
             replica_id=replica.id,
             directory=directory,
+            limiter=Limiter(self._allowances, directory, placer),
             awaited=discovery.unready_reason,
             allows_templates=settings.allow_request_chat_template,
             on_refusal=stats.note_refusal,
+            on_end=usage.note,
         )
         cors = Cors(settings.cors_origins) if settings.cors_origins else None
         self._server = server = Server(api, settings.clients, budget, cors)
@@ -128,8 +141,11 @@ class _Process:
         self._admin = starlette_app(
             [
                 *(route for front_end in front_ends for route in front_end.admin_routes),
-                *admin_routes(replica.id, membership, placer, server, pools, stats, unready_reason),
-                metrics_route(metrics, *discovery.metrics),
+                *admin_routes(
+                    replica.id, membership, placer, server, pools, stats, usage, unready_reason
+                ),
+                self._allowances.route,
+                metrics_route(metrics, usage, *discovery.metrics),
                 *discovery.admin_routes,
             ]
         )
@@ -144,6 +160,8 @@ class _Process:
             self._watchdog.run(),
             self._perf.run(),
             self._discovery.run(),
+            self._allowances.run(),
+            *([self._access_log.run()] if self._access_log else []),
         ):
             if self._settings.reuse_port:  # Others on the port can serve its share of the clients.
                 await race(self._discovery.membership.synced.wait(), stop.wait())
@@ -178,9 +196,12 @@ class _Process:
         targets = {n: Targets(m.ttft_target, m.itl_target) for n, m in policy.models.items()}
         self._placer.set_targets({name: its for name, its in targets.items() if its})
         self._placer.set_aliases(policy.aliases)
+        self._allowances.apply_policy(policy)
 
     def _apply(self, update: Update) -> None:
         self._placer.apply(update)
         self._pools.apply(update)
         self._stats.note_update(update)
         self._perf.apply(update)
+        if update.replicas is not None:
+            self._allowances.apply_replicas(update.replicas)

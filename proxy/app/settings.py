@@ -41,6 +41,7 @@ class ProxySettings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
+    access_log: Path | None = None
     otlp_endpoint: str | None = None
     perf_metrics_max_requests: int = 0  # 0: no timings are kept.
     shutdown_delay: float = SHUTDOWN_DELAY

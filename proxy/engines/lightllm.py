@@ -5,7 +5,15 @@ import msgspec
 from controlplane.workers import Worker
 from proxy.engines import sglang
 from proxy.engines.adapter import Destination, LegSender, WorkerResponse
-from proxy.engines.transcript import FINISH, OUTPUT, Event, Transcript, check_reason, decode_event
+from proxy.engines.transcript import (
+    FINISH,
+    OUTPUT,
+    Event,
+    Transcript,
+    Usage,
+    check_reason,
+    decode_event,
+)
 from proxy.protocol.errors import bad_field
 from proxy.protocol.fields import NULL, Fields
 
@@ -27,7 +35,18 @@ class Adapter(sglang.Adapter):
         return {}
 
 
+class _Counts(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    count_output_tokens: int | list[int] | None = None  # A list has one for each sample.
+
+    @property
+    def usage(self) -> Usage:
+        output = self.count_output_tokens
+        return Usage(self.prompt_tokens, None, sum(output) if isinstance(output, list) else output)
+
+
 class _GenerateEvent(msgspec.Struct, gc=False):
+    token: _Counts | None = None
     finished: bool = False
     finish_reason: str | None = None
     generated_text: msgspec.Raw = NULL  # TGI's last event has all of it.
@@ -42,9 +61,17 @@ class GenerateStreamTranscript(Transcript):
 
     __slots__ = ()
 
+    @classmethod
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
+        try:
+            return msgspec.json.decode(body, type=_Counts).usage
+        except (ValueError, RecursionError):
+            return None
+
     def note(self, data: bytes) -> Event:
         event: _GenerateEvent | None = decode_event(_GENERATE_EVENT, data, self.worker)
         if event is None:
             return OUTPUT
+        self.usage = event.token.usage if event.token else self.usage
         check_reason(self.worker, event.finish_reason)
         return FINISH if event.finished or event.generated_text != NULL else OUTPUT

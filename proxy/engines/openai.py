@@ -4,7 +4,16 @@ import msgspec
 
 from controlplane.workers import Worker
 from proxy.engines.adapter import Dialect, EngineAdapter
-from proxy.engines.transcript import FINISH, NO_OUTPUT, OUTPUT, Event, Transcript, decode_event
+from proxy.engines.transcript import (
+    FINISH,
+    NO_OUTPUT,
+    OUTPUT,
+    Event,
+    Transcript,
+    Usage,
+    decode_event,
+    usage_in,
+)
 from proxy.protocol.fields import NULL, is_object
 from proxy.upstream.errors import WorkerError
 
@@ -42,6 +51,10 @@ class ResponsesTranscript(Transcript):
     def held_bytes(self) -> int:
         return len(self.response)
 
+    @classmethod
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
+        return usage_in(body)
+
     def give_up(self, why: str) -> None:
         self.response = b"{}"
 
@@ -58,8 +71,11 @@ class ResponsesTranscript(Transcript):
             raise WorkerError.from_body(None, bytes(event.response)).classify(self.worker)
         number = self.next_number if event.sequence_number is None else event.sequence_number
         self.next_number = number + 1
+        if event.type in _FINAL:
+            self.usage = usage_in(event.response)
+            return FINISH
         if event.type not in _OPENING:
-            return FINISH if event.type in _FINAL else OUTPUT
+            return OUTPUT
         if is_object(event.response):
             self.response = bytes(event.response)
         return NO_OUTPUT

@@ -25,6 +25,7 @@ from proxy.engines.transcript import (
     Usage,
     check_reason,
     decode_event,
+    usage_in,
 )
 from proxy.protocol import outline
 from proxy.protocol.chunks import Json
@@ -276,8 +277,13 @@ class PassThroughTranscript(Transcript):
 
     __slots__ = ()
 
+    @classmethod
+    def check_whole(cls, worker: Worker, body: bytes) -> Usage | None:
+        return usage_in(body)
+
     def note(self, data: bytes) -> Event:
         chunk: _WholeReply | None = decode_event(_WHOLE_REPLY, data, self.worker)
+        self.usage = (chunk and chunk.usage) or self.usage
         for choice in chunk.choices if chunk else ():
             check_reason(self.worker, choice.finish_reason)
         return OUTPUT

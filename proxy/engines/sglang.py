@@ -83,6 +83,7 @@ class Adapter(EngineAdapter):
     )
 
     async def aggregated(self, legs: LegSender, to: Destination) -> WorkerResponse:
+        _refuse_unsure_salt(legs.sequence, to.worker)
         fields, rewrite = _with_spelling(legs.sequence, to.worker)
         if to.rank is not None:  # The native route has no header for it.
             fields = fields | dict.fromkeys(_RANK_FIELDS, raw(to.rank))
@@ -91,6 +92,7 @@ class Adapter(EngineAdapter):
     async def disaggregated(self, legs: LegSender, prefill: Destination) -> WorkerResponse:
         sequence, decode = legs.sequence, legs.decode
         _refuse_what_needs_one_worker(sequence)
+        _refuse_unsure_salt(sequence, prefill.worker, decode.worker)
         to_prefill, to_decode = await _connect_both(legs.pools, prefill.worker, decode.worker)
         fields, rewrite = _with_spelling(sequence, decode.worker)
         fields = fields | self.pairing_fields(prefill.worker, prefill.rank)
@@ -211,6 +213,13 @@ def _hide_logprobs(data: bytes) -> bytes:
     if not choice.finish_reason and [*choice.delta.values()].count(NULL) == len(choice.delta):
         return b""
     return data.replace(choice.logprobs, b"null", 1)  # Inside a text its quotes would be escaped.
+
+
+def _refuse_unsure_salt(sequence: Sequence, *workers: Worker) -> None:
+    """A release that does not know the field would ignore it, and share the tenant's cache."""
+    if sequence.needs_salt and any(worker.version.startswith("0.") for worker in workers):
+        message = "This tenant has a cache of its own (`own_cache`), which needs SGLang 1.0."
+        raise ApiError(400, message, code="no_cache_salt", param="model")
 
 
 def _refuse_what_needs_one_worker(sequence: Sequence) -> None:

@@ -118,6 +118,29 @@ class _AnyEvent(msgspec.Struct, gc=False):
 _ANY_EVENT = msgspec.json.Decoder(_AnyEvent)
 
 
+class _AnyUsage(Usage):
+    """With the names that the Responses API has."""
+
+    input_tokens: int | None = None
+    input_tokens_details: _PromptDetails | None = None
+    output_tokens: int | None = None
+
+
+class _AnyReply(msgspec.Struct, gc=False):
+    usage: _AnyUsage | None = None
+
+
+def usage_in(body: bytes | msgspec.Raw) -> Usage | None:
+    """Of a reply that is passed on, whose shape is for its client to judge."""
+    try:
+        usage = msgspec.json.decode(body, type=_AnyReply).usage
+    except (ValueError, RecursionError):
+        return None
+    if usage is None or usage.input_tokens is None:
+        return usage
+    return Usage(usage.input_tokens, usage.input_tokens_details, usage.output_tokens)
+
+
 def decode_event(decoder: msgspec.json.Decoder[Any], data: bytes, worker: Worker) -> Any:
     """None for a shape that we do not know, which is no reason to fail the request."""
     try:

@@ -316,7 +316,7 @@ class ClientConnection(asyncio.Protocol):
             server = self._server
             self._release()
             self._deadline = monotonic() + limits.LINGER_SECONDS
-            server.app.refused(error)
+            server.app.refused(error, request)
             self._reply = Reply(
                 self._transport,
                 self._half_close,

@@ -20,7 +20,9 @@ _VARY = b"vary: origin\r\n"
 _ALLOWED = (
     b"access-control-allow-origin: %b\r\n"
     b"access-control-expose-headers: "
-    b"x-muster-route, x-muster-replica, x-muster-ignored, x-request-id, request-id, retry-after\r\n"
+    b"x-muster-route, x-muster-replica, x-muster-ignored, x-request-id, request-id, retry-after, "
+    b"x-should-retry, x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, "
+    b"x-ratelimit-reset-tokens\r\n"
 )
 # Each SDK has headers of its own, and workers see only those that `api.headers` lists. So whatever
 # is asked for is allowed. Two hours is the longest that Chromium remembers the answer.

@@ -44,8 +44,8 @@ class App(Protocol):
         Raise `ApiError` to refuse it before its body is read.
         """
 
-    def refused(self, error: ApiError) -> None:
-        """Learn of a request that never reached `handle`."""
+    def refused(self, error: ApiError, request: HttpRequest | None) -> None:
+        """Learn of a request that never reached `handle`. It is None if its head has not come."""
 
     def error_shape(self, request: HttpRequest | None) -> Callable[[ApiError], bytes]:
         """What writes errors as the request's API does. It is None if its head has not come."""

@@ -10,11 +10,7 @@ and proves nothing against its worker, which may only have preempted it. A strea
 would be lost instead, so it waits longer, and longer still while its worker serves others.
 """
 
-from collections.abc import Iterable
 from time import monotonic
-from typing import Protocol
-
-from msgspec import Struct
 
 from proxy.budget import SMALL_BUFFER_BYTES
 from proxy.engines.adapter import WorkerResponse
@@ -28,11 +24,11 @@ from proxy.engines.transcript import (
     Event,
     Transcript,
 )
-from proxy.http.reply import Reply
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
 from proxy.lifecycle.holdback import Holdback
 from proxy.lifecycle.resume.breaks import Resumption
 from proxy.lifecycle.resume.safety import CannotResume, WentAstray, can_move
+from proxy.lifecycle.sink import EventSink
 from proxy.lifecycle.states import DECODING, FINISHED
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
@@ -46,30 +42,6 @@ from proxy.upstream.faults import Cause, WorkerFault
 LONG_SILENCE = 6
 
 _TOKENS = (OUTPUT, OUTPUT_WITH_USAGE)
-
-
-class EventWriter(Protocol):
-    """The part of a front end's `ResponseWriter` that a stream needs."""
-
-    rewrites_events: bool
-
-    def event(self, index: int, data: bytes) -> bytes: ...
-
-    def held_bytes(self) -> int: ...
-
-
-class EventSink(Struct):
-    """Where one sequence's events go. The sequences of a batch share the reply and the writer."""
-
-    reply: Reply
-    writer: EventWriter
-    index: int  # The sequence's, within its request.
-
-    def written(self, data: Iterable[bytes]) -> bytes:
-        return b"".join(self.writer.event(self.index, each) for each in data)
-
-    def send(self, data: Iterable[bytes]) -> None:
-        self.reply.write(self.written(data))
 
 
 class EventPump:
@@ -213,11 +185,14 @@ class EventPump:
     def _advance(self, kind: Event) -> None:
         """Move the attempt's state. The client's stream begins when that reaches DECODING."""
         attempt, had_output = self._attempt, self._attempt.has_output
+        # Usage that the client has not asked for is taken out. It is mostly in one last event.
+        if self._sink.hides_usage and (self._transcript.usage or not self._transcript.resumable):
+            self._rewrites = True
         if self.holdback.advance(kind) in (NO_OUTPUT, USAGE):
             return
         attempt.sequence.timeline.output_events += 1
         if not had_output:
-            self._sink.reply.begin(attempt.route_header)
+            self._sink.begin(attempt.route_header)
             attempt.can_move = self._can_move
             if not self._exchange.done:
                 self._exchange.on_overdue = self._on_silence
@@ -249,7 +224,7 @@ class EventPump:
                 data = self._rewrite(data)
             if data and self._resumption is not None:
                 return self._sink.written(self._resumption.splice(data))
-            return self._sink.writer.event(self._sink.index, data) if data else b""
+            return self._sink.event(data) if data else b""
         except WentAstray:
             raise
         except CannotResume as reason:

@@ -13,17 +13,18 @@ from proxy.engines.adapter import WorkerResponse
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.transcript import Transcript
 from proxy.lifecycle.attempt import Attempt
-from proxy.lifecycle.pump import EventPump, EventSink
+from proxy.lifecycle.pump import EventPump
 from proxy.lifecycle.resume.breaks import Break, Resumption
 from proxy.lifecycle.resume.safety import CannotResume, WentAstray, is_turn, why_not_resumable
 from proxy.lifecycle.resume.text import TextResumption
 from proxy.lifecycle.resume.turns.resumption import TurnResumption
 from proxy.lifecycle.resume.witnesses import Witnesses
+from proxy.lifecycle.sink import EventSink
 from proxy.lifecycle.states import FINISHED
 from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
 from proxy.protocol.fields import SMALL_BYTES
-from proxy.request import Sequence
+from proxy.request import Sequence, Timeline
 from proxy.upstream.faults import Cause, WorkerFault
 
 
@@ -126,6 +127,13 @@ class StreamRelay:
                 timeline.output_tokens += transcript.output_tokens
         if resumption is not None and isinstance(transcript, OpenAiTranscript):
             self._sink.send(resumption.conclude(transcript, attempt.state))
+            self._note_total(attempt.sequence.timeline)
+
+    def _note_total(self, timeline: Timeline) -> None:
+        """A broken attempt tells no counts, so only the resume knows those of the whole answer."""
+        if total := self._sink.total:
+            timeline.counted_tokens = timeline.counted_tokens or total.prompt_tokens
+            timeline.output_tokens = total.completion_tokens or timeline.output_tokens
 
     def _note_break(
         self, attempt: Attempt, transcript: Transcript, pump: EventPump, prompt_ids: Raw | None
@@ -155,4 +163,6 @@ class StreamRelay:
         self.transcript = self._break = None
         rest, events = await self._resumption.after(broken)
         self._sink.send(events)
+        if rest is None:
+            self._note_total(sequence.timeline)
         return rest

@@ -18,6 +18,8 @@ _PROMPT_FIELDS = ("messages", "prompt", "input_ids", "text")
 _NULL = msgspec.Raw(b"null")
 _ABSENT = ("", msgspec.Raw(b""))
 _MEDIA = re.compile(rb";base64,")
+_IDS = re.compile(rb"\[\s*\d")
+_BYTES_PER_ID = 7  # Five digits, a comma and a space.
 _QUOTE = re.compile(rb'"')
 
 
@@ -53,6 +55,15 @@ def root_of(fields: Fields) -> int:
 def length_only(fields: Fields) -> Prompt:
     """A prompt with only a guess at its length, for policies that need no more."""
     return Prompt(len(prompt_field(fields)[1]) // BYTES_PER_TOKEN, exact=False)
+
+
+def guess_tokens(fields: Fields) -> int:
+    """A length without a tokenizer, also for an embedding's or a Responses request's `input`."""
+    name, prompt = prompt_field(fields)
+    if name != "messages" and _IDS.match(prompt):
+        return len(prompt) // _BYTES_PER_ID
+    pieces = _without_media(memoryview(prompt if name else fields.get("input", b"")))
+    return (sum(map(len, pieces)) + len(fields.get("tools", b""))) // BYTES_PER_TOKEN
 
 
 def of_ids(packed: bytes, root: int) -> Prompt:

@@ -33,6 +33,8 @@ class RefusalCause(StrEnum):
     CONCURRENCY = "concurrency"
     WORKERS_BUSY = "workers_busy"
     NOT_READY = "not_ready"
+    TENANT_RATE = "tenant_rate"
+    TENANT_CONCURRENCY = "tenant_concurrency"
     OTHER = "other"
 
 
@@ -41,6 +43,8 @@ _CAUSES: dict[str | None, RefusalCause] = {
     **{cause.value: cause for cause in RefusalCause},
     "no_memory": RefusalCause.MEMORY,
     "worker_busy": RefusalCause.WORKERS_BUSY,
+    "rate_limit_exceeded": RefusalCause.TENANT_RATE,
+    "concurrency_limit_exceeded": RefusalCause.TENANT_CONCURRENCY,
     "shutting_down": RefusalCause.NOT_READY,
 }
 _REFUSALS = (429, 503)

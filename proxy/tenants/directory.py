@@ -17,18 +17,21 @@ _UNLISTED = TenantPolicy()
 
 
 class Directory:
-    def __init__(self, api_keys: Collection[str], on_policy: Callable[[Policy], None]) -> None:
+    def __init__(
+        self, api_keys: Collection[str], on_policy: Callable[[Policy], None], *, logs_usage: bool
+    ) -> None:
         """`api_keys` are the flag's."""
         self.policy = Policy()
-        self.is_in_use = False  # Whether the cluster has tenants or keys at all.
+        # A cluster that has no tenants, keys or access log does not pay for counting.
+        self.counts_usage = self._logs_usage = logs_usage
         self.has_own_caches = False
-        self.default = Tenant(DEFAULT_TENANT, _UNLISTED)
+        self.default = Tenant(DEFAULT_TENANT, _UNLISTED, is_alone=True)
         self.needs_key = True
         self._own_keys = frozenset(digest_of(key.encode()) for key in api_keys)
         self._on_policy = on_policy
         self._ledger = Ledger()
         self._record: PolicyRecord | None = None
-        self._tenants = {DEFAULT_TENANT: self.default}  # At most one for each key, and the default.
+        self._tenants: dict[str, Tenant] = {}  # At most one for each key, and the default.
         self._is_ready = False  # Once it is, it stays so, on what it knows.
         self._changed_at = 0.0
 
@@ -36,11 +39,14 @@ class Directory:
         self._ledger, self._changed_at = ledger, time.monotonic()
         if (record := ledger.policy) is not None and record is not self._record:
             self._record, self.policy, self._tenants = record, record.policy, {}
-            self.default = self._named(DEFAULT_TENANT)
             self.has_own_caches = any(each.own_cache for each in self.policy.tenants.values())
             self._on_policy(self.policy)
         has_keys = ledger.manifest.keys > 0 or ledger.manifest.revocations > 0
-        self.is_in_use = has_keys or bool(self.policy.tenants)
+        if has_tenants := has_keys or bool(self.policy.tenants):
+            self.default = self._tenants.get(DEFAULT_TENANT) or self._named(DEFAULT_TENANT)
+        else:
+            self.default = Tenant(DEFAULT_TENANT, _UNLISTED, is_alone=True)
+        self.counts_usage = self._logs_usage or has_tenants
         self.unready_reason()
         self.needs_key = has_keys or bool(self._own_keys) or not self._is_ready
 

@@ -28,13 +28,16 @@ class Tenant:
 
     __slots__ = ("_secret", "_shares", "is_limited", "models", "name", "policy", "share")
 
-    def __init__(self, name: str, policy: TenantPolicy, salt_secret: str = "") -> None:
+    def __init__(
+        self, name: str, policy: TenantPolicy, salt_secret: str = "", *, is_alone: bool = False
+    ) -> None:
+        """The scheduler keeps no account for a tenant that `is_alone` in the cluster."""
         self.name = name
         self.policy = policy
         self.models = None if policy.models is None else frozenset(policy.models)
         self.is_limited = bool(policy.tokens_per_minute or policy.max_concurrent)
         self._secret = salt_secret.encode()
-        self._shares = {tier: Share(name, policy.weight, tier) for tier in Tier}
+        self._shares = {tier: Share("" if is_alone else name, policy.weight, tier) for tier in Tier}
         self.share = self._shares[Tier[policy.default_tier.upper()]]  # If a request names no tier.
         if not (policy.allow_priority or self.share.tier is Tier.PRIORITY):
             self._shares[Tier.PRIORITY] = self.share

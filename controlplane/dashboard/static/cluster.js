@@ -1,4 +1,4 @@
-// The goodput, the pools, the proxies and the latest events.
+// The goodput, tenants' usage, the pools, the proxies and the latest events.
 
 import { clock, count, duration, html, percent, pill, quiet, table } from "./dom.js";
 
@@ -56,6 +56,21 @@ export function goodput({ overview }) {
   ]);
   const headings = ["Model", "Requests/s", "Good/s", "Good", "TTFT", "ITL", "Refused/s"];
   return [table(headings, rows, "No request has ended lately.")];
+}
+
+const MAX_USAGE_ROWS = 30; // Those with the most tokens. `muster status --json` has all.
+
+export function usage({ overview }) {
+  const rows = overview.usage.slice(0, MAX_USAGE_ROWS).map((row) => [
+    row.tenant || quiet("no good key"),
+    row.model || quiet("not known"),
+    ...[row.requests, row.prompt_tokens, row.cached_tokens, row.output_tokens].map(count),
+    ...[row.good_share, row.ttft_attainment, row.itl_attainment].map(percent),
+    largestFirst(row.refusals, count),
+  ]);
+  const headings = ["Tenant", "Model", "Requests", "Prompt", "Cached", "Output", "Good", "TTFT", "ITL", "Refused"];
+  const more = overview.usage.length - rows.length;
+  return [table(headings, rows, ""), ...(more ? [quiet(`and ${more} more`)] : [])];
 }
 
 const use = ({ recent_legs: legs }) => largestFirst(legs, (number) => percent(number / sum(legs)));

@@ -1,5 +1,7 @@
 """Anthropic's API. A message goes to the workers as a chat."""
 
+import math
+import time
 from datetime import UTC, datetime
 from functools import partial
 
@@ -17,6 +19,7 @@ from proxy.placement import ListedName
 from proxy.prompts import Untokenizable
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import Fields
+from proxy.tenants.limiter import Standing
 
 USUAL_PAGE, MAX_PAGE = 20, 1000  # Of models, as Anthropic has them.
 
@@ -40,6 +43,15 @@ class AnthropicApi(FrontEnd):
 
     def error_body(self, error: ApiError) -> bytes:
         return error_body(error)
+
+    def limit_headers(self, standing: Standing) -> bytes:
+        unit, limit, remaining, seconds = standing
+        reset = datetime.fromtimestamp(math.ceil(time.time() + seconds), UTC)
+        return (
+            f"anthropic-ratelimit-{unit}-limit: {limit}\r\n"
+            f"anthropic-ratelimit-{unit}-remaining: {remaining}\r\n"
+            f"anthropic-ratelimit-{unit}-reset: {reset:%Y-%m-%dT%H:%M:%SZ}\r\n"
+        ).encode()
 
     def _parse_message(self, fields: Fields) -> DeferredParse:
         return partial(translate, translate_message, fields, self._placer)

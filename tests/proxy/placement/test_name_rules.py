@@ -1,10 +1,12 @@
+from contextlib import contextmanager
+
 import pytest
 
 from controlplane.capabilities import Engine
 from controlplane.registry.view import ServedName, Update
 from proxy.placement import NotReady, UnknownModel, Unservable
 from proxy.placement.models import ServedModels
-from proxy.placement.names import NameResolver
+from proxy.placement.names import ALLOWED_NAMES, NameResolver
 from proxy.routing import catalog
 from tests.proxy.routing.rig import Rig, first, worker
 
@@ -134,3 +136,43 @@ def test_a_replica_forgets_adapters_before_models(monkeypatch):
     names.leave("a1")
     remembers = names.router.catalog.remembers
     assert [each for each in ("", *"1234") if remembers("n", each)] == ["", "3", "4"]
+
+
+@contextmanager
+def allowing(*names):
+    token = ALLOWED_NAMES.set(frozenset(names))
+    try:
+        yield
+    finally:
+        ALLOWED_NAMES.reset(token)
+
+
+def test_the_policys_aliases_lead_to_models_and_adapters_but_never_to_a_stand_in():
+    names = Names(worker("a0", adapters=("sql",)))
+    names.resolver.set_aliases({"chat": "m", "query": "sql", "next": "unborn", "m": "other"})
+    assert names.answer("chat") == names.answer("m") == ("a0", "")
+    assert names.answer("query") == names.answer("chat:sql") == ("a0", "sql")
+    assert [listed.name for listed in names.resolver.listing()] == ["m", "chat", "query", "sql"]
+    with pytest.raises(UnknownModel):
+        names.answer("next")
+
+
+@pytest.mark.parametrize("spelling", [("m",), ("gpt-4",), (None,), ("chat",), ("x", "two")])
+def test_no_spelling_gets_around_a_tenants_list(spelling):
+    names = Names(worker("a0", aliases=("also",), adapters=("one", "two")))
+    names.resolver.set_aliases({"chat": "m"})
+    for allowed in ("m", "also", "chat"):
+        with allowing(allowed):
+            assert names.answer(*spelling)[0] == "a0"
+    for others in [(), ("gpt-4",), ("one",), ("m:one",)]:
+        with allowing(*others), pytest.raises(UnknownModel):
+            names.answer(*spelling)
+    with allowing("one"):
+        assert names.answer("m:one") == ("a0", "one")
+        assert [listed.name for listed in names.resolver.listing()] == ["one"]
+
+
+def test_a_name_that_two_models_share_goes_only_to_the_one_that_is_allowed():
+    names = Names(worker("a0", aliases=("both",)), worker("a1", model="n", aliases=("both",)))
+    with allowing("n"):
+        assert names.answers("both") == {("a1", "")}
