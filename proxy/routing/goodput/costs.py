@@ -129,7 +129,7 @@ def lend(ranks: list[Costs]) -> None:
 def _borrowed(fit: Fit) -> Fit:
     covariance = [
         [
-            entry + _BORROWED_SCALE**2 * cost * other
+            entry + _BORROWED_SCALE**2 * (cost * other)
             for entry, other in zip(row, fit.costs, strict=True)
         ]
         for row, cost in zip(fit.covariance, fit.costs, strict=True)

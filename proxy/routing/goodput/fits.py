@@ -25,7 +25,9 @@ FIRST_NOISE = 0.15  # A sample's relative error, until it has been measured.
 MIN_NOISE = 0.02
 MAX_NOISE = 0.5
 NOISE_WEIGHT = 0.05
-MAX_VARIANCE = 1e9  # In seconds squared. It keeps endless surprises within what a feed may carry.
+WIDENING = 1.4  # Of the doubt, by a surprise.
+# Rounding must not make two costs seem more than wholly dependent, or variances turn negative.
+INDEPENDENCE = 1e-9
 
 
 def blank(features: int) -> Fit:
@@ -48,11 +50,12 @@ def learn(
     """`shares` set the priors, and `error` is what this sample may be off by beyond the usual."""
     costs, drift = fit.costs, DRIFT**2
     covariance = [
-        [entry + drift * cost * other for entry, other in zip(row, costs, strict=True)]
+        [entry + drift * (cost * other) for entry, other in zip(row, costs, strict=True)]
         for row, cost in zip(fit.covariance, costs, strict=True)
     ]
     is_new = False
     for index, feature in enumerate(features):
+        covariance[index][index] *= 1 + INDEPENDENCE
         covariance[index][index] += drift * costs[index] ** 2
         if feature > 0 and not covariance[index][index]:
             covariance[index][index], is_new = (shares[index] * seconds / feature) ** 2, True
@@ -66,17 +69,28 @@ def learn(
     unexplained = max(0.0, min(miss**2, SURPRISE**2 * variance) - unsure) / scale**2
     noise = sqrt(fit.noise**2 + NOISE_WEIGHT * (unexplained - fit.noise**2))
     variance = max(variance, (miss / SURPRISE) ** 2)
-    widening = 2.0 if surprised and max(map(max, covariance)) < MAX_VARIANCE else 1.0
     covariance = [
-        [
-            widening * (entry - gain * other / variance)
-            for entry, other in zip(row, gains, strict=True)
-        ]
+        [entry - gain * other / variance for entry, other in zip(row, gains, strict=True)]
         for row, gain in zip(covariance, gains, strict=True)
     ]
     costs = [cost + gain * miss / variance for cost, gain in zip(costs, gains, strict=True)]
-    noise = min(max(noise, MIN_NOISE), MAX_NOISE)
-    return Fit(fit.samples + 1, noise, _not_negative(costs, covariance), covariance)
+    costs = _not_negative(costs, covariance)
+    if surprised:
+        covariance = _widened(covariance, features, max(seconds, predicted))
+    return Fit(fit.samples + 1, min(max(noise, MIN_NOISE), MAX_NOISE), costs, covariance)
+
+
+def _widened(
+    covariance: list[list[float]], features: Sequence[float], seconds: float
+) -> list[list[float]]:
+    """With more doubt about the terms of this sample, until one of them could be all of it."""
+    doubts = [sqrt(max(0.0, row[i])) * features[i] for i, row in enumerate(covariance)]
+    factor = max(1.0, min(WIDENING, seconds / max(doubts))) if any(doubts) else 1.0
+    factors = [factor if feature else 1.0 for feature in features]
+    return [
+        [entry * (own * other) for entry, other in zip(row, factors, strict=True)]
+        for row, own in zip(covariance, factors, strict=True)
+    ]
 
 
 def _not_negative(costs: list[float], covariance: list[list[float]]) -> list[float]:
