@@ -62,24 +62,23 @@ def test_they_hand_off_in_each_direction_and_serve_whole_with_one_text(cluster, 
 
 def test_with_targets_a_proxy_both_serves_whole_and_hands_off(cluster):
     *flexible, plain = cluster.workers
-    prompts = [f"{n}. The keeper wrote that " + "the wind rose and " * 20 for n in range(12)]
+    prompts = (f"{n}. The keeper wrote that " + "the wind rose and " * 20 for n in range(12))
     with Cluster(cluster.logs) as other:
         for worker in flexible:
             other.etcd.put(worker.key, record_of(cluster, worker))
-        proxy, kinds = add_proxy(other, "--ttft-target", 60, "--itl-target", 10), set()
+        proxy = add_proxy(other, "--ttft-target", 60, "--itl-target", 10)
 
-        def check(prompt):
-            answer = ask(proxy, prompt, **GREEDY)
-            assert text_of(answer) == text_of(ask(plain, prompt, **GREEDY))
-            kinds.add("whole" if Route.of(answer).aggregated else "handed off")
+        def checked(prompt) -> Route:
+            answer = ask(proxy, prompt, **GREEDY, max_tokens=6)
+            assert text_of(answer) == text_of(ask(plain, prompt, **GREEDY, max_tokens=6))
+            return Route.of(answer)
 
-        check(prompts.pop())
         long = {"stream": True, "max_tokens": 1500, "min_tokens": 1500}
         with open_request(proxy, "Once upon a time", **GREEDY, **long) as decoding:
             await_first_token(decoding)
-            while prompts and len(kinds) < 2:
-                check(prompts.pop())
-        assert kinds == {"whole", "handed off"}
+            assert any(checked(prompt).context for prompt in prompts)
+        known = "the tide turned and " * 100  # Cached prompts are not worth a hand-off.
+        assert any(checked(known).aggregated for _ in range(40))
         assert "WARNING" not in proxy.process.log
 
 

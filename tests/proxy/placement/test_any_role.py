@@ -59,22 +59,22 @@ def routes_of_a_burst(proxy) -> list[Route]:
 
 
 def test_with_targets_they_take_all_three_kinds_of_leg(stage, with_targets, engine):
-    workers = stage.cast(engine, flags=("--decode-seconds-per-token", 0.01), any=2)
-    proxy, numbers, routes = with_targets, itertools.count(), []
+    costs = ("--decode-seconds-per-token", 0.01, "--prefill-tokens-per-second", 4000)
+    workers = stage.cast(engine, flags=costs, any=2)
+    proxy, numbers = with_targets, itertools.count()
 
     def fresh_prompt():
         return f"{next(numbers)} " + "sail " * 200
 
-    def has_seen_each():
-        routes.append(answered(proxy, fresh_prompt(), stream=True))
-        # While one worker decodes, the other is the better place for a prefill.
-        with open_request(proxy, fresh_prompt(), stream=True, max_tokens=500) as decoding:
-            await_first_token(decoding)
-            routes.extend(answered(proxy, fresh_prompt(), stream=way) for way in (True, False))
-            assert Scrape(proxy.admin).total("muster_proxy_worker_decoding_requests") >= 1
-        return any(route.aggregated for route in routes) and any(route.context for route in routes)
+    # While one worker decodes, the other is the better place for a prefill.
+    with open_request(proxy, fresh_prompt(), stream=True, max_tokens=5000) as decoding:
+        await_first_token(decoding)
+        wait_until(lambda: answered(proxy, fresh_prompt(), stream=True).context)
+        wait_until(lambda: answered(proxy, fresh_prompt()).context)
+        assert Scrape(proxy.admin).total("muster_proxy_worker_decoding_requests") >= 1
+    known = fresh_prompt()  # Once prompts are mostly cached, a hand-off is not worth it.
+    wait_until(lambda: answered(proxy, known, max_tokens=2).aggregated)
 
-    wait_until(has_seen_each)
     legs = Scrape(proxy.admin).series("muster_proxy_worker_legs_total", role="any")
     assert {sample.labels["leg"] for sample in legs if sample.value} == {
         "prefill",
