@@ -66,11 +66,16 @@ def test_with_targets_they_take_all_three_kinds_of_leg(stage, with_targets, engi
     def fresh_prompt():
         return f"{next(numbers)} " + "sail " * 200
 
-    # While one worker decodes, the other is the better place for a prefill.
+    def some_are_handed_off(stream):
+        with ThreadPoolExecutor(8) as pool:
+            asked = [pool.submit(answered, proxy, fresh_prompt(), stream=stream) for _ in range(8)]
+        return [future for future in asked if future.result().context]
+
+    # While one worker decodes, the other is the better place for prefills.
     with open_request(proxy, fresh_prompt(), stream=True, max_tokens=5000) as decoding:
         await_first_token(decoding)
-        wait_until(lambda: answered(proxy, fresh_prompt(), stream=True).context)
-        wait_until(lambda: answered(proxy, fresh_prompt()).context)
+        wait_until(lambda: some_are_handed_off(stream=True))
+        wait_until(lambda: some_are_handed_off(stream=False))
         assert Scrape(proxy.admin).total("muster_proxy_worker_decoding_requests") >= 1
     known = fresh_prompt()  # Once prompts are mostly cached, a hand-off is not worth it.
     wait_until(lambda: answered(proxy, known, max_tokens=2).aggregated)
