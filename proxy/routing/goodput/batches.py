@@ -21,7 +21,7 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from controlplane.feeds.load import BatchLoad
-from proxy.routing.goodput.answers import AnswerLengths
+from proxy.routing.goodput.answers import RecentAnswers
 from proxy.routing.goodput.ceiling import Ceiling
 from proxy.routing.goodput.costs import Costs
 from proxy.routing.goodput.tuning import (
@@ -83,11 +83,12 @@ class Prefill:
 
 @dataclass(slots=True, eq=False)
 class Stream:
-    lengths: AnswerLengths
+    answers: RecentAnswers
     prompt: int
     shared: int  # Of the prompt's tokens, those that other streams probably hold too.
     max_tokens: float
     seen: bool  # Whether its tokens will show.
+    promised_at: float  # The forecast for its first token, when it was sent.
     planned: int = 0  # Its part of the load's sums, like `kv_tokens`.
     kv_tokens: int = 0
     prefill: Prefill | None = None  # Its own, if that is on the same rank.
@@ -196,7 +197,7 @@ class BatchEstimator:
             load.backlog -= prefill.tokens
             load.work = load.work - prefill.seconds if load.prefills else 0.0
         self._prefilled += prefill.tokens
-        if computed is not None:
+        if computed is not None and not (prefill.step and self.total.waiting):
             seconds, context = now - prefill.sent_at, prefill.context
             self.costs.learn_prefill(seconds, computed, context, prefill.step, prefill.waited)
         if prefill.seen:
@@ -205,7 +206,7 @@ class BatchEstimator:
     def add_stream(self, stream: Stream, limits: Limits, now: float) -> None:
         self._advance(now)
         self.streams[stream] = None
-        stream.planned = stream.prompt + int(min(stream.lengths.growth, stream.max_tokens / 2))
+        stream.planned = stream.prompt + int(min(stream.answers.growth, stream.max_tokens / 2))
         for load in (self.own, self.total):
             load.streams += 1
             load.planned += stream.planned
@@ -213,7 +214,7 @@ class BatchEstimator:
         if stream.prefill is not None:
             stream.due_at = 2 * stream.prefill.due_at - now  # Prefills are predicted roughly.
             stream.mark = None if stream.seen else self._mark(0, now)
-        horizon = min(stream.lengths.shortest, stream.max_tokens)
+        horizon = min(stream.answers.shortest, stream.max_tokens)
         slack = horizon * (self.itl_limit(limits.itl) - self.step)
         for load in (self.own, self.total):
             load.slack = min(load.slack, slack)
@@ -234,6 +235,8 @@ class BatchEstimator:
         # A wait behind a prefill, or for a place in the batch, is no cost of the hand-off.
         if stream.seen and stream.handed_at > self._free_at and not stream.has_waited:
             self.costs.learn_handoff(now - stream.handed_at, stream.prompt, self.step)
+        if stream.seen:
+            stream.answers.note_beginning(now - stream.promised_at)
         stream.began_at, stream.began_step, stream.kv_tokens = now, self._steps, stream.prompt
         for load in (self.own, self.total):
             load.running += 1
@@ -264,8 +267,8 @@ class BatchEstimator:
         counted = stream.progress.output_tokens if stream.progress else None
         if stream.earlier_events or not (counted or stream.events):
             return
-        tokens = counted or round(stream.events * stream.lengths.tokens_per_event)
-        stream.lengths.note(tokens, stream.events if counted else 0)
+        tokens = counted or round(stream.events * stream.answers.tokens_per_event)
+        stream.answers.note_end(tokens, stream.events if counted else 0)
         if not stream.seen and stream.mark is not None:
             self._sample(stream.mark, tokens, now)
 
@@ -304,7 +307,7 @@ class BatchEstimator:
 
     # Every few steps
 
-    def review(self, limits: Limits, now: float) -> None:
+    def review(self, limits: Limits, answers: RecentAnswers, now: float) -> None:
         self._advance(now)
         for prefill in [each for each in self.prefills if not each.seen and each.due_at <= now]:
             self.end_prefill(prefill, None, now)
@@ -315,7 +318,9 @@ class BatchEstimator:
             own.interactive = 0.0
         self._reviewed_at, self._may_sample = now, True
         self._sum_up()
-        self.ceiling.review(self.total.running, self.total.waiting)
+        lifetime = answers.mean * self.step
+        turnover = min(1.0, WAITING_SHARE * limits.ttft / lifetime) if lifetime > 0 else 0.0
+        self.ceiling.review(self.total, turnover)
 
     def _review_streams(self, limits: Limits, now: float) -> None:
         own, itl, step = self.own, self.itl_limit(limits.itl), self.step
@@ -323,24 +328,24 @@ class BatchEstimator:
         slack, newest, overdue = NO_LIMIT, None, False
         late_after = WAITING_SHARE * limits.ttft
         for stream in self.streams:
-            lengths, generated, ahead = stream.lengths, 1.0, 0.0
+            answers, generated, ahead = stream.answers, 1.0, 0.0
             if not stream.seen and stream.prefill and stream.prefill not in self.prefills:
                 self.begin(stream, now)
             if stream.began_at:
                 if stream.seen:
-                    generated, newest = stream.events * lengths.tokens_per_event, stream
+                    generated, newest = stream.events * answers.tokens_per_event, stream
                 else:
                     generated += self._steps - stream.began_step
                 ahead = (generated - 1) * itl - (now - stream.began_at)
                 stream.kv_tokens = stream.prompt + int(min(generated, stream.max_tokens))
             else:
-                late_by = now - max(stream.due_at, self._free_at)
+                late_by = now - stream.due_at
                 if stream.seen and late_after < late_by < WAITING_TTFTS * limits.ttft:
                     overdue, stream.has_waited = True, self.costs.handoffs.samples > 1
                 if stream.prefill is not None:  # Its own prefill is not a pause to it.
                     ahead = self.costs.stall(stream.prefill.tokens, stream.prefill.context)
-            stream.planned = stream.prompt + int(min(lengths.growth, stream.max_tokens / 2))
-            left = max(0.0, min(lengths.shortest, stream.max_tokens) - generated)
+            stream.planned = stream.prompt + int(min(answers.growth, stream.max_tokens / 2))
+            left = max(0.0, min(answers.shortest, stream.max_tokens) - generated)
             # One that is far behind has a slow reader or was preempted, and is past helping.
             if -limits.ttft < (affords := ahead + left * (itl - step)) < slack:
                 slack = affords
@@ -363,11 +368,11 @@ class BatchEstimator:
             or not probe.progress
             or probe.progress.last_token < latest - WAITING_SHARE * limits.ttft
         ):
-            tokens = newest.events * newest.lengths.tokens_per_event
+            tokens = newest.events * newest.answers.tokens_per_event
             self._probe, newest.mark = newest, self._mark(tokens, latest)
 
     def _sample_probe(self, probe: Stream, least_steps: int) -> bool:
-        tokens = probe.events * probe.lengths.tokens_per_event
+        tokens = probe.events * probe.answers.tokens_per_event
         if not (probe.mark and probe.progress) or tokens - probe.mark.tokens < least_steps:
             return False
         self._sample(probe.mark, tokens, probe.progress.last_token)

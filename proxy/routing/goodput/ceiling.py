@@ -1,41 +1,46 @@
 """Finds the most streams that an engine runs at once, which its record does not tell.
 
 A stream beyond that limit waits in the engine for another to end, and misses its TTFT target. So
-when one waits while the others flow, the number that are running becomes the rank's ceiling. That
-may have been chance, such as a slow transfer, and a limit that is set by memory moves with the
-traffic. So the ceiling rises again: quickly at first, and more slowly each time that it is met anew
-at about the same height.
+when one is late while the others flow, the number that are running becomes the rank's ceiling. That
+may have been chance, such as a slow transfer. So the rank is still given one stream more, and those
+that should find a place free by the time they need it. If more then run, the ceiling rises with
+them, and once it has been clearly passed it is dropped.
 """
 
 from math import inf
 
-FIRST_GROWTH = 0.05  # For each review. It takes about thirty steps to double.
-SLOWING = 4.0
-LEAST_GROWTH = 0.001
-SAME_HEIGHT = 1.2
-SMALLEST_BASE = 16  # A lower ceiling rises by as much as this one, or it would take too long.
+from controlplane.feeds.load import BatchLoad
+
+CLEARLY_PASSED = 1.2  # Replicas hear late of each other's streams ending, so counts are rough.
 
 
 class Ceiling:
-    __slots__ = ("_growth", "_met_at", "_was_waiting", "streams")
+    __slots__ = ("_met_at", "_most", "_running", "streams")
 
     def __init__(self) -> None:
-        self.streams = inf
-        self._met_at = 0
-        self._growth = FIRST_GROWTH
-        self._was_waiting = False
+        self.streams = inf  # That the rank may be given.
+        self._met_at = self._running = inf
+        self._most = 0  # That it has ever run.
 
-    def review(self, running: int, waiting: bool) -> None:
-        is_same = self._met_at / SAME_HEIGHT <= running <= self._met_at * SAME_HEIGHT
-        if waiting and running:
-            if not self._was_waiting:
-                slower = max(LEAST_GROWTH, self._growth / SLOWING)
-                self._growth, self._met_at = slower if is_same else FIRST_GROWTH, running
-                self.streams = running
-            self.streams = max(self.streams, running)
-        else:
-            if running > self._met_at * SAME_HEIGHT:
-                self._growth = FIRST_GROWTH
-            rise = self._growth * max(self.streams, SMALLEST_BASE)
-            self.streams = max(self.streams + rise, running)
-        self._was_waiting = waiting
+    def review(self, load: BatchLoad, turnover: float) -> None:
+        """`turnover` is the share of the streams that end while a new one is on its way."""
+        running = load.running
+        self._most = max(self._most, running)
+        # A stream is also late if it waits behind a prefill.
+        is_explained = load.prefills and running < self._most - 1
+        if load.waiting and running and not is_explained:
+            self._met_at = self._running = running
+        elif running > CLEARLY_PASSED * self._met_at:
+            self._met_at = self._running = inf
+        self._running = max(self._running, running)
+        self.streams = self._running * (1 + turnover) + 1
+
+
+def lend(ceilings: list[Ceiling]) -> None:
+    """Engines are mostly started alike. So spare the others from running into the same limit."""
+    highest = max((each._running for each in ceilings if each._running < inf), default=0)
+    if highest and all(each._most <= CLEARLY_PASSED * highest for each in ceilings):
+        for each in ceilings:
+            if each._running == inf:
+                each._met_at = each._running = highest
+                each.streams = highest + 1

@@ -60,6 +60,7 @@ class Need:
 class Plan(NamedTuple):
     prefill: Rank
     decode: Rank  # The same rank, if that serves the request whole.
+    seconds: float  # To its first token.
     shortage: Shortage | None = None  # What the request has to wait for, if it does.
 
 
@@ -97,7 +98,7 @@ class Planner:
             seconds = option.wait + option.latency
             if decode is not option.rank:
                 seconds += decode.batch.costs.handoff(need.prompt.tokens, decode.batch.step)
-            plan = Plan(option.rank, decode)
+            plan = Plan(option.rank, decode, seconds)
             if need.forced and fits:
                 return plan
             if not fits or seconds > need.seconds:
@@ -147,6 +148,7 @@ class Planner:
         cost = latency + MISS_PENALTY * stall * min(1.0, uncached.max_penalized / tokens)
         if total.streams:
             cost += BORROW_PENALTY * stall
+            has_room &= total.streams + 1 <= batch.ceiling.streams  # A prefill needs a place too.
             if (short := stall + ahead - total.slack) > 0 and costs.knows_steps:
                 # Streams gain slack as fast as they run ahead of the target.
                 gain = max(0.1, 1 - step / batch.itl_limit(limits.itl))

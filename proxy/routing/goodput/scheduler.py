@@ -26,8 +26,8 @@ from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import Refusal
-from proxy.routing.goodput import costs
-from proxy.routing.goodput.answers import AnswerLengths
+from proxy.routing.goodput import ceiling, costs
+from proxy.routing.goodput.answers import RecentAnswers
 from proxy.routing.goodput.batches import NO_LIMIT, Limits, Stream
 from proxy.routing.goodput.planner import Need, Plan, Planner
 from proxy.routing.goodput.tuning import (
@@ -36,6 +36,7 @@ from proxy.routing.goodput.tuning import (
     MAX_PASS_GAP,
     MAX_PREEMPTIONS,
     MIN_PASS_GAP,
+    MIN_WAIT_SHARE,
     PASS_SHARE,
     PREEMPT_SHARE,
     REVIEW_SECONDS_PER_STREAM,
@@ -85,7 +86,7 @@ class GoodputScheduler:
         self._ledger = ledger
         self._ranks = ranks
         self._admission = Admission(queue, TTFT_SHARE * self._limits.ttft)
-        self._lengths = AnswerLengths()
+        self._answers = RecentAnswers()
         self._review_at, self._reviews = 0.0, 0
         self._watched: set[Rank] = set()  # Those on which this replica has legs, or lately had.
         self._flex: dict[Placement, RoutingRequest] = {}  # The oldest first.
@@ -113,7 +114,8 @@ class GoodputScheduler:
             queued.expires_at = arrived_at + budget
             if now + latency < queued.expires_at:
                 queued.deadline = queued.expires_at
-                queued.expires_at -= latency
+                spare = queued.deadline - now - latency
+                queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
             else:
                 queued.expires_at = max(queued.expires_at, now + self._period)
         self.queue.add(queued)
@@ -256,7 +258,7 @@ class GoodputScheduler:
         return ranks[:SAMPLE_SIZE]
 
     def _kv_tokens(self, request: RoutingRequest) -> float:
-        return request.prompt.tokens + min(self._lengths.growth, (request.max_tokens or inf) / 2)
+        return request.prompt.tokens + min(self._answers.growth, (request.max_tokens or inf) / 2)
 
     def _place(
         self, queued: QueuedRequest, request: RoutingRequest, plan: Plan, now: float
@@ -266,7 +268,8 @@ class GoodputScheduler:
         placement.queued = now - queued.queued_at
         prompt, is_flex = request.prompt.tokens, queued.tier is Tier.FLEX
         shared = prompt - min(prompt, queued.uncached.max_penalized)
-        stream = Stream(self._lengths, prompt, shared, request.max_tokens or inf, request.streamed)
+        limit, promised_at = request.max_tokens or inf, now + plan.seconds
+        stream = Stream(self._answers, prompt, shared, limit, request.streamed, promised_at)
         placement.track(stream, self._limits, is_flex)
         self._watched.update((plan.prefill, plan.decode))
         if is_flex and request.preemptions < MAX_PREEMPTIONS:
@@ -278,13 +281,14 @@ class GoodputScheduler:
             return
         serving = self._ranks.serving()
         costs.lend([rank.batch.costs for rank in serving.ranks])
+        ceiling.lend([rank.batch.ceiling for rank in serving.ranks])
         generated = running = streams = 0
         for rank in serving.ranks:
             if rank.batch.total.streams and rank not in self._watched:
-                rank.batch.review(self._limits, now)
+                rank.batch.review(self._limits, self._answers, now)
         for rank in sorted(self._watched, key=lambda rank: rank.name):
             batch = rank.batch
-            batch.review(self._limits, now)
+            batch.review(self._limits, self._answers, now)
             generated += sum(
                 each.kv_tokens - each.prompt for each in batch.streams if each.began_at
             )
@@ -292,7 +296,7 @@ class GoodputScheduler:
             self._ledger.mark_changed(rank.owner)
             if not (batch.streams or batch.prefills or batch.own.interactive):
                 self._watched.remove(rank)
-        self._lengths.mean_age = generated / max(1, running)
+        self._answers.mean_age = generated / max(1, running)
         self._review_at = now + max(self._period, streams * REVIEW_SECONDS_PER_STREAM)
         self._reviews += 1
         first_leg = serving.first_leg.ranks

@@ -65,8 +65,13 @@ WAITING_TTFTS = 4.0
 
 # Answers (answers.py)
 
-# This many recent lengths give a usable tenth percentile, and follow a change within seconds.
-LENGTHS_KEPT = 128
+# This many recent answers give a usable fifth percentile, and follow a change within seconds.
+ANSWERS_KEPT = 128
+# First tokens come later than forecast, by chance. A request waits for so much less that only this
+# share would miss its target by that...
+LATE_BEGINNINGS = 0.05
+# ...but it may still wait for at least this share of the time that it has to spare.
+MIN_WAIT_SHARE = 0.4
 
 # Batch work (scheduler.py, planner.py)
 
