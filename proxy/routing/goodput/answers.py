@@ -1,4 +1,4 @@
-"""What a model's recent answers say of those to come: how long they are, and how late they begin."""
+"""What a model's recent answers say of those to come: their length, and how late they begin."""
 
 from bisect import insort
 from collections import deque
