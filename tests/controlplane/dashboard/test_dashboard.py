@@ -22,7 +22,9 @@ def cluster(tmp_path_factory):
         cluster.add_worker("context", agent=True)
         cluster.add_worker("generation")
         for _ in range(2):
-            proxy = cluster.add_proxy("--api-key", API_KEY, "--ttft-target", 30)
+            proxy = cluster.add_proxy(
+                "--api-key", API_KEY, "--ttft-target", 30, "--access-log", cluster.logs / "access"
+            )
             proxy.headers["authorization"] = f"Bearer {API_KEY}"
         yield cluster
 
@@ -114,6 +116,8 @@ def test_a_prompt_shows_its_answer_and_the_workers_that_served_it(cluster, page)
         expect(page.locator("#outcome blockquote")).to_have_text(expected_text(prompt, 64))
     hops = [re.compile("^proxy-"), *(worker.id for worker in cluster.workers[:2])]
     expect(page.locator("#outcome code")).to_have_text(hops)
+    expect(row(page, "usage", "default")).to_contain_text("simulated")
+    expect(row(page, "usage", "no good key")).to_be_visible()
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["by its agent", "without an agent"])
