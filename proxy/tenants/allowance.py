@@ -38,6 +38,7 @@ class Allowance:
         self._spent: dict[tuple[str, int], tuple[float, int]] = {}
         self._total = 0
         self._next_lapse = inf
+        self.last_lapse = 0.0  # When all that has been spent will have lapsed.
         self._unreported: set[int] = set()  # Seconds.
         self._unheard: deque[tuple[float, int]] = deque()  # When peers will know, and the tokens.
         self._unheard_tokens = 0
@@ -46,6 +47,8 @@ class Allowance:
 
     @property
     def open_requests(self) -> int:
+        if not self.peers:
+            return self.requests
         return self.requests + sum(peer.requests for peer in self.peers.values())
 
     def tokens(self, now: float) -> int:
@@ -75,7 +78,7 @@ class Allowance:
         """Whether a request fits even if each other replica has just admitted as much as we."""
         while self._unheard and self._unheard[0][0] <= now:
             self._unheard_tokens -= self._unheard.popleft()[1]
-        if self.reservations or any(peer.reservations for peer in self.peers.values()):
+        if self.reservations or (self.peers and any(p.reservations for p in self.peers.values())):
             return False
         others = replicas - 1
         if most := policy.max_concurrent:
@@ -155,6 +158,7 @@ class Allowance:
         self._total += tokens - self._spent.get(key, (0.0, 0))[1]
         self._spent[key] = lapses, tokens
         self._next_lapse = min(self._next_lapse, lapses)
+        self.last_lapse = max(self.last_lapse, lapses)
 
 
 def _moved(mean: float | None, sample: float) -> float:

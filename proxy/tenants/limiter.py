@@ -25,6 +25,8 @@ FLEX_WAIT_SECONDS = 540.0  # The SDKs give up after ten minutes, and the answer 
 MAX_WAITING = 1024  # For each tenant and replica, so that one cannot take all of --max-requests.
 YIELD_SECONDS = 2.0  # Past its `Retry-After`, for a refused request to come back before flex ones.
 
+_NO_LIMITS = TenantPolicy()
+
 
 class Standing(NamedTuple):
     """Where a tenant stands with one limit."""
@@ -89,7 +91,7 @@ class Limiter:
         standings = []
         if allowance and (most := policy.tokens_per_minute):
             left = max(0, most - allowance.tokens(now))
-            standings.append(Standing("tokens", most, left, allowance.seconds_until(0, now)))
+            standings.append(Standing("tokens", most, left, max(0.0, allowance.last_lapse - now)))
         if allowance and (most := policy.max_concurrent):
             left = max(0, most - allowance.open_requests)
             reset = 0.0 if left else allowance.seconds_between_ends(most)
@@ -98,7 +100,7 @@ class Limiter:
 
     def _policy(self, tenant: str) -> TenantPolicy:
         """The present one, since a request may wait through a change."""
-        return self._directory.policy.tenants.get(tenant) or TenantPolicy()
+        return self._directory.policy.tenants.get(tenant, _NO_LIMITS)
 
     async def _prompt_tokens(self, sequences: list[Sequence]) -> int:
         """What routing reads here, it does not read again."""
@@ -175,7 +177,7 @@ class Limiter:
     async def _wait_for_room(
         self, tenant: str, sequences: list[Sequence], prompt: int, arrived: float
     ) -> Grant | None:
-        while signal := self._shared.freed.get(tenant):
+        while tenant in self._shared.by_tenant:
             if (seconds := self._flex[tenant].paused_until - monotonic()) <= 0:
                 outcome = await self._try(tenant, sequences, prompt, arrived)
                 if not isinstance(outcome, Shortage):
@@ -183,7 +185,7 @@ class Limiter:
                 seconds = outcome.seconds
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await signal.wait()
+                    await self._shared.room_for(tenant)
         return None
 
 

@@ -28,23 +28,22 @@ class SharedAllowances:
         self.feed: Feed[LimitsReport] = Feed(self._snapshot)
         self.route = Route(LIMITS_FEED_PATH, self._serve_feed)
         self.by_tenant: dict[str, Allowance] = {}  # For those that the policy limits.
-        self.freed: dict[str, ChangeSignal] = {}  # By tenant: there may be more room.
         self.replicas = 1
         self.lag = 0.0  # The seconds within which peers hear of a change.
         self._replica_id = replica_id
         self._secret = secret
         self._peers: set[Replica] = set()
+        self._awaited: dict[str, asyncio.Event] = {}  # By tenant.
         self._changed: set[str] = set()
         self._timer = ReportTimer(self._send)
         self._wanted_changed = ChangeSignal()
 
     def apply_policy(self, policy: Policy) -> None:
-        for signal in self.freed.values():
-            signal.notify()
+        for tenant in list(self._awaited):
+            self.note_room(tenant)
         tenants = policy.tenants.items()
         names = [name for name, its in tenants if its.tokens_per_minute or its.max_concurrent]
         self.by_tenant = {n: self.by_tenant.get(n) or Allowance(self._replica_id) for n in names}
-        self.freed = {name: self.freed.get(name) or ChangeSignal() for name in names}
         self._wanted_changed.notify()
 
     def apply_replicas(self, replicas: Iterable[Replica]) -> None:
@@ -68,9 +67,13 @@ class SharedAllowances:
             self._changed.add(tenant)
             self._timer.soon(self.replicas - 1)
 
+    async def room_for(self, tenant: str) -> None:
+        """Wait until the tenant may have more room."""
+        await self._awaited.setdefault(tenant, asyncio.Event()).wait()
+
     def note_room(self, tenant: str) -> None:
-        if signal := self.freed.get(tenant):
-            signal.notify()
+        if awaited := self._awaited.pop(tenant, None):
+            awaited.set()
 
     async def _serve_feed(self, _: Request) -> Response:
         return self.feed.response()
