@@ -88,7 +88,8 @@ async def offer(urls: Sequence[str], key: str) -> list[tuple[float, int]]:
             prompt = " ".join(str(chance.random()) for _ in range(chance.randint(2, 36)))
             body = {"model": "simulated", "prompt": prompt, "max_tokens": chance.randint(10, 150)}
             group.create_task(ask(chance.choice(urls), body))
-            await asyncio.sleep(chance.expovariate(REQUESTS_PER_SECOND))
+            # Evenly, since a lull in demand would look like a limit that allows too little.
+            await asyncio.sleep(-(time.monotonic() - started) % (1 / REQUESTS_PER_SECOND))
     return served
 
 
