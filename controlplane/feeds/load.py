@@ -24,6 +24,7 @@ MAX_WORKERS = 1 << 16  # For one replica, in case it never says that any has gon
 
 # Replicas adopt each other's figures, so one NaN or infinity would spread and stay.
 Finite = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
+Moment = Annotated[float, msgspec.Meta(ge=0, le=1e60)]
 
 
 class Pace(msgspec.Struct, array_like=True):
@@ -38,22 +39,23 @@ class Pace(msgspec.Struct, array_like=True):
     queues: bool = False  # Whether a request has been seen to wait behind others.
 
 
-class Fit(msgspec.Struct, array_like=True, frozen=True):
-    """Costs in seconds, whose sum for some features is a time, as least squares have found them."""
+class Moments(msgspec.Struct, array_like=True, frozen=True):
+    """The weighted sums from which least squares find the costs that make up some time."""
 
     samples: int
-    noise: Finite  # The relative error of a sample.
-    costs: list[Finite]
-    covariance: list[list[Finite]]
+    noise: Finite  # The relative error of one.
+    weight: Finite
+    terms: list[list[Moment]]  # The products of each two of a sample's terms.
+    times: list[Moment]  # The product of each term and the time.
 
 
-class Fits(msgspec.Struct, array_like=True, frozen=True):
-    """What has been learned of one rank's costs. `proxy/routing/goodput/costs.py` has the terms."""
+class Learned(msgspec.Struct, array_like=True, frozen=True):
+    """What is known of one rank's costs. `proxy/routing/goodput/costs.py` has the terms."""
 
-    steps: Fit
-    prefills: Fit
-    chunks: Fit
-    handoffs: Fit
+    steps: Moments
+    prefills: Moments
+    chunks: Moments
+    handoffs: Moments
 
 
 class BatchLoad(msgspec.Struct, array_like=True):
@@ -73,7 +75,7 @@ class BatchLoad(msgspec.Struct, array_like=True):
     interactive: Finite = 0.0  # The share of its time lately spent on prefills, batch work aside.
     slack: Finite = 1e9  # The longest pause, in seconds, that all the streams can afford.
     waiting: bool = False  # Whether a stream seems to wait for a place in the engine's batch.
-    fits: Fits | None = None  # Only if they have changed.
+    learned: Learned | None = None  # Only if it has changed.
 
 
 class RankLoad(msgspec.Struct, array_like=True):
@@ -121,6 +123,7 @@ class Claim(msgspec.Struct, array_like=True):
     tier: int = 0
     tenant: str = ""
     is_new: bool = True  # It continues nothing that the cluster has begun.
+    is_too_long: bool = False  # No rank could prefill it in time.
 
 
 class Charge(msgspec.Struct, array_like=True):

@@ -230,8 +230,8 @@ class Booking:
         if self._batch_stream is not None:
             self.target.batch.finish(self._batch_stream, self._ledger.runtime.now())
         elif self._guessed > 0 and self._progress and (output := self._progress.output_tokens):
-            seconds = self._ledger.runtime.now() - self._started
-            self.target.lateness.learn(seconds, self._guessed, output, self._ahead)
+            now = self._ledger.runtime.now()
+            self.target.lateness.learn(now - self._started, self._guessed, output, self._ahead, now)
         if self._ledger.breakers.troubled:
             self._ledger.breakers.succeeded(self.leg)
 
@@ -312,10 +312,16 @@ class Placement:
     def is_held(self) -> bool:
         return self.decode._held
 
-    def track(self, stream: Stream, limits: Limits, is_flex: bool) -> None:
+    @property
+    def prefilling_on(self) -> Rank | None:
+        """Only for one that is tracked."""
+        first = self.prefill or self.decode
+        return first.target if first._batch_prefill in first.target.batch.prefills else None
+
+    def track(self, stream: Stream, limits: Limits, uses_spare: bool) -> None:
         """Have the ranks' `BatchEstimator`s follow both legs."""
         seen = stream.seen or self.prefill is not None
-        interactive = 0.0 if is_flex else 1 / (INTERACTIVE_WINDOW * limits.ttft)
+        interactive = 0.0 if uses_spare else 1 / (INTERACTIVE_WINDOW * limits.ttft)
         (self.prefill or self.decode).track_prefill(self.prompt_tokens, seen, interactive)
         self.decode.track_stream(stream, limits, self.prefill)
 

@@ -25,10 +25,17 @@ from proxy.routing.tuning import (
 
 
 @dataclass(slots=True)
+class Standing:
+    """One tenant's. Its queued requests refer to this, and so move with each charge."""
+
+    level: float = 0.0
+
+
+@dataclass(slots=True)
 class _Levels:
     """Those of one tier. What a tenant does in one does not count against it in another."""
 
-    by_tenant: dict[str, float] = field(default_factory=dict)
+    by_tenant: dict[str, Standing] = field(default_factory=dict)
     highest: float = 0.0
     mean_charge: float = 0.0
     floor: float = 0.0
@@ -40,14 +47,21 @@ class FairShares:
         self._levels: dict[Tier, _Levels] = defaultdict(_Levels)
         self._mean_output: dict[str, float] = {}
 
-    def level(self, tier: Tier, tenant: str) -> float:
+    def standing(self, tier: Tier, tenant: str) -> Standing:
+        """For a tenant that asks for something. Whatever it had saved up lapses."""
         levels = self._levels[tier]
-        return max(levels.by_tenant.get(tenant, 0.0), levels.floor)
+        if (standing := levels.by_tenant.get(tenant)) is None:
+            if len(levels.by_tenant) >= MAX_TENANTS:
+                by_level = sorted(levels.by_tenant.items(), key=lambda item: item[1].level)
+                levels.by_tenant = dict(by_level[MAX_TENANTS // 2 :])
+            standing = levels.by_tenant[tenant] = Standing()
+        standing.level = max(standing.level, levels.floor)
+        return standing
 
-    def charge(self, share: Share, uncached: int, max_tokens: int | None) -> float:
+    def charge(self, share: Share, uncached: int, limit: float) -> float:
         """Returns the output that was charged in advance, which must go to `settle`."""
         output = self._mean_output.get(share.tenant, EXPECTED_OUTPUT_TOKENS)
-        output = min(output, max(0, max_tokens or output))
+        output = min(output, limit)
         self._book(share, 1, uncached + OUTPUT_WEIGHT * output)
         return output
 
@@ -60,16 +74,13 @@ class FairShares:
 
     def apply(self, tier: Tier, tenant: str, requests: int, amount: float) -> None:
         """Count a charge, this replica's or a peer's."""
-        levels = self._levels[tier]
-        levels.by_tenant[tenant] = level = self.level(tier, tenant) + amount
+        levels, standing = self._levels[tier], self.standing(tier, tenant)
+        standing.level += amount
         if requests > 0 and amount > 0:
             mean = levels.mean_charge or amount / requests
             levels.mean_charge = mean + TRAFFIC_WEIGHT * (amount / requests - mean)
-        levels.highest = max(levels.highest, level)
+        levels.highest = max(levels.highest, standing.level)
         levels.floor = max(levels.floor, levels.highest - MAX_REQUESTS_OWED * levels.mean_charge)
-        if len(levels.by_tenant) > MAX_TENANTS:
-            highest = sorted(levels.by_tenant.items(), key=lambda item: item[1])[MAX_TENANTS // 2 :]
-            levels.by_tenant = dict(highest)
 
     def _book(self, share: Share, requests: int, tokens: float) -> None:
         key, amount = (share.tier, share.tenant), tokens / share.weight

@@ -252,9 +252,9 @@ class ModelRouter:
         request.attempts += 1
         if request.siblings is not None:
             request.siblings.any_booked = True
-        if (share := request.share).tenant:
+        if self.scheduler is not None and (share := request.share).tenant:
             shares, uncached = self.queue.shares, request.prompt.tokens - first.predicted_hit
-            advance = shares.charge(share, uncached, request.max_tokens)
+            advance = shares.charge(share, uncached, request.output_limit)
             decode.settle = partial(shares.settle, share, advance)
 
     def _decode_policy(self, prefill: Rank) -> Policy:

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.errors import Refusal, Shortage
-from proxy.routing.fairness import FairShares
+from proxy.routing.fairness import FairShares, Standing
 from proxy.routing.predictive import UncachedTokens
 from proxy.routing.ranks import Rank
 from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.tuning import QUEUE_HEAD, QUEUE_HEAD_PER_RANK
 
 _by_due = attrgetter("due", "serial")
+_in_order = attrgetter("lane.tier", "standing.level", "lane.is_new", "due", "serial")
 _by_expiry = attrgetter("expires_at", "serial")
 
 
@@ -51,9 +52,11 @@ class QueuedRequest:
     on_outcome: Callable[[], None] | None = None
     queue: "RequestQueue | None" = None
     lane: LaneName = LaneName()  # noqa: RUF009
+    standing: Standing = field(default_factory=Standing)  # Its tenant's.
     tokens: int = 0  # Of its prompt.
     deadline: float = inf  # For its first token, if it can meet one.
     expires_at: float = inf  # When it stops waiting. Do not change it while it is queued.
+    is_too_long: bool = False  # No rank could prefill it in time.
     served_before: int = 0  # Its lane's count when it came.
     shortage: Shortage = Shortage.PREFILL  # What it was last found to wait for.
 
@@ -114,19 +117,17 @@ class RequestQueue:
         lanes = self._lanes
         if len(lanes) == 1:
             return next(iter(lanes.values())).requests[:QUEUE_HEAD]
-        firsts = nsmallest(QUEUE_HEAD, (lane.requests[0] for lane in lanes.values()), self._order)
+        if len(self._by_expiry) <= QUEUE_HEAD**2:
+            return sorted(self._by_expiry, key=_in_order)[:QUEUE_HEAD]
+        firsts = nsmallest(QUEUE_HEAD, [lane.requests[0] for lane in lanes.values()], _in_order)
         fronts = (lanes[first.lane].requests[:QUEUE_HEAD] for first in firsts)
-        return nsmallest(QUEUE_HEAD, chain(*fronts), self._order)
+        return nsmallest(QUEUE_HEAD, chain(*fronts), _in_order)
 
     def merged_head(self, with_room: Iterable[Rank]) -> list[QueuedRequest]:
         """Every replica's head, and our first requests for each rank with room, in order."""
         firsts = (self._by_rank.get(rank, ())[:QUEUE_HEAD_PER_RANK] for rank in with_room)
         head = dict.fromkeys(chain(self.own_head(), *firsts, *self._peer_heads.values()))
-        return sorted(head, key=self._order)
-
-    def _order(self, queued: QueuedRequest) -> tuple[Tier, float, bool, float, int]:
-        tier, tenant, is_new = queued.lane
-        return tier, self.shares.level(tier, tenant), is_new, queued.due, queued.serial
+        return sorted(head, key=_in_order)
 
     def entry(
         self,
@@ -145,6 +146,7 @@ class RequestQueue:
         lane = LaneName(request.share.tier, request.share.tenant, not continues)
         queued = QueuedRequest(next(self._serials), due, now, preferred, uncached, request)
         queued.lane, queued.tokens = lane, request.prompt.tokens
+        queued.standing = self.shares.standing(lane.tier, lane.tenant)
         queued.served_before = self._lanes[lane].served if lane in self._lanes else 0
         return queued
 
@@ -179,10 +181,12 @@ class RequestQueue:
             self.resolve(self._by_expiry[-1], refusal)
 
     def set_peer_head(self, replica: str, head: list[QueuedRequest]) -> None:
-        """Replace the copies of a peer's requests, but remember how long room was left for each."""
-        yielded = {old.serial: old.yielded_at for old in self._peer_heads.pop(replica, ())}
+        """Replace the copies of a peer's requests, but remember what passes have found of each."""
+        known = {old.serial: old for old in self._peer_heads.pop(replica, ())}
         for queued in head:
-            queued.yielded_at = yielded.get(queued.serial)
+            if old := known.get(queued.serial):
+                queued.yielded_at, queued.shortage = old.yielded_at, old.shortage
+            queued.standing = self.shares.standing(queued.tier, queued.lane.tenant)
         if head:
             self._peer_heads[replica] = head
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import IntEnum
+from math import inf
 from typing import NamedTuple
 
 import msgspec
@@ -110,6 +111,11 @@ class RoutingRequest:
     attempts: int = 0  # How often it has been booked.
     preemptions: int = 0
     siblings: Siblings | None = None  # If its request has several sequences.
+
+    @property
+    def output_limit(self) -> float:
+        """`max_tokens`, unless it is absent or absurd, which is for the engine to say."""
+        return self.max_tokens if self.max_tokens and 0 < self.max_tokens < 2**31 else inf
 
     @property
     def is_admitted(self) -> bool:

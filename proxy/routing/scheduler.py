@@ -97,12 +97,11 @@ class Scheduler:
         preferred = self._policy.choose(request.prompt, uncached, now)
         prefill_time = uncached.on(preferred) * self._policy.typical_per_token
         delay = self._delay(prefill_time, uncached) if preferred.prefill.pace.queues else 0.0
-        is_flex = request.share.tier is Tier.FLEX
+        is_flex, budget = request.share.tier is Tier.FLEX, self._admission.budget
         may_refuse = not (is_flex or request.is_admitted)
         if may_refuse and preferred.decodes and not request.streamed:
-            late_by = preferred.lateness.wait(preferred.active_requests) - self._admission.budget
-            if late_by > 0:
-                raise Overloaded(Shortage.PREFILL, late_by)
+            if (wait := preferred.lateness.wait(preferred.active_requests, now - budget)) > budget:
+                raise Overloaded(Shortage.PREFILL, wait - budget)
         if (
             not (delay or is_flex)
             and self._has_room(preferred, now)
@@ -114,7 +113,6 @@ class Scheduler:
         queued.ready_at = now + delay
         if may_refuse:
             # The estimate for a very long prompt is rough, so it may wait for a while anyway.
-            budget = self._admission.budget
             queued.expires_at = arrived_at + budget - min(prefill_time, budget / 2)
         self.queue.add(queued)
         self.dispatch([preferred, *candidates.sample()], now)

@@ -47,6 +47,8 @@ QUEUE_SHARE = 0.75
 MAX_BACKLOG_SHARE = 0.5
 # In a full batch an answer may take this many times as long as alone, without having waited.
 BATCHED_SLOWDOWN = 4.0
+# Only so many slow answers in a row show a queue, and not a mishap.
+LATE_IN_A_ROW = 4
 
 # Fair shares (fairness.py)
 

@@ -28,6 +28,7 @@ from proxy.routing.goodput.tuning import (
     COLD_STREAMS,
     INTERACTIVE_WINDOW,
     MIN_STEP_RATIO,
+    MIN_WORK_SHARE,
     POOL_SHARE,
     SAMPLE_STEPS,
     STEP_SHARE,
@@ -116,8 +117,9 @@ class BatchEstimator:
         self.streams: dict[Stream, None] = {}  # The oldest first.
         self._peers: dict[str, BatchLoad] = {}
         self._free_at = 0.0  # When the prefills that it has been sent should have ended.
+        self._sent_at = 0.0  # When it was last sent one.
+        self._late_since = inf  # If it has been sent one while overdue, and none has ended since.
         self._probe: Stream | None = None  # The stream that gives the next sample.
-        self._may_sample = True  # Once for each review.
         # Running totals, of which only differences are used.
         self._clock = self._stream_seconds = self._kv_seconds = self._steps = 0.0
         self._prefilled = 0
@@ -132,11 +134,22 @@ class BatchEstimator:
         return self.costs.step(total.streams, total.planned) if total.streams else 0.0
 
     def wait(self, now: float) -> float:
-        """Seconds before a new prefill would start. A rank that runs late looks ever worse."""
-        return abs(self._free_at - now) if self.total.prefills else 0.0
+        """Seconds before a new prefill would start.
+
+        One prefill that is late may be waiting for something of its own, such as an image. So the
+        rank is tried with another. While that gets no answer either, the pauses double.
+        """
+        if not self.total.prefills:
+            return 0.0
+        return max(0.0, self._free_at - now, 2 * self._sent_at - self._late_since - now)
+
+    def lateness(self, now: float) -> float:
+        """By how much its prefills are overdue."""
+        return max(0.0, now - min(self._free_at, self._late_since)) if self.total.prefills else 0.0
 
     def itl_limit(self, target: float) -> float:
-        return max(target, MIN_STEP_RATIO * self.costs.step(1, 0) / STEP_SHARE)
+        least = min(self.costs.step(1, 0), self.costs.fastest_step)
+        return max(target, MIN_STEP_RATIO * least / STEP_SHARE)
 
     def fullness(
         self, streams: int, kv_tokens: float, shared: int, pool: int | None, itl: float, bias: float
@@ -153,7 +166,7 @@ class BatchEstimator:
             fullness = max(fullness, (kv_tokens - shared - total.shared) / (POOL_SHARE * pool))
         if not costs.knows_steps:
             return max(fullness, streams / (COLD_STREAMS if bias > 0 else NO_LIMIT))
-        step, least = costs.step(streams, kv_tokens), costs.step(0, 0)
+        step, least = costs.step(streams, kv_tokens), min(costs.step(0, 0), costs.fastest_step)
         if bias:
             step += bias * costs.doubt_of_step(streams, kv_tokens)
         return max(fullness, (step - least) / (STEP_SHARE * self.itl_limit(itl) - least))
@@ -176,6 +189,7 @@ class BatchEstimator:
         costs, step, waited, context = self.costs, self.step, self.wait(now), prompt - tokens / 2
         latency = costs.prefill(tokens, context, step)
         seconds = latency - (costs.prefill(0, 0, step) if self.total.prefills else 0.0)
+        seconds = max(seconds, MIN_WORK_SHARE * latency)
         prefill = Prefill(tokens, context, seen, now, step, waited, seconds, now + waited + latency)
         self.prefills[prefill] = None
         self._extend(seconds, costs.stall(tokens, context), now)
@@ -197,11 +211,16 @@ class BatchEstimator:
             load.backlog -= prefill.tokens
             load.work = load.work - prefill.seconds if load.prefills else 0.0
         self._prefilled += prefill.tokens
-        if computed is not None and not (prefill.step and self.total.waiting):
+        if computed is not None:
+            self._learn_prefill(prefill, computed, now)
+        if prefill.seen or now < prefill.due_at:
+            self._free_at = now + self.total.work
+        self._late_since = inf
+
+    def _learn_prefill(self, prefill: Prefill, computed: int, now: float) -> None:
+        if not (prefill.step and self.total.waiting):  # It may have waited for a place.
             seconds, context = now - prefill.sent_at, prefill.context
             self.costs.learn_prefill(seconds, computed, context, prefill.step, prefill.waited)
-        if prefill.seen:
-            self._free_at = now + self.total.work
 
     def add_stream(self, stream: Stream, limits: Limits, now: float) -> None:
         self._advance(now)
@@ -265,11 +284,13 @@ class BatchEstimator:
     def finish(self, stream: Stream, now: float) -> None:
         """It has ended well, and has been removed."""
         counted = stream.progress.output_tokens if stream.progress else None
+        if (prefill := stream.prefill) and not stream.seen and stream.max_tokens <= 1:
+            self._learn_prefill(prefill, prefill.tokens, now)  # That was all that it did.
         if stream.earlier_events or not (counted or stream.events):
             return
         tokens = counted or round(stream.events * stream.answers.tokens_per_event)
         stream.answers.note_end(tokens, stream.events if counted else 0)
-        if not stream.seen and stream.mark is not None:
+        if not stream.seen and stream.mark is not None and tokens > 1:
             self._sample(stream.mark, tokens, now)
 
     # What replicas tell each other
@@ -281,7 +302,7 @@ class BatchEstimator:
         if not (whole or self.costs.unshared):
             return self.own
         self.costs.unshared &= whole
-        return replace(self.own, fits=self.costs.as_fits())
+        return replace(self.own, learned=self.costs.as_learned())
 
     def set_peer_load(self, replica: str, load: BatchLoad | None, now: float) -> None:
         before = self._peers.pop(replica, None)
@@ -289,13 +310,12 @@ class BatchEstimator:
             return
         self._advance(now)
         if load is not None:
-            self._peers[replica] = load
             before = before or BatchLoad(sent=load.sent - load.backlog)
             if (sent := load.sent - before.sent) > 0:
-                self._extend(max(0.0, load.work - before.work), 0.0, now)
-                self.own.slack -= self.costs.stall(sent)
-            if load.fits is not None:
-                self.costs.adopt(load.fits)
+                self._extend(max(0.0, load.work - before.work), self.costs.stall(sent), now)
+            self._peers[replica] = load  # Its slack has allowed for its own prefills.
+            if load.learned is not None:
+                self.costs.adopt(load.learned)
         self._sum_up()
         if (
             load
@@ -303,7 +323,7 @@ class BatchEstimator:
             and (ended := load.sent - load.backlog - before.sent + before.backlog) > 0
         ):
             self._prefilled += ended
-            self._free_at = now + self.total.work
+            self._free_at, self._late_since = now + self.total.work, inf
 
     # Every few steps
 
@@ -316,7 +336,8 @@ class BatchEstimator:
         own.interactive *= exp(-elapsed / (INTERACTIVE_WINDOW * limits.ttft))
         if own.interactive < 1e-3:
             own.interactive = 0.0
-        self._reviewed_at, self._may_sample = now, True
+        self._reviewed_at = now
+        self.costs.review()
         self._sum_up()
         lifetime = answers.mean * self.step
         turnover = min(1.0, WAITING_SHARE * limits.ttft / lifetime) if lifetime > 0 else 0.0
@@ -380,9 +401,8 @@ class BatchEstimator:
 
     def _sample(self, start: _Mark, tokens: float, time: float) -> None:
         steps, span, seconds = tokens - start.tokens, self._clock - start.clock, time - start.time
-        if not self._may_sample or span <= 0 or seconds <= 0:
+        if span <= 0 or seconds <= 0:
             return
-        self._may_sample = False
         streams = (self._stream_seconds - start.stream_seconds) / span
         kv_tokens = (self._kv_seconds - start.kv_seconds) / span
         # Nobody sees how much of the prefills that were under way at either end fell inside.
@@ -411,6 +431,9 @@ class BatchEstimator:
         self._clock = now
 
     def _extend(self, seconds: float, stall: float, now: float) -> None:
+        if self.total.prefills and now > self._free_at:
+            self._late_since = min(self._late_since, self._free_at)
+        self._sent_at = now
         self._free_at = (max(self._free_at, now) if self.total.prefills else now) + seconds
         if stall:
             for load in (self.own, self.total, *self._peers.values()):

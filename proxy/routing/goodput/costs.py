@@ -12,52 +12,54 @@ which is also what it holds them up by, and their step for each of its chunks. S
 of a chunk size that nobody has to tell. A rank that has no samples of a kind uses another rank's.
 """
 
-from msgspec.structs import replace
+from math import inf
 
-from controlplane.feeds.load import Fit, Fits
-from proxy.routing.goodput import fits
+from controlplane.feeds.load import Learned
+from proxy.routing.goodput.fits import Fit
+from proxy.routing.goodput.tuning import EAGER_SAMPLES, STALE_SAMPLES
 from proxy.routing.tuning import ASSUMED_SECONDS_PER_TOKEN
 
-# How much of a first sample each term may explain. A step is mostly its fixed cost, or engines
-# would not batch, and a prefill is mostly its tokens.
-_STEP_SHARES = (1.0, 0.3, 0.3, 1.0)
-_PREFILL_SHARES = (0.5, 1.0, 0.03)
-_CHUNK_SHARES = (1.0, 0.5)
-_HANDOFF_SHARES = (1.0, 0.5, 1.0)
-_SIZES = map(len, (_STEP_SHARES, _PREFILL_SHARES, _CHUNK_SHARES, _HANDOFF_SHARES))
-_BLANK = Fits(*map(fits.blank, _SIZES))
-# Another rank's costs may all be off by this share, since its GPU may be another.
-_BORROWED_SCALE = 0.3
+# How much of a sample each term may explain. A step is mostly its fixed cost, or engines would not
+# batch, and a prefill is mostly its tokens.
+_BLANK = {
+    "steps": Fit((1.0, 0.4, 0.4, 1.0)),
+    "prefills": Fit((0.5, 1.0, 0.1)),
+    "chunks": Fit((1.0, 0.5)),
+    "handoffs": Fit((1.0, 0.5, 1.0)),
+}
 _SURE = 0.25  # A cost is relied on once its doubt is less than this share of it.
 
 
 class Costs:
-    __slots__ = (*Fits.__struct_fields__, "unshared")
+    __slots__ = (*_BLANK, "_sampled", "_unchanged_since", "fastest_step", "unshared")
 
     def __init__(self) -> None:
-        self.steps, self.prefills = _BLANK.steps, _BLANK.prefills
-        self.chunks, self.handoffs = _BLANK.chunks, _BLANK.handoffs
+        self.steps, self.prefills, self.chunks, self.handoffs = _BLANK.values()
+        self.fastest_step = inf  # That this replica has seen.
         self.unshared = False  # Whether this replica has learned something since its last report.
+        self._sampled: set[str] = set()  # The kinds that have had a sample since the last review.
+        # For each kind, its count of samples, and the highest of any rank when it reached that.
+        self._unchanged_since: dict[str, tuple[int, int]] = {}
 
     @property
     def knows_steps(self) -> bool:
-        return self.steps is not _BLANK.steps
+        return self.steps.is_known
 
     @property
     def knows_prefills(self) -> bool:
-        return self.prefills is not _BLANK.prefills
+        return self.prefills.is_known
 
     def step(self, streams: float, kv_tokens: float) -> float:
         fixed, per_stream, per_kv_token, _ = self.steps.costs
         return fixed + per_stream * streams + per_kv_token * kv_tokens
 
     def doubt_of_step(self, streams: float, kv_tokens: float) -> float:
-        return fits.doubt(self.steps, (1.0, streams, kv_tokens, 0.0))
+        return self.steps.doubt((1.0, streams, kv_tokens, 0.0))
 
     def stall(self, tokens: float, context: float = 0.0) -> float:
         """The seconds by which prefilling these tokens holds up a rank's streams."""
         per_token = self.steps.costs[3]
-        if self.steps.covariance[3][3] < (_SURE * per_token) ** 2:
+        if self.steps.is_sure_of(3, _SURE):
             return tokens * per_token
         if self.knows_prefills:
             return self.prefill(tokens, context, 0.0) - self.prefills.costs[0]
@@ -73,14 +75,13 @@ class Costs:
         return fixed + tokens * (per_token + per_attended * context)
 
     def handoff(self, tokens: int, step: float) -> float:
-        return fits.predict(self.handoffs, (1.0, tokens, step))
+        return self.handoffs.predict((1.0, tokens, step))
 
     def learn_step(
         self, seconds: float, streams: float, kv_tokens: float, prefilled: float, error: float
     ) -> None:
-        features = 1.0, streams, kv_tokens, prefilled
-        self.steps = fits.learn(self.steps, features, seconds, _STEP_SHARES, error)
-        self.unshared = True
+        self.fastest_step = min(self.fastest_step, seconds)
+        self._learn("steps", (1.0, streams, kv_tokens, prefilled), seconds, error)
 
     def learn_prefill(
         self, seconds: float, tokens: int, context: float, step: float, waited: float
@@ -90,55 +91,54 @@ class Costs:
         scale = 1 + waited / own if own > 0 else 1.0
         if step:
             stall = scale * self.stall(tokens, context)
-            features, error = (step, scale * tokens * step), waited / 2 + _SURE * stall
-            rest = max(step, seconds - stall)
-            self.chunks = fits.learn(self.chunks, features, rest, _CHUNK_SHARES, error)
+            error = waited / 2 + _SURE * stall
+            self._learn("chunks", (step, scale * tokens * step), max(step, seconds - stall), error)
         else:
-            terms = 1.0, scale * tokens, scale * tokens * context
-            self.prefills = fits.learn(self.prefills, terms, seconds, _PREFILL_SHARES, waited / 2)
-        self.unshared = True
+            self._learn(
+                "prefills", (1.0, scale * tokens, scale * tokens * context), seconds, waited / 2
+            )
 
     def learn_handoff(self, seconds: float, tokens: int, step: float) -> None:
-        self.handoffs = fits.learn(self.handoffs, (1.0, tokens, step), seconds, _HANDOFF_SHARES)
-        self.unshared = True
+        self._learn("handoffs", (1.0, tokens, step), seconds, 0.0)
 
-    def as_fits(self) -> Fits:
-        return Fits(self.steps, self.prefills, self.chunks, self.handoffs)
+    def _learn(self, kind: str, features: tuple[float, ...], seconds: float, error: float) -> None:
+        """Solving takes a while, so a fit that is no longer new takes one sample a review."""
+        fit: Fit = getattr(self, kind)
+        if fit.samples < EAGER_SAMPLES or kind not in self._sampled:
+            self._sampled.add(kind)
+            setattr(self, kind, fit.after(features, seconds, error))
+            self.unshared = True
 
-    def adopt(self, theirs: Fits) -> None:
+    def review(self) -> None:
+        self._sampled.clear()
+
+    def as_learned(self) -> Learned:
+        return Learned(**{kind: getattr(self, kind).moments for kind in _BLANK})
+
+    def adopt(self, theirs: Learned) -> None:
         """Every replica builds on the fit with the most samples, so together they keep one."""
-        self.steps = _fuller(self.steps, theirs.steps)
-        self.prefills = _fuller(self.prefills, theirs.prefills)
-        self.chunks = _fuller(self.chunks, theirs.chunks)
-        self.handoffs = _fuller(self.handoffs, theirs.handoffs)
+        for kind in _BLANK:
+            setattr(self, kind, getattr(self, kind).or_fuller(getattr(theirs, kind)))
+
+    def _is_stale(self, kind: str, most_samples: int) -> bool:
+        samples = getattr(self, kind).samples
+        own, most = self._unchanged_since.get(kind, (0, 0))
+        if own != samples or most_samples - most > STALE_SAMPLES:
+            self._unchanged_since[kind] = samples, most_samples
+        return own == samples and most_samples - most > STALE_SAMPLES
 
 
 def lend(ranks: list[Costs]) -> None:
-    """Give each rank that has no samples of a kind the costs of the rank that has the most."""
-    for kind in Fits.__struct_fields__:
-        known = [getattr(costs, kind) for costs in ranks]
-        if all(fit.samples for fit in known):
-            continue
-        if (best := max(known, key=lambda fit: fit.samples)).samples:
-            borrowed = _borrowed(best)
-            for costs, fit in zip(ranks, known, strict=True):
-                if not fit.samples:
-                    setattr(costs, kind, borrowed)
+    """Give the costs of the rank with the most samples to those that have none, or only stale ones.
 
-
-def _borrowed(fit: Fit) -> Fit:
-    covariance = [
-        [
-            entry + _BORROWED_SCALE**2 * (cost * other)
-            for entry, other in zip(row, fit.costs, strict=True)
-        ]
-        for row, cost in zip(fit.covariance, fit.costs, strict=True)
-    ]
-    return replace(fit, samples=0, covariance=covariance)
-
-
-def _fuller(ours: Fit, theirs: Fit) -> Fit:
-    """A later release may fit other terms, and then each keeps its own."""
-    size = len(ours.costs)
-    alike = len(theirs.costs) == size and [*map(len, theirs.covariance)] == [size] * size
-    return theirs if theirs.samples > ours.samples and alike else ours
+    A rank that was once slow, as while it warmed up, would otherwise never get the request that
+    shows it to be fast. Only steps need no such help, since an idle rank takes any stream.
+    """
+    for kind in _BLANK if ranks else ():
+        fits: list[Fit] = [getattr(costs, kind) for costs in ranks]
+        best, borrowed = max(fits, key=lambda fit: fit.samples), None
+        for costs, fit in zip(ranks, fits, strict=True) if best.samples else ():
+            if not fit.samples:
+                setattr(costs, kind, borrowed := borrowed or best.borrowed(0))
+            elif kind != "steps" and costs._is_stale(kind, best.samples):
+                setattr(costs, kind, best.borrowed(fit.samples))

@@ -1,106 +1,135 @@
-"""Recursive least squares, for a time that is a sum of costs which cannot be negative.
+"""Least squares, for a time that is a sum of costs which cannot be negative.
 
-A `Fit` holds the costs and their covariance, and `learn` is one step of a Kalman filter. Three
-things are particular to this use:
+A `Fit` is solved from the `Moments` of its samples, which are all that replicas need to exchange.
+Three things are particular to this use:
 
-- Nothing is known of the scale. So a cost gets its prior when its feature first appears: it may
-  explain a given share of that sample.
-- A busy rank stays at one load for long. Forgetting old samples would lose the slope, so instead
-  the costs are allowed to drift a little with each sample.
-- Timings have outliers. One moves the costs only so far, but it also widens the doubt, so that a
-  real change is followed within a few samples.
+- Nothing is known of the scale. So errors are relative, and the prior is only that each term
+  explains no more than about a given share of a typical sample.
+- Timings have outliers. One that surprises counts for less.
+- Costs change. Old samples fade, and much faster after a surprise, so that a real change is
+  followed within a few samples.
 
-Fits are never changed, so ranks and replicas can share one.
+Fits are never changed, so ranks can share one.
 """
 
 from collections.abc import Sequence
 from math import sqrt
 from operator import mul
+from typing import Self
 
-from controlplane.feeds.load import Fit
+import numpy as np
 
-DRIFT = 0.01  # Of each cost, and of all together, with each sample.
+from controlplane.feeds.load import Moments
+
+KEPT = 0.99  # Of the earlier samples' weight, with each new one.
+KEPT_AFTER_SURPRISE = 0.7
 SURPRISE = 3.0  # Standard deviations.
 FIRST_NOISE = 0.15  # A sample's relative error, until it has been measured.
 MIN_NOISE = 0.02
-MAX_NOISE = 0.5
+MAX_NOISE = 0.4
 NOISE_WEIGHT = 0.05
-WIDENING = 1.4  # Of the doubt, by a surprise.
-# Rounding must not make two costs seem more than wholly dependent, or variances turn negative.
-INDEPENDENCE = 1e-9
+# Another rank's fit counts as one sample of this relative error, since its GPU may be another.
+BORROWED_NOISE = 0.05
+SHORTEST = 1e-5  # Seconds. It bounds the moments, since a sample is divided by its time.
 
 
-def blank(features: int) -> Fit:
-    return Fit(0, FIRST_NOISE, [0.0] * features, [[0.0] * features] * features)
+class Fit:
+    __slots__ = ("_covariance", "_shares", "costs", "moments", "samples")
+
+    def __init__(self, shares: Sequence[float], moments: Moments | None = None) -> None:
+        """`shares` has the prior of each term. Raises `ValueError` for moments that are unsound."""
+        size = len(shares)
+        self._shares = shares
+        self.moments = moments or Moments(0, FIRST_NOISE, 0.0, [[0.0] * size] * size, [0.0] * size)
+        self.samples = self.moments.samples  # Of its own rank.
+        self.costs, self._covariance = _solve(self.moments, shares)
+
+    @property
+    def is_known(self) -> bool:
+        return self.moments.weight > 0
+
+    def predict(self, features: Sequence[float]) -> float:
+        total: float = sum(map(mul, self.costs, features))
+        return total
+
+    def doubt(self, features: Sequence[float]) -> float:
+        """The standard deviation of `predict`."""
+        rows = [sum(map(mul, row, features)) for row in self._covariance]
+        return sqrt(max(0.0, sum(map(mul, rows, features))))
+
+    def is_sure_of(self, term: int, share: float) -> bool:
+        """Whether the doubt about one cost is less than this share of it."""
+        return self._covariance[term][term] < (share * self.costs[term]) ** 2
+
+    def after(self, features: Sequence[float], seconds: float, error: float = 0.0) -> Self:
+        """With one more sample, which may be off by `error` seconds beyond the usual."""
+        old, predicted = self.moments, self.predict(features)
+        # Dividing by the sample itself would favour the quick ones.
+        scale = max(predicted, seconds / 2 if predicted else seconds, SHORTEST)
+        miss, unsure = abs(seconds - predicted) / scale, self.doubt(features) / scale
+        variance, noise, kept = old.noise**2 + (error / scale) ** 2, old.noise, KEPT
+        if self.is_known:
+            limit = SURPRISE * sqrt(variance + unsure**2)
+            unexplained = max(0.0, min(miss, limit) ** 2 - unsure**2 - (error / scale) ** 2)
+            noise = sqrt(noise**2 + NOISE_WEIGHT * (unexplained - noise**2))
+            if miss > limit:
+                variance, kept = variance * miss / limit, KEPT_AFTER_SURPRISE
+        terms, weight = np.array(features) / scale, 1 / variance
+        moments = Moments(
+            old.samples + 1,
+            min(max(noise, MIN_NOISE), MAX_NOISE),
+            kept * old.weight + weight,
+            (kept * np.array(old.terms) + weight * np.outer(terms, terms)).tolist(),
+            (kept * np.array(old.times) + weight * seconds / scale * terms).tolist(),
+        )
+        return type(self)(self._shares, moments)
+
+    def borrowed(self, samples: int) -> Self:
+        """The same costs, for another rank, which has had so many samples of its own."""
+        old = self.moments
+        kept = min(1.0, 1 / (BORROWED_NOISE**2 * old.weight))
+        terms, times = ((kept * np.array(each)).tolist() for each in (old.terms, old.times))
+        return type(self)(
+            self._shares, Moments(samples, old.noise, kept * old.weight, terms, times)
+        )
+
+    def or_fuller(self, theirs: Moments) -> Self:
+        """A peer's, if it has more samples. A later release may have other terms."""
+        if theirs.samples <= self.samples:
+            return self
+        try:
+            return type(self)(self._shares, theirs)
+        except ValueError:
+            return self
 
 
-def predict(fit: Fit, features: Sequence[float]) -> float:
-    total: float = sum(map(mul, fit.costs, features))
-    return total
+def _solve(moments: Moments, shares: Sequence[float]) -> tuple[list[float], list[list[float]]]:
+    """The costs and their covariance. A term that no sample has had costs nothing."""
+    size = len(shares)
+    terms = np.array(moments.terms).reshape(size, size)
+    times = np.array(moments.times).reshape(size)
+    costs, covariance = np.zeros(size), np.zeros((size, size))
+    seen = np.flatnonzero(terms.diagonal() > 0)
+    if moments.weight > 0 and len(seen):
+        # In units of a typical sample, in which the prior is the same for any hardware.
+        units = np.sqrt(terms.diagonal()[seen] / moments.weight)
+        square = np.outer(units, units)
+        precision = terms[np.ix_(seen, seen)] / square + np.diag(np.array(shares)[seen] ** -2.0)
+        inverse = np.linalg.inv(precision)
+        costs[seen] = _not_negative(inverse @ (times[seen] / units), inverse) / units
+        covariance[np.ix_(seen, seen)] = inverse / square
+    return costs.tolist(), covariance.tolist()
 
 
-def doubt(fit: Fit, features: Sequence[float]) -> float:
-    """The standard deviation of `predict`."""
-    return sqrt(max(0.0, sum(map(mul, _times(fit.covariance, features), features))))
-
-
-def learn(
-    fit: Fit, features: Sequence[float], seconds: float, shares: Sequence[float], error: float = 0.0
-) -> Fit:
-    """`shares` set the priors, and `error` is what this sample may be off by beyond the usual."""
-    costs, drift = fit.costs, DRIFT**2
-    covariance = [
-        [entry + drift * (cost * other) for entry, other in zip(row, costs, strict=True)]
-        for row, cost in zip(fit.covariance, costs, strict=True)
-    ]
-    is_new = False
-    for index, feature in enumerate(features):
-        covariance[index][index] *= 1 + INDEPENDENCE
-        covariance[index][index] += drift * costs[index] ** 2
-        if feature > 0 and not covariance[index][index]:
-            covariance[index][index], is_new = (shares[index] * seconds / feature) ** 2, True
-    gains, predicted = _times(covariance, features), predict(fit, features)
-    miss, scale = seconds - predicted, seconds if is_new else (seconds + predicted) / 2
-    unsure = max(0.0, sum(map(mul, gains, features))) + error**2
-    variance = unsure + (fit.noise * scale) ** 2
-    if variance <= 0:
-        return fit
-    surprised = miss**2 > SURPRISE**2 * variance
-    unexplained = max(0.0, min(miss**2, SURPRISE**2 * variance) - unsure) / scale**2
-    noise = sqrt(fit.noise**2 + NOISE_WEIGHT * (unexplained - fit.noise**2))
-    variance = max(variance, (miss / SURPRISE) ** 2)
-    covariance = [
-        [entry - gain * other / variance for entry, other in zip(row, gains, strict=True)]
-        for row, gain in zip(covariance, gains, strict=True)
-    ]
-    costs = [cost + gain * miss / variance for cost, gain in zip(costs, gains, strict=True)]
-    costs = _not_negative(costs, covariance)
-    if surprised:
-        covariance = _widened(covariance, features, max(seconds, predicted))
-    return Fit(fit.samples + 1, min(max(noise, MIN_NOISE), MAX_NOISE), costs, covariance)
-
-
-def _widened(
-    covariance: list[list[float]], features: Sequence[float], seconds: float
-) -> list[list[float]]:
-    """With more doubt about the terms of this sample, until one of them could be all of it."""
-    doubts = [sqrt(max(0.0, row[i])) * features[i] for i, row in enumerate(covariance)]
-    factor = max(1.0, min(WIDENING, seconds / max(doubts))) if any(doubts) else 1.0
-    factors = [factor if feature else 1.0 for feature in features]
-    return [
-        [entry * (own * other) for entry, other in zip(row, factors, strict=True)]
-        for row, own in zip(covariance, factors, strict=True)
-    ]
-
-
-def _not_negative(costs: list[float], covariance: list[list[float]]) -> list[float]:
-    """Raise each negative cost to zero, and move the others as the samples so far require."""
-    for index, row in enumerate(covariance):
-        if costs[index] < 0 < row[index]:
-            shift = costs[index] / row[index]
-            costs = [cost - shift * entry for cost, entry in zip(costs, row, strict=True)]
-    return [max(0.0, cost) for cost in costs]
-
-
-def _times(matrix: list[list[float]], vector: Sequence[float]) -> list[float]:
-    return [sum(map(mul, row, vector)) for row in matrix]
+def _not_negative(costs: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Fix the most negative cost at zero and solve for the others, until none is left."""
+    for _ in costs:
+        if costs[lowest := costs.argmin()] >= 0:
+            break
+        gains = covariance[lowest] / covariance[lowest, lowest]
+        costs, covariance = (
+            costs - gains * costs[lowest],
+            covariance - np.outer(gains, covariance[lowest]),
+        )
+        costs[lowest], covariance[lowest], covariance[:, lowest] = 0, 0, 0
+    return costs.clip(min=0)

@@ -157,7 +157,15 @@ class Planner:
                 cost += STEPS_WEIGHED * step
         elif rank.owner.worker.any_role and not self.stays:
             cost *= 1.001  # Ranks that can only prefill go first.
-        return _Option(cost + wait, rank.turns, rank.name, rank, wait, latency, has_room)
+        return _Option(
+            cost + wait + batch.lateness(self._now),
+            rank.turns,
+            rank.name,
+            rank,
+            wait,
+            latency,
+            has_room,
+        )
 
     def _decode_after(
         self, rank: Rank, need: Need, known: dict[RankSet, tuple[Rank, bool]]

@@ -14,7 +14,7 @@ or at once if that can be foreseen. Other requests are never refused:
 - Batch work goes last, leaves a margin, and is preempted when an interactive request has to wait.
 
 A prompt may be too long to be prefilled within the target on any rank. No retry could change that,
-so it is served late, if a rank has no other prefill and the model is not overloaded.
+so it is served late if there is room to spare, as for batch work.
 """
 
 from collections.abc import Callable
@@ -31,8 +31,10 @@ from proxy.routing.goodput.answers import RecentAnswers
 from proxy.routing.goodput.batches import NO_LIMIT, Limits, Stream
 from proxy.routing.goodput.planner import Need, Plan, Planner
 from proxy.routing.goodput.tuning import (
+    CAUTIOUS_REVIEWS,
     CAUTIOUS_SHARE,
     FLEX_RESERVE,
+    ITLS_PER_TTFT,
     MAX_PASS_GAP,
     MAX_PREEMPTIONS,
     MIN_PASS_GAP,
@@ -78,19 +80,25 @@ class GoodputScheduler:
         ranks: ModelRanks,
     ) -> None:
         self.queue = queue
-        self._limits = Limits(targets.ttft or first_token_timeout, targets.itl or NO_LIMIT)
+        itl = targets.itl or NO_LIMIT
+        self._limits = Limits(targets.ttft or min(first_token_timeout, ITLS_PER_TTFT * itl), itl)
         self._period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
         self._pass_gap = min(max(PASS_SHARE * self._period, MIN_PASS_GAP), MAX_PASS_GAP)
         self._next_pass, self._is_pass_owed = 0.0, False
         self._policy = policy
         self._ledger = ledger
         self._ranks = ranks
-        self._admission = Admission(queue, TTFT_SHARE * self._limits.ttft)
+        self._admission = Admission(queue, TTFT_SHARE * (targets.ttft or first_token_timeout))
         self._answers = RecentAnswers()
         self._review_at, self._reviews = 0.0, 0
         self._watched: set[Rank] = set()  # Those on which this replica has legs, or lately had.
         self._flex: dict[Placement, RoutingRequest] = {}  # The oldest first.
-        self._reserve: frozenset[Rank] = frozenset()  # The ranks that batch work leaves alone.
+        self._spared: frozenset[Rank] = (
+            frozenset()
+        )  # The ranks that batch work does not prefill on.
+        self._closed = self._spared  # And those that it does not decode on.
+        self._preempt_at = 0.0
+        self._knows_steps = False
         self._without_streams: list[Rank] = []
 
     def submit(
@@ -109,7 +117,7 @@ class GoodputScheduler:
         if request.share.tier is Tier.FLEX:
             pass
         elif request.attempts:
-            queued.expires_at = now + budget
+            queued.expires_at = now + self._limits.ttft
         elif not request.is_admitted:
             queued.expires_at = arrived_at + budget
             if now + latency < queued.expires_at:
@@ -118,6 +126,7 @@ class GoodputScheduler:
                 queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
             else:
                 queued.expires_at = max(queued.expires_at, now + self._period)
+                queued.is_too_long, queued.due = True, queued.due + budget
         self.queue.add(queued)
         if len(self.queue.lane_of(queued).requests) == 1:
             self._pass(now)
@@ -152,7 +161,8 @@ class GoodputScheduler:
             self._ledger.runtime.wake_at(min(when, self._next_pass) if self._is_pass_owed else when)
 
     def _planner(self, now: float) -> Planner:
-        stays = self._policy.prompts_are_mostly_cached or self._limits.itl == NO_LIMIT
+        can_pack = self._knows_steps and self._limits.itl < NO_LIMIT
+        stays = self._policy.prompts_are_mostly_cached or not can_pack
         return Planner(self._limits, stays, self._reviews, now)
 
     def _pass(self, now: float) -> None:
@@ -190,6 +200,7 @@ class GoodputScheduler:
         plan = planner.plan(need)
         if queued.request is None:
             queued.yielded_at = None if plan.shortage else queued.yielded_at or now
+            queued.shortage = plan.shortage or queued.shortage
             if now > (queued.yielded_at or now) + MAX_YIELD:  # The room may not suit it after all.
                 return False
         else:
@@ -199,8 +210,8 @@ class GoodputScheduler:
                 self._place(queued, queued.request, plan, now)
                 return False
             queued.shortage = plan.shortage
-            if need.needs_idle and not need.is_flex:  # It will be late, so it holds nobody up.
-                return False
+        if queued.is_too_long:  # It will be late, so it holds nobody up.
+            return False
         planner.reserve(need, plan)
         return True
 
@@ -238,18 +249,22 @@ class GoodputScheduler:
             lambda rank: ranks.partners_for(rank, request, now),
             seconds=queued.deadline - now,
         )
-        if queued.tier is Tier.FLEX:
-            need.is_flex = need.needs_idle = True
-            need.ranks = [rank for rank in considered if rank not in self._reserve] or considered
-            need.closed = self._reserve
+        need.is_flex = queued.tier is Tier.FLEX
+        if need.is_flex or queued.is_too_long:
+            need.needs_idle = True
+            if candidates is ranks.serving().first_leg:  # Or it may have no other choice.
+                need.ranks = [rank for rank in considered if rank not in self._spared] or considered
+                need.closed = self._closed if need.is_flex else frozenset()
         elif request.is_admitted:
             need.seconds, need.bias = inf, 0.0
-        elif queued.request is not None:
-            need.needs_idle = queued.deadline == inf
-            need.may_be_late = is_first and now < queued.queued_at + self._period
-            waited = (now - queued.queued_at) / max(queued.expires_at - queued.queued_at, 1e-9)
-            if is_first and waited > CAUTIOUS_SHARE:
-                need.bias = -1.0
+        elif queued.request is not None and is_first:
+            waited, allowed = now - queued.queued_at, queued.expires_at - queued.queued_at
+            need.may_be_late = waited < self._period
+            if waited > min(CAUTIOUS_SHARE * allowed, CAUTIOUS_REVIEWS * self._period):
+                need.bias = 0.0
+        is_cold = queued.request is not None and not self._knows_steps
+        if is_cold and not (request.streamed and request.output_limit > 2):
+            need.bias = 0.0  # Nothing will be learned before it ends, so waiting would not help.
         return need
 
     def _some_without_streams(self) -> list[Rank]:
@@ -258,7 +273,7 @@ class GoodputScheduler:
         return ranks[:SAMPLE_SIZE]
 
     def _kv_tokens(self, request: RoutingRequest) -> float:
-        return request.prompt.tokens + min(self._answers.growth, (request.max_tokens or inf) / 2)
+        return request.prompt.tokens + min(self._answers.growth, request.output_limit / 2)
 
     def _place(
         self, queued: QueuedRequest, request: RoutingRequest, plan: Plan, now: float
@@ -268,9 +283,9 @@ class GoodputScheduler:
         placement.queued = now - queued.queued_at
         prompt, is_flex = request.prompt.tokens, queued.tier is Tier.FLEX
         shared = prompt - min(prompt, queued.uncached.max_penalized)
-        limit, promised_at = request.max_tokens or inf, now + plan.seconds
+        limit, promised_at = request.output_limit, now + plan.seconds
         stream = Stream(self._answers, prompt, shared, limit, request.streamed, promised_at)
-        placement.track(stream, self._limits, is_flex)
+        placement.track(stream, self._limits, is_flex or queued.is_too_long)
         self._watched.update((plan.prefill, plan.decode))
         if is_flex and request.preemptions < MAX_PREEMPTIONS:
             self._flex[placement] = request
@@ -303,21 +318,37 @@ class GoodputScheduler:
         self._without_streams = [rank for rank in first_leg if not rank.batch.total.streams]
         busy = sum(rank.batch.total.interactive for rank in first_leg)
         spared = min(ceil(FLEX_RESERVE * busy), len(first_leg) - 1)
-        self._reserve = frozenset(islice(reversed(first_leg), max(0, spared)))
-        if self._flex:
+        self._spared = frozenset(islice(reversed(first_leg), max(0, spared)))
+        has_others = any(rank.decodes and rank not in self._spared for rank in serving.ranks)
+        self._closed = self._spared if has_others else frozenset()
+        self._knows_steps = any(rank.batch.costs.knows_steps for rank in serving.ranks)
+        if self._flex and now >= self._preempt_at:
             self._preempt_flex(now)
 
     def _preempt_flex(self, now: float) -> None:
-        """Take back the newest batch work, one request for each interactive one that is held up."""
+        """For each interactive request that is held up, take back one of batch work in its way."""
         self._flex = {each: request for each, request in self._flex.items() if each.is_held}
-        since = now - PREEMPT_SHARE * self._limits.ttft
-        head = self.queue.merged_head(())
-        wanted = sum(each.tier is not Tier.FLEX and each.queued_at < since for each in head)
-        for placement, request in reversed([*self._flex.items()]):
-            if wanted and placement.preempt():
-                request.preemptions += 1
-                wanted -= 1
-                del self._flex[placement]
+        patience = PREEMPT_SHARE * self._limits.ttft
+        self._preempt_at = now + patience / 2
+        for queued in self.queue.merged_head(()):
+            if queued.tier is Tier.FLEX or queued.is_too_long or now - queued.queued_at < patience:
+                continue
+            for placement in self._in_the_way_of(queued):
+                if placement.preempt():
+                    self._flex.pop(placement).preemptions += 1
+                    break
+
+    def _in_the_way_of(self, queued: QueuedRequest) -> list[Placement]:
+        """The newest come first, since they have the least to lose."""
+        serving, newest = self._ranks.serving(), [*reversed(self._flex)]
+        if queued.request is not None:
+            serving = serving.fit_for(queued.request)
+        if queued.shortage is Shortage.DECODE:
+            usable = set(serving.ranks)
+            return [each for each in newest if each.decode.target in usable]
+        usable = serving.first_leg.as_set
+        prefills = [each for each in newest if each.prefilling_on in usable]
+        return prefills or [each for each in newest if each.decode.target in usable]
 
 
 def _latency(rank: Rank, tokens: int, prompt: Prompt) -> float:

@@ -7,6 +7,8 @@ hardware.
 
 # Targets (planner.py, batches.py)
 
+# Without a TTFT target, whatever is a share of that is a share of this many ITL targets.
+ITLS_PER_TTFT = 40.0
 # A rank is filled until its steps take this share of the ITL target. The rest is for answers that
 # grow more than expected, and for requests that two replicas admit at the same moment.
 STEP_SHARE = 0.9
@@ -20,6 +22,8 @@ MIN_STEP_RATIO = 1.25
 EARLY_ENDINGS = 0.05
 # A rank is sent prefills this many of its shortest ones ahead, so that it can batch them...
 LEAD_PREFILLS = 8.0
+# ...each of which counts as at least this share of its time alone, whatever the fit says...
+MIN_WORK_SHARE = 1 / 16
 # ...and at most this share of the TTFT target ahead, since what is sent can no longer be reordered.
 MAX_LEAD_SHARE = 0.125
 
@@ -41,10 +45,16 @@ CACHED_FULLNESS = 0.25
 COLD_PREFILLS = 2
 COLD_STREAMS = 4
 # A request first waits for room that is sure. After this share of its time it also takes room that
-# is merely possible, since only trying would show.
+# is merely likely, since only trying would show.
 CAUTIOUS_SHARE = 0.4
+# It does so after this many reviews at the latest, which are enough for several samples.
+CAUTIOUS_REVIEWS = 10
 # A sample of a rank's steps spans at least this many, so that the jitter of one token is little.
 SAMPLE_STEPS = 8
+# A fit takes every sample until it has this many, and from then on one for each review.
+EAGER_SAMPLES = 16
+# A rank's fit is stale if it has had no sample while another rank's has had this many.
+STALE_SAMPLES = 32
 # Streams are looked at every this many ITL targets, or without one this often in a TTFT target.
 REVIEW_STEPS = 2.0
 REVIEWS_PER_TTFT = 20.0
@@ -81,7 +91,8 @@ FLEX_FULLNESS = 0.75
 FLEX_RESERVE = 2.0
 # That is measured over this many TTFT targets.
 INTERACTIVE_WINDOW = 4.0
-# It is preempted once an interactive request has waited this share of the TTFT target.
+# It is preempted once an interactive request has waited this share of the TTFT target, and again
+# after half of that, when the effect has shown.
 PREEMPT_SHARE = 0.2
 # A request is preempted at most this often, so that it ends at last.
 MAX_PREEMPTIONS = 3
