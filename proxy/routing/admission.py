@@ -39,7 +39,7 @@ class Admission:
         # Peers' queues are taken to be made up like ours.
         sample = ranks.sample()
         everyones = sum(rank.waiting_tokens for rank in sample) * len(ranks) / len(sample)
-        ahead *= max(1.0, everyones / self._queue.interactive_tokens)
+        ahead *= max(1.0, everyones / max(1, self._queue.interactive_tokens))
         allowed = queued.expires_at - now
         if (wait := ahead * per_token / len(ranks)) > allowed:
             self._refuse(queued, Shortage.PREFILL, wait, now)

@@ -26,7 +26,9 @@ from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.tuning import QUEUE_HEAD, QUEUE_HEAD_PER_RANK
 
 _by_due = attrgetter("due", "serial")
-_in_order = attrgetter("lane.tier", "standing.level", "lane.is_new", "due", "serial")
+_in_order = attrgetter(
+    "lane.tier", "lane.is_too_long", "standing.level", "lane.is_new", "due", "serial"
+)
 _by_expiry = attrgetter("expires_at", "serial")
 
 
@@ -34,6 +36,12 @@ class LaneName(NamedTuple):
     tier: Tier = Tier.DEFAULT
     tenant: str = ""
     is_new: bool = True  # It is not known to continue something that the cluster has begun.
+    is_too_long: bool = False  # No rank could prefill it within the TTFT target.
+
+    @property
+    def uses_spare(self) -> bool:
+        """Whether its requests get only the capacity that the others leave."""
+        return self.tier is Tier.FLEX or self.is_too_long
 
 
 @dataclass(slots=True, eq=False)
@@ -56,8 +64,7 @@ class QueuedRequest:
     tokens: int = 0  # Of its prompt.
     deadline: float = inf  # For its first token, if it can meet one.
     expires_at: float = inf  # When it stops waiting. Do not change it while it is queued.
-    is_too_long: bool = False  # No rank could prefill it in time.
-    served_before: int = 0  # Its lane's count when it came.
+    served_before: int = -1  # Its lane's count when it was first added.
     shortage: Shortage = Shortage.PREFILL  # What it was last found to wait for.
 
     @property
@@ -82,7 +89,7 @@ class Lane:
 class RequestQueue:
     def __init__(self, ledger: BookingLedger) -> None:
         self.shares = FairShares()
-        self.interactive_tokens = 0  # Uncached, of this replica's requests that are not batch work.
+        self.interactive_tokens = 0  # Uncached, of our requests that use no spare capacity.
         self.flex_requests = 0
         self._ledger = ledger
         self._serials = count()
@@ -147,13 +154,14 @@ class RequestQueue:
         queued = QueuedRequest(next(self._serials), due, now, preferred, uncached, request)
         queued.lane, queued.tokens = lane, request.prompt.tokens
         queued.standing = self.shares.standing(lane.tier, lane.tenant)
-        queued.served_before = self._lanes[lane].served if lane in self._lanes else 0
         return queued
 
     def add(self, queued: QueuedRequest) -> None:
         queued.queue = self
         if queued.lane not in self._lanes:
-            self._lanes[queued.lane] = Lane(served=queued.served_before)
+            self._lanes[queued.lane] = Lane(served=max(0, queued.served_before))
+        if queued.served_before < 0:
+            queued.served_before = self._lanes[queued.lane].served
         insort(self._lanes[queued.lane].requests, queued, key=_by_due)
         insort(self._by_expiry, queued, key=_by_expiry)
         if queued.tier is not Tier.FLEX:
@@ -191,12 +199,11 @@ class RequestQueue:
             self._peer_heads[replica] = head
 
     def _count(self, queued: QueuedRequest, sign: int) -> None:
-        """Batch work is ahead of nobody, so it makes no rank look busier."""
+        """What uses spare capacity is ahead of nobody, so it makes no rank look busier."""
         tokens = sign * queued.uncached.on(queued.preferred)
         self._lanes[queued.lane].tokens += tokens
-        if queued.tier is Tier.FLEX:
-            self.flex_requests += sign
-        else:
+        self.flex_requests += sign * (queued.tier is Tier.FLEX)
+        if not queued.lane.uses_spare:
             self.interactive_tokens += tokens
             queued.preferred.waiting_tokens += tokens
         self._ledger.mark_changed(queued.preferred.owner)

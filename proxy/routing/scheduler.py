@@ -100,7 +100,8 @@ class Scheduler:
         is_flex, budget = request.share.tier is Tier.FLEX, self._admission.budget
         may_refuse = not (is_flex or request.is_admitted)
         if may_refuse and preferred.decodes and not request.streamed:
-            if (wait := preferred.lateness.wait(preferred.active_requests, now - budget)) > budget:
+            wait = preferred.lateness.wait(preferred.active_requests, now - budget)
+            if wait > budget:
                 raise Overloaded(Shortage.PREFILL, wait - budget)
         if (
             not (delay or is_flex)

@@ -118,7 +118,7 @@ def _claim(model: str, queued: QueuedRequest, now: float) -> Claim:
         tier=queued.lane.tier,
         tenant=queued.lane.tenant,
         is_new=queued.lane.is_new,
-        is_too_long=queued.is_too_long,
+        is_too_long=queued.lane.is_too_long,
     )
 
 
@@ -141,9 +141,10 @@ def _apply_claims(router: Router, replica: str, claims: list[Claim], now: float)
                 uncached = UncachedTokens(better, claim.uncached_elsewhere, claim.tolled)
                 due, queued_at = now + claim.due_in, now - claim.age
                 queued = QueuedRequest(claim.serial, due, queued_at, ranks[claim.home], uncached)
-                queued.lane = LaneName(Tier(claim.tier), claim.tenant, claim.is_new)
+                queued.lane = LaneName(
+                    Tier(claim.tier), claim.tenant, claim.is_new, claim.is_too_long
+                )
                 queued.tokens = max(claim.tokens, claim.tolled)  # Release 0.1.0 gives no length.
-                queued.is_too_long = claim.is_too_long
                 head.append(queued)
         model_router.queue.set_peer_head(replica, head)
 

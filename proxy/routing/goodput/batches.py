@@ -49,6 +49,7 @@ class Progress(Protocol):
     output_events: int
     last_token: float  # When the latest event came.
     output_tokens: int  # By the engine's count. 0 until it has told.
+    counted_tokens: int | None  # Its count of the prompt.
 
 
 class Limits(NamedTuple):
@@ -161,7 +162,7 @@ class BatchEstimator:
         total, costs = self.total, self.costs
         streams += total.streams
         kv_tokens += max(total.planned, total.kv_tokens + total.planned - self._planned_running())
-        fullness = streams / self.ceiling.streams
+        fullness = 0.0 if streams <= self.ceiling.streams else streams / self.ceiling.streams
         if pool:
             fullness = max(fullness, (kv_tokens - shared - total.shared) / (POOL_SHARE * pool))
         if not costs.knows_steps:
@@ -283,9 +284,10 @@ class BatchEstimator:
 
     def finish(self, stream: Stream, now: float) -> None:
         """It has ended well, and has been removed."""
-        counted = stream.progress.output_tokens if stream.progress else None
-        if (prefill := stream.prefill) and not stream.seen and stream.max_tokens <= 1:
-            self._learn_prefill(prefill, prefill.tokens, now)  # That was all that it did.
+        counted = stream.progress.output_tokens if stream.progress else 0
+        only_prefilled = stream.progress and stream.progress.counted_tokens and counted <= 1
+        if (prefill := stream.prefill) and not stream.seen and only_prefilled:
+            self._learn_prefill(prefill, prefill.tokens, now)
         if stream.earlier_events or not (counted or stream.events):
             return
         tokens = counted or round(stream.events * stream.answers.tokens_per_event)

@@ -12,6 +12,7 @@ which is also what it holds them up by, and their step for each of its chunks. S
 of a chunk size that nobody has to tell. A rank that has no samples of a kind uses another rank's.
 """
 
+from functools import cache
 from math import inf
 
 from controlplane.feeds.load import Learned
@@ -31,15 +32,15 @@ _SURE = 0.25  # A cost is relied on once its doubt is less than this share of it
 
 
 class Costs:
-    __slots__ = (*_BLANK, "_sampled", "_unchanged_since", "fastest_step", "unshared")
+    __slots__ = (*_BLANK, "_sampled", "_idle_since", "fastest_step", "unshared")
 
     def __init__(self) -> None:
         self.steps, self.prefills, self.chunks, self.handoffs = _BLANK.values()
         self.fastest_step = inf  # That this replica has seen.
         self.unshared = False  # Whether this replica has learned something since its last report.
         self._sampled: set[str] = set()  # The kinds that have had a sample since the last review.
-        # For each kind, its count of samples, and the highest of any rank when it reached that.
-        self._unchanged_since: dict[str, tuple[int, int]] = {}
+        # Its count of samples, and the model's when it reached that or last borrowed.
+        self._idle_since = 0, 0
 
     @property
     def knows_steps(self) -> bool:
@@ -120,25 +121,30 @@ class Costs:
         for kind in _BLANK:
             setattr(self, kind, getattr(self, kind).or_fuller(getattr(theirs, kind)))
 
-    def _is_stale(self, kind: str, most_samples: int) -> bool:
-        samples = getattr(self, kind).samples
-        own, most = self._unchanged_since.get(kind, (0, 0))
-        if own != samples or most_samples - most > STALE_SAMPLES:
-            self._unchanged_since[kind] = samples, most_samples
-        return own == samples and most_samples - most > STALE_SAMPLES
+    @property
+    def _samples(self) -> int:
+        return self.steps.samples + self.prefills.samples
+
+    def _is_stale(self, is_idle: bool, most_samples: int) -> bool:
+        own, most = self._idle_since
+        if is_idle and own == self._samples and most_samples - most <= STALE_SAMPLES:
+            return False
+        self._idle_since = self._samples, most_samples
+        return is_idle and own == self._samples
 
 
-def lend(ranks: list[Costs]) -> None:
+def lend(ranks: dict[Costs, bool]) -> None:
     """Give the costs of the rank with the most samples to those that have none, or only stale ones.
 
-    A rank that was once slow, as while it warmed up, would otherwise never get the request that
-    shows it to be fast. Only steps need no such help, since an idle rank takes any stream.
+    `ranks` says of each whether it is idle. One that was once slow, as while it warmed up, would
+    otherwise never get the request that shows it to be fast.
     """
-    for kind in _BLANK if ranks else ():
-        fits: list[Fit] = [getattr(costs, kind) for costs in ranks]
-        best, borrowed = max(fits, key=lambda fit: fit.samples), None
-        for costs, fit in zip(ranks, fits, strict=True) if best.samples else ():
-            if not fit.samples:
-                setattr(costs, kind, borrowed := borrowed or best.borrowed(0))
-            elif kind != "steps" and costs._is_stale(kind, best.samples):
-                setattr(costs, kind, best.borrowed(fit.samples))
+    most = max((costs._samples for costs in ranks), default=0)
+    stale = {costs for costs, is_idle in ranks.items() if costs._is_stale(is_idle, most)}
+    for kind, blank in _BLANK.items():
+        fits: dict[Costs, Fit] = {costs: getattr(costs, kind) for costs in ranks}
+        current = [fit for costs, fit in fits.items() if fit.samples and costs not in stale]
+        borrowed = cache(max(current, key=lambda fit: fit.samples, default=blank).borrowed)
+        for costs, fit in fits.items():
+            if costs in stale or (current and not fit.samples):
+                setattr(costs, kind, borrowed(fit.samples))

@@ -87,7 +87,7 @@ class Fit:
     def borrowed(self, samples: int) -> Self:
         """The same costs, for another rank, which has had so many samples of its own."""
         old = self.moments
-        kept = min(1.0, 1 / (BORROWED_NOISE**2 * old.weight))
+        kept = 1 / max(1.0, BORROWED_NOISE**2 * old.weight)
         terms, times = ((kept * np.array(each)).tolist() for each in (old.terms, old.times))
         return type(self)(
             self._shares, Moments(samples, old.noise, kept * old.weight, terms, times)

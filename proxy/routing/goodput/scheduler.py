@@ -25,7 +25,7 @@ from math import ceil, inf
 from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
-from proxy.routing.errors import Refusal
+from proxy.routing.errors import Refusal, Shortage
 from proxy.routing.goodput import ceiling, costs
 from proxy.routing.goodput.answers import RecentAnswers
 from proxy.routing.goodput.batches import NO_LIMIT, Limits, Stream
@@ -126,7 +126,7 @@ class GoodputScheduler:
                 queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
             else:
                 queued.expires_at = max(queued.expires_at, now + self._period)
-                queued.is_too_long, queued.due = True, queued.due + budget
+                queued.lane = queued.lane._replace(is_too_long=True)
         self.queue.add(queued)
         if len(self.queue.lane_of(queued).requests) == 1:
             self._pass(now)
@@ -210,7 +210,7 @@ class GoodputScheduler:
                 self._place(queued, queued.request, plan, now)
                 return False
             queued.shortage = plan.shortage
-        if queued.is_too_long:  # It will be late, so it holds nobody up.
+        if queued.lane.is_too_long:  # It will be late, so it holds nobody up.
             return False
         planner.reserve(need, plan)
         return True
@@ -250,7 +250,7 @@ class GoodputScheduler:
             seconds=queued.deadline - now,
         )
         need.is_flex = queued.tier is Tier.FLEX
-        if need.is_flex or queued.is_too_long:
+        if queued.lane.uses_spare:
             need.needs_idle = True
             if candidates is ranks.serving().first_leg:  # Or it may have no other choice.
                 need.ranks = [rank for rank in considered if rank not in self._spared] or considered
@@ -285,7 +285,7 @@ class GoodputScheduler:
         shared = prompt - min(prompt, queued.uncached.max_penalized)
         limit, promised_at = request.output_limit, now + plan.seconds
         stream = Stream(self._answers, prompt, shared, limit, request.streamed, promised_at)
-        placement.track(stream, self._limits, is_flex or queued.is_too_long)
+        placement.track(stream, self._limits, queued.lane.uses_spare)
         self._watched.update((plan.prefill, plan.decode))
         if is_flex and request.preemptions < MAX_PREEMPTIONS:
             self._flex[placement] = request
@@ -295,7 +295,7 @@ class GoodputScheduler:
         if now < self._review_at:
             return
         serving = self._ranks.serving()
-        costs.lend([rank.batch.costs for rank in serving.ranks])
+        costs.lend({rank.batch.costs: not rank.active_requests for rank in serving.ranks})
         ceiling.lend([rank.batch.ceiling for rank in serving.ranks])
         generated = running = streams = 0
         for rank in serving.ranks:
@@ -331,7 +331,7 @@ class GoodputScheduler:
         patience = PREEMPT_SHARE * self._limits.ttft
         self._preempt_at = now + patience / 2
         for queued in self.queue.merged_head(()):
-            if queued.tier is Tier.FLEX or queued.is_too_long or now - queued.queued_at < patience:
+            if queued.lane.uses_spare or now - queued.queued_at < patience:
                 continue
             for placement in self._in_the_way_of(queued):
                 if placement.preempt():

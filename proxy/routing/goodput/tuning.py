@@ -53,7 +53,7 @@ CAUTIOUS_REVIEWS = 10
 SAMPLE_STEPS = 8
 # A fit takes every sample until it has this many, and from then on one for each review.
 EAGER_SAMPLES = 16
-# A rank's fit is stale if it has had no sample while another rank's has had this many.
+# A rank's fits are stale if it has been idle while another rank has had this many samples.
 STALE_SAMPLES = 32
 # Streams are looked at every this many ITL targets, or without one this often in a TTFT target.
 REVIEW_STEPS = 2.0
