@@ -27,7 +27,7 @@ from proxy.request import Sequence
 from proxy.routing.requests import Share
 from proxy.tenants.directory import Directory
 from proxy.tenants.limiter import Grant, Limiter
-from proxy.tenants.tenant import TIER_FIELD, Tenant
+from proxy.tenants.tenant import PRIORITY_FIELD, TIER_FIELD, Tenant
 from proxy.tenants.usage import CLIENT_LEFT, Ending, ending_of
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
@@ -191,6 +191,8 @@ class PublicApi:
         if TIER_FIELD in fields:  # No engine acts on it, and some refuse it.
             share = tenant.share_for(fields)
             del fields[TIER_FIELD]
+        if PRIORITY_FIELD in fields and not tenant.may_go_first:
+            del fields[PRIORITY_FIELD]  # Whatever its value: engines differ in which end is first.
         parsed = parse(drop_handoff_fields(fields))
         if "prompt_cache_key" in fields and isinstance(parsed, ParsedRequest):
             parsed.cache_key = cache_key_in(fields)

@@ -9,6 +9,7 @@ from proxy.protocol.fields import Fields, raw, read
 from proxy.routing.requests import Share, Tier
 
 TIER_FIELD = "service_tier"
+PRIORITY_FIELD = "priority"  # The engines' own, by which they order their queues.
 SALT_FIELD = "cache_salt"  # Every engine that has a salt has this name for it.
 
 # OpenAI's names, and Anthropic's `standard_only`. None stands for the tenant's own default.
@@ -26,7 +27,16 @@ _SALT_PREFIX = "muster-"
 class Tenant:
     """Made once for each policy, and shared by all of the tenant's requests."""
 
-    __slots__ = ("_secret", "_shares", "is_limited", "models", "name", "policy", "share")
+    __slots__ = (
+        "_secret",
+        "_shares",
+        "is_limited",
+        "may_go_first",
+        "models",
+        "name",
+        "policy",
+        "share",
+    )
 
     def __init__(
         self, name: str, policy: TenantPolicy, salt_secret: str = "", *, is_alone: bool = False
@@ -39,8 +49,10 @@ class Tenant:
         self._secret = salt_secret.encode()
         self._shares = {tier: Share("" if is_alone else name, policy.weight, tier) for tier in Tier}
         self.share = self._shares[Tier[policy.default_tier.upper()]]  # If a request names no tier.
-        if not (policy.allow_priority or self.share.tier is Tier.PRIORITY):
+        has_priority = policy.allow_priority or self.share.tier is Tier.PRIORITY
+        if not has_priority:
             self._shares[Tier.PRIORITY] = self.share
+        self.may_go_first = has_priority or is_alone  # In an engine's queue.
 
     def share_for(self, fields: Fields) -> Share:
         """For a body with a `service_tier`."""

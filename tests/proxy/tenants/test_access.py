@@ -128,6 +128,14 @@ def test_service_tier_sets_the_tier_and_never_reaches_an_engine(teams, settings,
     assert ask(proxy, "Hi", service_tier="gold").json()["error"]["param"] == "service_tier"
 
 
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_an_engines_own_priority_needs_the_same_leave(teams, is_allowed):
+    proxy, _ = teams.tenant(allow_priority=is_allowed)
+    for path, body in list(bodies("sglang").items())[:4]:
+        assert proxy.post(path, body | {"priority": 9}).is_success
+        assert ("priority" in last_body(teams.workers["sglang"])) == is_allowed
+
+
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
 def test_a_tenant_with_its_own_cache_shares_no_block(teams, engine):
     (private, again), (other, _) = teams.tenant(own_cache=True), teams.tenant()

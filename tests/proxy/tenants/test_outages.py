@@ -15,7 +15,8 @@ from tests.proxy.tenants.teams import await_status, command, new_key, with_key
 def test_keys_outlast_a_wipe_and_an_old_backup(cluster, tmp_path):
     etcd, worker = cluster.etcd, cluster.add_worker("aggregated", agent=True)
     first = cluster.add_proxy()
-    assert first.complete().is_success
+    assert first.complete(priority=0).is_success
+    assert "priority" in worker.stats()["requests"][-1]["body"]  # While there are no tenants.
     (policy := tmp_path / "p.yaml").write_text("models: {simulated: {aliases: [old]}}")
     command(cluster, "apply", policy)
     kept, revoked = new_key(cluster, "a"), new_key(cluster, "b")
