@@ -127,6 +127,7 @@ class FrontEnd:
     # Prefixes of paths that are answered from memory. Like the open paths they count against no
     # limit, since a replica that is full must not look dead.
     uncounted_paths: Collection[str] = ()
+    operator_paths: Collection[str] = ()  # Only the tenant `default` may call them.
     # One that only its clients send. They get its routes before any others with the same path.
     client_header = b""
     request_id_header = b""  # If its clients look for the id elsewhere than in `x-request-id`.

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
+from controlplane.tenancy.policy import DEFAULT_TENANT
 from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, Parser, cache_key_in
 from proxy.api.inference import InferenceHandler
 from proxy.engines import drop_handoff_fields
@@ -67,6 +68,7 @@ class PublicApi:
             each: starlette_app([*each.routes, *routes], each.error_body) for each in front_ends
         }
         self._open_paths = frozenset(path for each in front_ends for path in each.open_paths)
+        self._operator_paths = frozenset(p for each in front_ends for p in each.operator_paths)
         self._uncounted = tuple(path for each in front_ends for path in each.uncounted_paths)
         self._replica_id = replica_id.encode()
         self._directory = directory
@@ -202,6 +204,9 @@ class PublicApi:
         if allowed := [method for method, path in self._parsers if path == http.path]:
             message = f"Method Not Allowed: {http.method} {http.path}"
             reply.refuse(ApiError(405, message, headers={"allow": ", ".join(sorted(allowed))}))
+        elif http.path in self._operator_paths and http.caller.name != DEFAULT_TENANT:
+            message = f"{http.path} needs a key of the tenant `{DEFAULT_TENANT}`."
+            reply.refuse(ApiError(403, message, code="permission_denied"))
         else:
             await call_asgi(self._starlette[self._owner(http)], http, reply)
 

@@ -18,6 +18,7 @@ _ROLE_NUMBERS = {Role.PREFILL: 0, Role.DECODE: 1}
 class StatusApi(FrontEnd):
     open_paths = ("/health",)
     uncounted_paths = ("/cluster_info", "/version")
+    operator_paths = ("/cluster_info",)  # Workers' addresses lead around every limit.
 
     def __init__(self, replica: ReplicaView) -> None:
         self._replica = replica

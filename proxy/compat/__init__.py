@@ -5,7 +5,7 @@ from starlette.routing import Route
 from controlplane.net.exposition import metrics_route
 from proxy.api.front_end import FrontEnd
 from proxy.compat.metrics import TrtllmMetrics
-from proxy.compat.perf import PerfMetrics
+from proxy.compat.perf import PERF_PATH, PerfMetrics
 from proxy.telemetry.stats import ProxyStats
 
 METRICS_PATH = "/prometheus/metrics"
@@ -15,6 +15,7 @@ class TrtllmServeApi(FrontEnd):
     """The routes that TensorRT-LLM's own proxy has beside OpenAI's."""
 
     uncounted_paths = (METRICS_PATH,)
+    operator_paths = (PERF_PATH,)  # It tells of everyone's requests, and only once.
 
     def __init__(self, perf: PerfMetrics, stats: ProxyStats, storage: list[Route]) -> None:
         """`storage` are the routes at which stock workers register, which have no key."""

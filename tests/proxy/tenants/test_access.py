@@ -56,6 +56,12 @@ def test_a_key_works_on_every_route_until_it_is_revoked(teams):
     assert "revoked" in command(teams.cluster, "keys", "list", teams.latest).stdout
 
 
+def test_only_the_operator_learns_of_workers_and_of_others_requests(teams):
+    proxy, _ = teams.tenant()
+    for path in ("/cluster_info", "/perf_metrics", "/cluster%5Finfo"):
+        assert (proxy.get(path).status_code, teams.proxies[0].get(path).status_code) == (403, 200)
+
+
 def test_a_key_expires(teams):
     proxy = with_key(teams.proxies[0], new_key(teams.cluster, "visitor", "--expires", "1s"))
     wait_until(lambda: "expired" in proxy.get("/v1/models").text)
