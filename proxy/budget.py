@@ -12,6 +12,7 @@ shares that are set aside below, the levels add up to less than 1.5 times the li
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -37,6 +38,10 @@ SMALL_REQUEST_BYTES = MIB
 WAITING_ROOM_SHARE = 1 / 16  # For connections that have no request admitted.
 TOKEN_CACHE_SHARE = 1 / 8  # For the tokens of recent chats.
 
+# Of the memory, the descriptors and the open requests. Flex requests may wait for minutes, and
+# would otherwise fill the replica until it refused the very requests that they give way to.
+FLEX_SHARE = 1 / 2
+
 # An open stream measures 28 KB with its client's connection, which is charged beside this. The rest
 # is for small buffers, which need not be counted singly.
 SEQUENCE_BYTES = 40 * 1024
@@ -50,8 +55,10 @@ _POOL = ThreadPoolExecutor(THREADS, "large-request")
 
 
 class Budget:
-    def __init__(self, limit: int = DEFAULT_LIMIT) -> None:
+    def __init__(self, limit: int = DEFAULT_LIMIT, max_requests: float = inf) -> None:
         self.limit = limit
+        self.max_requests = max_requests
+        self.flex_share = 0.0  # Each flex request counts by the limit of which it takes the most.
         self.scale = max(limit, MIN_SCALE)
         self.descriptors = Descriptors()
         self.threads = asyncio.Semaphore(THREADS)
@@ -71,6 +78,7 @@ class Account:
         "_body_bytes",
         "_budget",
         "_descriptors",
+        "_flex_share",
         "_open",
         "_prefill_legs",
         "held",
@@ -82,6 +90,7 @@ class Account:
         self._open = True
         self.held = self._body_bytes = self._descriptors = self._prefill_legs = 0
         self.sequences = 0
+        self._flex_share = 0.0
 
     @classmethod
     def uncounted(cls) -> Self:
@@ -120,6 +129,21 @@ class Account:
         self.sequences += sequences
         budget.used += size
         self.held += size
+
+    def admit_as_flex(self) -> None:
+        """For a request that has been admitted. One flex request always fits, however large."""
+        budget = self._budget
+        share, resource = max(
+            (max(self._body_bytes / budget.limit, self.held / budget.scale), "memory"),
+            (self._descriptors / max(1, budget.descriptors.for_requests), "open_files"),
+            (1 / budget.max_requests, "concurrency"),
+        )
+        if budget.flex_share >= FLEX_SHARE:
+            limit = "flex requests, which may take half of its memory, open files and requests"
+            raise NoRoom(limit, resource=resource)
+        if self._open:
+            self._flex_share = share
+            budget.flex_share += share
 
     def afford(self, size: int) -> None:
         """Raise unless there is room for something that will be gone before the next `await`."""
@@ -195,5 +219,6 @@ class Account:
             budget = self._budget
             budget.used -= self.held
             budget.bodies -= self._body_bytes
+            budget.flex_share -= self._flex_share
             budget.descriptors.promised -= self._descriptors
             self._prefill_legs = 0

@@ -91,7 +91,7 @@ class _Process:
         self._discovery = discovery = Discovery(
             settings, store, replica, to_workers, self._apply, directory
         )
-        budget = Budget(settings.clients.max_buffered_bytes)
+        budget = Budget(settings.clients.max_buffered_bytes, settings.clients.max_requests)
         timeout = settings.upstream.first_token_timeout
         self._placer = placer = Placer(
             replace(settings.routing, first_token_timeout=timeout),

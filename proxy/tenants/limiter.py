@@ -22,7 +22,7 @@ from proxy.tenants.peers import SharedAllowances
 from proxy.tenants.usage import Ending, is_further_sample
 
 FLEX_WAIT_SECONDS = 540.0  # The SDKs give up after ten minutes, and the answer takes time too.
-MAX_WAITING = 1024  # For each tenant and replica, so that one cannot take all of --max-requests.
+MAX_WAITING = 1024  # For each tenant and replica, so that one leaves room for others' flex work.
 YIELD_SECONDS = 2.0  # Past its `Retry-After`, for a refused request to come back before flex ones.
 
 _NO_LIMITS = TenantPolicy()

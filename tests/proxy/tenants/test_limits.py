@@ -9,6 +9,8 @@ import pytest
 
 from controlplane.feeds.limits import Reservation
 from controlplane.tenancy.policy import TenantPolicy
+from proxy.budget import MIB, Account, Budget
+from proxy.protocol.errors import NoRoom
 from proxy.tenants.allowance import Allowance
 from tests.harness import wait_until
 from tests.proxy.streams import HELLO, ask
@@ -127,3 +129,34 @@ def test_a_flex_request_that_waits_for_tokens_follows_a_new_policy(teams):
         teams.policy["tenants"][teams.latest] = {}
         teams.apply()
         assert waiting.result(timeout=10).is_success
+
+
+@pytest.mark.parametrize(
+    ("resource", "body", "files", "most"),
+    [("memory", MIB, 10**6, 10**6), ("open_files", 1, 48, 10**6), ("concurrency", 1, 10**6, 16)],
+)
+def test_flex_requests_take_half_of_whatever_is_scarce(resource, body, files, most):
+    budget = Budget(16 * MIB, most)
+    budget.descriptors.for_requests = files
+    accounts = [Account(budget) for _ in range(9)]
+    for account in accounts:
+        account.take_body(body)
+        account.admit(0, 1)
+    for account in accounts[:8]:
+        account.admit_as_flex()
+    with pytest.raises(NoRoom) as refusal:
+        accounts[8].admit_as_flex()
+    assert (refusal.value.status, refusal.value.resource) == (429, resource)
+    accounts[0].close()
+    accounts[8].admit_as_flex()
+
+
+def test_a_flood_of_flex_requests_leaves_room_for_a_chat(cluster):
+    worker, proxy = cluster.add_worker("aggregated"), cluster.add_proxy("--max-requests", 8)
+    with slowed(worker, 2.0) as pool:
+        flood = [pool.submit(ask, proxy, "Hi", service_tier="flex") for _ in range(8)]
+        wait_until(lambda: sum(each.done() for each in flood) >= 4)
+        assert [each.result().status_code for each in flood if each.done()] == [429] * 4
+        worker.inject()
+        assert ask(proxy, "Hi").is_success
+    assert sum(each.result().is_success for each in flood) == 4
