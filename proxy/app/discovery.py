@@ -18,7 +18,7 @@ from controlplane.registry.membership import Membership
 from controlplane.registry.names import NameKeeper
 from controlplane.registry.registration import announce
 from controlplane.registry.view import Update
-from controlplane.store import BuiltinSettings, Store, StoreRefusal, keys, stock_routes
+from controlplane.store import BuiltinSettings, EtcdSettings, Store, StoreRefusal, keys, stock_routes
 from controlplane.store.memory import MemoryStore
 from controlplane.store.remote import store_app
 from controlplane.store.write_check import writes_failing_metric
@@ -33,6 +33,8 @@ from proxy.compat.storage import relayed_routes
 from proxy.tenants.directory import Directory
 
 _JOIN_POLL_SECONDS = 0.01  # Only in the first moments, before the replica listens.
+# Running processes try a lost etcd every second, and first write back that there are keys.
+RESTORE_GRACE_SECONDS = 2.0
 
 
 class Discovery:
@@ -100,10 +102,18 @@ class Discovery:
         return self._directory.unready_reason() or static
 
     async def run(self) -> NoReturn:
-        optional = (self._static, self._monitor, self._dashboard)
+        optional = (self._monitor, self._dashboard)
+        static = [self._static.run(self._await_restore)] if self._static else []
         parts = (self.membership, self._namer, self._names, self._tenancy, *optional)
-        async with alongside(*(part.run() for part in parts if part)):
+        async with alongside(*(part.run() for part in parts if part), *static):
             await announce(self._store, replace(self._replica, probes=True, tenants=True))
+
+    async def _await_restore(self) -> None:
+        """An empty etcd may just have been wiped. With workers in it, we would serve anyone."""
+        if isinstance(self._settings.store, EtcdSettings):
+            await self.membership.synced.wait()
+            if not (self.membership.workers or self._directory.needs_key):
+                await asyncio.sleep(RESTORE_GRACE_SECONDS)
 
     async def joined(self) -> None:
         """Wait until the cluster knows this replica, and it knows the workers that are up."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -94,8 +95,9 @@ class StaticWorkers:
                 self._stored[worker.id] = worker
                 seen.set()
 
-    async def run(self) -> NoReturn:
-        async with alongside(*map(self._keep, self._listing.workers)):
+    async def run(self, await_store: Callable[[], Awaitable[None]]) -> NoReturn:
+        """No worker is put in the store before `await_store` has returned."""
+        async with alongside(*(self._keep(each, await_store) for each in self._listing.workers)):
             await asyncio.sleep(self._listing.start_timeout)
             self._stop_waiting()
             never: asyncio.Future[NoReturn] = asyncio.Future()
@@ -111,8 +113,11 @@ class StaticWorkers:
             raise WorkersMissing(f"no request can be served, as these workers are {report}")
         log.warning("Serving without the workers that are %s", report)
 
-    async def _keep(self, listed: StaticWorker) -> NoReturn:
+    async def _keep(
+        self, listed: StaticWorker, await_store: Callable[[], Awaitable[None]]
+    ) -> NoReturn:
         """Look again each time that it returns, since it may have been started differently."""
+        await await_store()
         enlisted, seen = None, self._seen[listed.id]
         port = listed.bootstrap_port
         hints = Hints(role=listed.role, overrides={"bootstrap_port": port} if port else {})

@@ -1,5 +1,7 @@
 """Whatever happens to etcd, the cluster stays closed to strangers and open to its tenants."""
 
+import time
+
 import msgspec
 
 from controlplane.store import Changes, Entry, keys
@@ -66,6 +68,21 @@ def test_a_monitor_restores_them_for_a_proxy_that_starts_while_etcd_is_down(clus
     monitor.process.thaw()
     await_status(proxy, 401)
     await_status(with_key(proxy, key), 200)
+
+
+def test_a_new_proxy_with_a_list_of_workers_waits_for_the_keys_after_a_wipe(cluster):
+    key, worker = new_key(cluster, "a"), cluster.add_worker("aggregated")
+    old, new = cluster.add_proxy(), cluster.add_proxy("--worker-urls", worker.url)
+    new.process.kill()
+    old.process.freeze()
+    cluster.etcd.wipe()
+    new.process.start()
+    wait_until(lambda: cluster.etcd.items(keys.REPLICAS))
+    time.sleep(0.5)  # The old one's pause between two tries.
+    assert not cluster.etcd.items(keys.WORKERS)
+    old.process.thaw()
+    wait_until(lambda: with_key(new, key).complete().is_success)
+    assert new.complete().status_code == 401
 
 
 def reason_after(stored: dict[str, msgspec.Struct | bytes]):
