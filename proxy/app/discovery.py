@@ -18,7 +18,14 @@ from controlplane.registry.membership import Membership
 from controlplane.registry.names import NameKeeper
 from controlplane.registry.registration import announce
 from controlplane.registry.view import Update
-from controlplane.store import BuiltinSettings, EtcdSettings, Store, StoreRefusal, keys, stock_routes
+from controlplane.store import (
+    BuiltinSettings,
+    EtcdSettings,
+    Store,
+    StoreRefusal,
+    keys,
+    stock_routes,
+)
 from controlplane.store.memory import MemoryStore
 from controlplane.store.remote import store_app
 from controlplane.store.write_check import writes_failing_metric

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 STANDARD_OUTPUT = Path("-")
 WRITE_SECONDS = 0.1
 MAX_WAITING_LINES = 32_768  # Some 20 MB, and several seconds of a replica at its fastest.
-MAX_CLIENTS_TEXT = 128  # Of a path or a request's id.
+MAX_CLIENTS_TEXT = 128  # Of a path, a request's id, or an adapter that no worker lists.
 LAST_WRITE_SECONDS = 2.0  # A disk that hangs holds up a shutdown for no longer.
 
 
@@ -106,7 +106,7 @@ def _line(
         "path": http and http.path[:MAX_CLIENTS_TEXT],
         "tenant": http and http.caller and http.caller.name,
         "model": first and first.request.model.name,
-        "adapter": first and (first.routing.lora or None),
+        "adapter": first and (first.routing.lora[:MAX_CLIENTS_TEXT] or None),
         "tier": first and first.routing.share.tier.name.lower(),
         "stream": first and first.request.stream,
         "status": ending.status,

@@ -220,7 +220,10 @@ class Authority:
             return False
 
     async def _agrees_on_sample(self, output: str, is_witness: IsWitness) -> bool:
-        sequence, sample = self._sequence, raw(SAMPLE + output[:SAMPLED_OUTPUT_CHARACTERS])
+        sequence = self._sequence
+        if sequence.needs_salt:  # A probe is a completion, which not every engine can salt.
+            output = ""
+        sample = raw(SAMPLE + output[:SAMPLED_OUTPUT_CHARACTERS])
         fields = only(sequence.fields, "model") | {"prompt": sample}
         if (ours := await self._our_ids(fields)) is None:
             return False

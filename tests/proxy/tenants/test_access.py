@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from proxy.lifecycle.resume.authority import SAMPLE
 from tests.harness import Route, wait_until
 from tests.proxy.scripted import Scripted, answer
 from tests.proxy.streams import HELLO, ask, stream
@@ -161,6 +162,19 @@ def test_a_tenant_with_its_own_cache_shares_no_block(teams, engine):
     worker.inject(cut_after=3, times=1)
     assert stream(private, LONG, model=engine).done
     assert last_body(worker)["cache_salt"] == salt
+
+
+def test_no_probe_of_a_resume_puts_its_answer_in_the_common_cache(teams, tmp_path):
+    """The proxy lacks the engine's template, so it probes to compare their vocabularies."""
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }} Well:")
+    settings = {"engine": "trtllm", "model": "probed", "flags": ("--chat-template", template)}
+    prefill, decode = (teams.cluster.add_worker(r, **settings) for r in ("context", "generation"))
+    proxy, _ = teams.tenant(own_cache=True)
+    wait_until(lambda: proxy.state()["routing"]["models"]["probed"]["tokenizer"])
+    decode.inject(cut_after=3, times=1)
+    assert stream(proxy, HELLO, model="probed").done
+    bodies = [each["body"] for each in prefill.stats()["requests"]]
+    assert [body["prompt"] for body in bodies if "cache_salt" not in body] == [SAMPLE]
 
 
 @pytest.mark.parametrize(("engine", "prompt"), [("openai", HELLO), ("trtllm", "Hi")])

@@ -93,6 +93,12 @@ def test_metrics_status_and_the_log_agree_and_hold_no_prompt_or_key(teams):
         assert secret not in teams.log.read_text()
 
 
+def test_an_adapter_that_only_a_client_names_is_cut_short_in_the_log(teams):
+    proxy, _ = teams.tenant()
+    ask(proxy, "Hi", model="sglang", lora_path="a" * 5000)
+    assert wait_until(teams.lines)[0]["adapter"] == "a" * access_log.MAX_CLIENTS_TEXT
+
+
 async def test_the_log_follows_a_rotation_and_outlasts_a_full_disk(tmp_path):
     path = tmp_path / "log"
     log = AccessLog(path, "r")
