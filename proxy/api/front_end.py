@@ -135,11 +135,6 @@ class FrontEnd:
     def __init__(self, replica: ReplicaView) -> None:
         """Called once, at start-up. Routes that need the replica are set here."""
 
-    def api_key(self, request: HttpRequest) -> bytes:
-        """The key that the client gave, or nothing."""
-        scheme, _, key = request.headers.get(b"authorization", b"").partition(b" ")
-        return key.strip() if scheme.lower() == b"bearer" else b""
-
     def error_body(self, error: ApiError) -> bytes:
         """For an error that comes before the answer has begun."""
         return error.body

@@ -28,13 +28,15 @@ from proxy.protocol.fields import SMALL_BYTES, Fields, raw, without
 from proxy.request import InferenceRequest, Sequence
 from proxy.routing.errors import NotReady, Refusal
 from proxy.routing.prefix_index import session_key
-from proxy.routing.requests import UNREAD, Share, Siblings
+from proxy.routing.requests import UNREAD, Share, Siblings, Tier
 from proxy.tenants.directory import Directory
 from proxy.tenants.tenant import SALT_FIELD, Tenant
 from proxy.tenants.usage import ask_for_usage
 
 FIELD_BYTES = 256  # A field's name, and its places in the few copies of a sequence's top level.
 USUAL_FIELDS = 32  # These are part of `SEQUENCE_BYTES`.
+
+_FLEX = Tier.FLEX  # Python 3.11 is slow to find an enum's members.
 
 
 class InferenceHandler:
@@ -62,6 +64,8 @@ class InferenceHandler:
         selection = self._select(parsed.model, lora_path)
         if len(bodies) > 1 or len(bodies[0]) > USUAL_FIELDS or parsed.copied_bytes:
             _charge_for_extras(parsed, account)
+        if share.tier is _FLEX:
+            account.admit_as_flex()
         request = InferenceRequest(
             http.headers[b"x-request-id"],
             selection.model,

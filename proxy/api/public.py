@@ -25,7 +25,7 @@ from proxy.placement.names import ALLOWED_NAMES
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
 from proxy.request import Sequence
-from proxy.routing.requests import Share, Tier
+from proxy.routing.requests import Share
 from proxy.tenants.directory import Directory
 from proxy.tenants.limiter import Grant, Limiter
 from proxy.tenants.tenant import PRIORITY_FIELD, TIER_FIELD, Tenant
@@ -33,7 +33,6 @@ from proxy.tenants.usage import CLIENT_LEFT, Ending, ending_of
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
 
-_FLEX = Tier.FLEX  # Python 3.11 is slow to find an enum's members.
 _REPLY_HEADERS = b"x-muster-replica: %b\r\nx-request-id: %b\r\n"
 
 
@@ -92,8 +91,10 @@ class PublicApi:
     def _tenant_of(self, request: HttpRequest) -> Tenant:
         if reason := self._directory.unready_reason():
             raise client_error_for(NotReady(self._awaited() or reason))
-        keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
-        return self._directory.tenant_of(keys)
+        headers = request.headers
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        bearer = key.strip() if scheme.lower() == b"bearer" else b""
+        return self._directory.tenant_of((bearer, headers.get(b"x-api-key", b"")))
 
     def refused(self, error: ApiError, request: HttpRequest | None) -> None:
         self._on_refusal(error)
@@ -134,8 +135,6 @@ class PublicApi:
                     self._note_end(http, Ending(200))
                     return
             sequences = self._inference.admit(parsed, http, reply.account, share)
-            if share.tier is _FLEX:
-                reply.account.admit_as_flex()
         except ApiError as error:
             self.refused(error, http)
             reply.refuse(error)
