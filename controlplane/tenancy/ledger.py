@@ -7,6 +7,7 @@ then the revocations, the policy, and last the keys.
 """
 
 import logging
+import time
 from collections.abc import Callable
 from itertools import islice
 from typing import NoReturn
@@ -43,6 +44,12 @@ class Ledger:
     def manifest(self) -> Manifest:
         """What there should be. It is more than is held while others restore the store."""
         return self._promised.merged(self.held)
+
+    def state_of(self, digest: str) -> str:
+        if digest in self.revoked:
+            return "revoked"
+        key = self.keys[digest]
+        return "expired" if key and key.expires and key.expires <= time.time() else "active"
 
     def apply(self, changes: Changes) -> bool:
         """Take a step from the store. False if it says nothing about the policy or the keys."""

@@ -8,6 +8,7 @@ from controlplane.registry.roster import Roster, read_roster
 from controlplane.registry.view import names_of
 from controlplane.store import Store, StoreSettings
 from controlplane.tenancy.changes import apply_policy
+from controlplane.tenancy.ledger import Ledger, read_ledger
 from controlplane.tenancy.policy import Policy
 from muster.config.policy_file import PolicyFile, differences
 from muster.flags.shared import FILE, flag, log_flags, secret_flag, store_flags
@@ -34,7 +35,10 @@ def command(file: Path, dry_run: bool, store: StoreSettings, cluster_secret: str
         roster = await read_roster(store)
         _check_names(source, roster)
         warn_of_old_proxies(roster.replicas.values())
-        return await apply_policy(store, source.policy, dry_run=dry_run)
+        old = await apply_policy(store, source.policy, dry_run=dry_run)
+        if old and (removed := old.tenants.keys() - source.policy.tenants.keys()):
+            _warn_of_keys_left(await read_ledger(store), removed)
+        return old
 
     if (old := with_store(store, apply)) is None:
         warn("this replaces a stored policy that cannot be read.")
@@ -58,5 +62,19 @@ def _check_names(source: PolicyFile, roster: Roster) -> None:
         served |= {*worker.adapters, *map(str, names_of(worker))}
     named = {name for tenant in policy.tenants.values() for name in tenant.models or ()}
     if served and (unknown := sorted({*named, *policy.models} - served - aliases.keys())):
-        more = f" and {len(unknown) - MAX_NAMED} more" if len(unknown) > MAX_NAMED else ""
-        warn(f"no worker serves {', '.join(unknown[:MAX_NAMED])}{more} at present.")
+        warn(f"no worker serves {_some_of(unknown)} at present.")
+
+
+def _warn_of_keys_left(ledger: Ledger, removed: set[str]) -> None:
+    """Taking a tenant out of the file frees it, where the operator may mean to shut it out."""
+    active = (key for digest, key in ledger.keys.items() if ledger.state_of(digest) == "active")
+    if names := sorted(removed & {key.tenant for key in active if key}):
+        warn(
+            f"the keys of {_some_of(names)} go on working outside the policy, on every model and "
+            "with no limits. `muster keys revoke` ends them."
+        )
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(names[:MAX_NAMED]) + more

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 import click
 
 from controlplane.registry.roster import read_roster
-from controlplane.store import Store, StoreSettings
+from controlplane.store import BuiltinSettings, Store, StoreSettings
 from controlplane.tenancy import changes
-from controlplane.tenancy.ledger import Ledger, read_ledger
+from controlplane.tenancy.ledger import read_ledger
 from controlplane.tenancy.policy import DEFAULT_TENANT, TENANT_NAME, TENANT_NAME_RULE
-from controlplane.tenancy.records import ID_CHARACTERS, KeyRecord, digest_of
+from controlplane.tenancy.records import ID_CHARACTERS, digest_of
 from muster.flags.shared import flag, log_flags, secret_flag, store_flags
 from muster.logs import escape
 from muster.tenancy import listed_tenants, warn, warn_of_old_proxies, with_store
@@ -68,6 +68,8 @@ def create(
         return await changes.create_key(store, tenant, expires)
 
     key = with_store(store, make)
+    if isinstance(store, BuiltinSettings):
+        warn("this store is in memory. If all processes restart, the cluster is open again.")
     key_id = digest_of(key.encode())[:ID_CHARACTERS]
     until = f", until {_date(expires)}" if expires else ""
     click.echo(f"Made the key {key_id} for {tenant}{until}. It is shown only this once:", err=True)
@@ -90,7 +92,7 @@ def list_keys(
         {
             "id": digest[:ID_CHARACTERS],
             "tenant": key.tenant,
-            "state": _state(ledger, digest, key),
+            "state": ledger.state_of(digest),
             "created": _date(key.created),
             "expires": _date(key.expires) if key.expires else None,
         }
@@ -130,12 +132,6 @@ def revoke(key: str, store: StoreSettings, cluster_secret: str | None) -> None:
         return f"Revoked the key {digest[:ID_CHARACTERS]}{owner}."
 
     click.echo(escape(with_store(store, end)))
-
-
-def _state(ledger: Ledger, digest: str, key: KeyRecord) -> str:
-    if digest in ledger.revoked:
-        return "revoked"
-    return "expired" if key.expires and key.expires <= time.time() else "active"
 
 
 def _date(seconds: float) -> str:

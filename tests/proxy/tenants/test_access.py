@@ -91,6 +91,16 @@ def test_a_proxy_without_tenants_is_warned_of(teams):
         teams.cluster.etcd.delete("muster/proxies/old")
 
 
+def test_apply_warns_that_a_removed_tenant_keeps_its_keys(teams):
+    proxy, _ = teams.tenant(models=[])
+    name = teams.latest
+    rest = {other: its for other, its in teams.policy["tenants"].items() if other != name}
+    (path := teams.cluster.logs / "less.yaml").write_text(json.dumps({"tenants": rest}))
+    assert f"the keys of {name} go on" in command(teams.cluster, "apply", path, "--dry-run").stderr
+    command(teams.cluster, "keys", "revoke", proxy.headers["authorization"].split()[1])
+    assert "keys" not in command(teams.cluster, "apply", path, "--dry-run").stderr
+
+
 def test_an_alias_and_a_list_of_models_hold_on_every_route(teams):
     teams.policy["models"] = {"sglang": {"aliases": ["fast"], "ttft_target": 7}}
     allowed, _ = teams.tenant(models=["fast"])
