@@ -19,7 +19,6 @@ from proxy.budget import Account
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
 from proxy.engines.transcript import Transcript
-from proxy.http.parser import HttpRequest
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import Fields, read

@@ -62,10 +62,9 @@ class InferenceHandler:
         bodies, headers = parsed.bodies, for_workers(http)
         lora_path = lora.named_in(bodies[0]) if lora.FIELD in bodies[0] else ""
         selection = self._select(parsed.model, lora_path)
-        if len(bodies) > 1 or len(bodies[0]) > USUAL_FIELDS or parsed.copied_bytes:
-            _charge_for_extras(parsed, account)
-        if share.tier is _FLEX:
-            account.admit_as_flex()
+        is_flex = share.tier is _FLEX
+        if len(bodies) > 1 or len(bodies[0]) > USUAL_FIELDS or parsed.copied_bytes or is_flex:
+            _charge_for_extras(parsed, account, is_flex=is_flex)
         request = InferenceRequest(
             http.headers[b"x-request-id"],
             selection.model,
@@ -241,7 +240,7 @@ def _salting_engines(path: bytes) -> frozenset[Engine]:
     return Engine.which(lambda can: path.decode() in can.salted_routes)
 
 
-def _charge_for_extras(parsed: ParsedRequest, account: Account) -> None:
+def _charge_for_extras(parsed: ParsedRequest, account: Account, *, is_flex: bool) -> None:
     """Charge for more than the one ordinary sequence that every request is admitted with."""
     bodies = parsed.bodies
     further = len(bodies) - 1
@@ -250,6 +249,8 @@ def _charge_for_extras(parsed: ParsedRequest, account: Account) -> None:
     unusual_fields = sum(max(0, len(fields) - USUAL_FIELDS) for fields in bodies)
     size = further * SEQUENCE_BYTES + unusual_fields * FIELD_BYTES + parsed.copied_bytes
     account.admit(size, further)
+    if is_flex:
+        account.admit_as_flex()
 
 
 def _written(writer: ResponseWriter, relays: list[WholeRelay], account: Account) -> bytes:
