@@ -1,18 +1,20 @@
-"""python -m benchmarks.goodput {simulate,replay,run,report}"""
+"""python -m benchmarks.goodput {simulate,replay,run,teams,report}"""
 
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 
 import click
 
-from benchmarks.goodput import report, study, workloads
+from benchmarks.goodput import report, study, teams, workloads
 from benchmarks.goodput.capacity import ANY, FIXED
 from benchmarks.goodput.contestants import MUSTER, SETTINGS, WITH_TARGETS, Contestant
-from benchmarks.goodput.scaling import Scale
+from benchmarks.goodput.scaling import Scale, shrunk
+from benchmarks.goodput.simulation import Simulation
 from benchmarks.goodput.stage import Stage
 from benchmarks.goodput.study import Findings, Study
+from benchmarks.routing.report import header, row
 from tests.harness.process import clean_up_on_sigterm
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -128,6 +130,34 @@ def run(makers, scale, router, setting, layout, loads):
             for each in [setting] if setting else settings:
                 for load in loads:
                     click.echo(runs.run(Contestant(router, each, _LAYOUTS[layout]), load))
+
+
+@main.command("teams")
+@with_scale
+@click.option("--layout", type=click.Choice(list(_LAYOUTS)), default="any")
+@click.option("--replicas", "counts", type=click.IntRange(1), multiple=True, default=(2, 4))
+@click.option("--simulated", is_flag=True, help="In virtual time, and not over HTTP.")
+def teams_command(scale, layout, counts, simulated):
+    """Measure fair shares and batch work. Its runs have lengths of their own."""
+
+    def scaled(workload):
+        return shrunk(workload, scale.shrink).sped_up(scale.speed_up)
+
+    def rehearse(replicas, workload):
+        return Simulation(scaled(workload), _LAYOUTS[layout], replicas=replicas).run()
+
+    def over_http(stage, workload):
+        outcome, conditions = stage.run(scaled(workload), study.muster(_LAYOUTS[layout]))
+        if conditions.doubts or conditions.failed:
+            click.echo(f"Doubtful: {conditions.doubts}; {conditions.failed} failed", err=True)
+        return outcome
+
+    click.echo(header("Replicas", "Measure", "Target", "Result", ""))
+    for replicas in counts:
+        with closing(Stage(replicas)) as stage:
+            simulate = partial(rehearse, replicas)
+            for cells in teams.rows(simulate if simulated else partial(over_http, stage), simulate):
+                click.echo(row(replicas, *cells))
 
 
 @main.command("report")

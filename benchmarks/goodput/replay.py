@@ -7,7 +7,7 @@ The answer ends at its own length all the same: after `min_tokens`, any word sto
 import asyncio
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from random import Random
@@ -76,7 +76,11 @@ class _Connection(asyncio.Protocol):
 class Replay:
     """One run. Those with another `salt` have other prompts, and so miss what this one cached."""
 
-    def __init__(self, workload: Workload, urls: list[str], salt: int = 0):
+    def __init__(
+        self, workload: Workload, urls: list[str], salt: int = 0, keys: Mapping[str, str] = {}
+    ):
+        """`keys` has each tenant's."""
+        self._keys = keys
         self.results: list[Result] = []
         self.lateness: list[float] = []  # Of each request's start, in seconds.
         self.failures: list[str] = []  # Neither answered in full, nor refused, nor given up on.
@@ -178,9 +182,11 @@ class Replay:
         else:
             fields["prompt"] = text
         body, host = msgspec.json.encode(fields), urlsplit(url).netloc.encode()
+        key = self._keys.get(request.share.tenant, "").encode()
         return (
             b"POST /v1/%bcompletions HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\n"
-            b"content-length: %d\r\n\r\n%b" % (b"chat/" * is_chat, host, len(body), body)
+            b"authorization: Bearer %b\r\ncontent-length: %d\r\n\r\n%b"
+            % (b"chat/" * is_chat, host, key, len(body), body)
         )
 
 

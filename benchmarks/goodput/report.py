@@ -58,26 +58,30 @@ def _verdicts(findings: Findings, name: str, found: list[Capacity]) -> Iterator[
                 measure = f"Good at the best fixed layout's capacity: {each.contestant}"
                 good = run.figures["attainment"]
                 untargeted = measure, "", f"{good:.3f}", ""
-                yield _at_least(measure, good, 0.95) if each is flexible else untargeted
+                yield at_least(measure, good, 0.95) if each is flexible else untargeted
         measure = f"Capacity over that of {fixed.contestant.layout}"
-        yield _at_least(measure, flexible.load / fixed.load, 1.25 if shifts else 0.97)
+        yield at_least(measure, flexible.load / fixed.load, 1.25 if shifts else 0.97)
     if flexible and shifts and (peer := _best(peers)):
-        yield _at_least(f"Capacity over that of {peer.contestant}", flexible.load / peer.load, 1.4)
+        yield at_least(f"Capacity over that of {peer.contestant}", flexible.load / peer.load, 1.4)
     for each in ours:
         layout = each.contestant.layout
         runs = {n: findings.run(name, each.contestant, n * each.load) for n in OVERLOADS}
         runs = {times: run for times, run in runs.items() if run}
         for times, run in runs.items():
             measure = f"Goodput at {times} times capacity over the full rate, {layout}"
-            yield _at_least(measure, run.figures["goodput"] / each.rate, 0.9)
+            yield at_least(measure, run.figures["goodput"] / each.rate, 0.9)
         if runs and layout != AGGREGATED:
             wasted = max(run.figures["wasted_prefills"] for run in runs.values())
             measure, verdict = f"Prefills wasted, {layout}", _met(wasted < WASTED_PREFILLS)
             yield measure, f"under {WASTED_PREFILLS}", f"{wasted:.3f}", verdict
 
 
-def _at_least(measure: str, result: float, limit: float) -> tuple[str, ...]:
+def at_least(measure: str, result: float, limit: float) -> tuple[str, ...]:
     return measure, f"at least {limit:g}", f"{result:.3f}", _met(result >= limit)
+
+
+def within(measure: str, result: float, low: float, high: float) -> tuple[str, ...]:
+    return measure, f"{low:g} to {high:g}", f"{result:.2f}", _met(low <= result <= high)
 
 
 def _met(holds: bool) -> str:

@@ -16,13 +16,14 @@ import uvloop
 
 from benchmarks.goodput.capacity import Layout
 from benchmarks.goodput.contestants import ENGINES, MUSTER, SETTINGS, Contestant
+from benchmarks.goodput.limits import set_up
 from benchmarks.goodput.outcomes import Outcome
 from benchmarks.goodput.replay import Replay
 from benchmarks.goodput.workloads import Hardware, Workload
 from benchmarks.peers import PEERS
+from controlplane.tenancy.policy import Policy, TenantPolicy
 from tests.harness import Cluster, Process
 
-REPLICAS = 2
 KV_BLOCK_TOKENS = 16
 
 # Beyond any of these, a run's figures may be the machine's and not the router's.
@@ -56,7 +57,8 @@ class Conditions(msgspec.Struct):
 class Stage:
     """Each run has new routers, which know nothing yet. Workers are kept while they will do."""
 
-    def __init__(self):
+    def __init__(self, replicas: int = 2):
+        self._replicas = replicas
         self._stack = ExitStack()
         self._cast = None
         self._salts = itertools.count()
@@ -69,13 +71,18 @@ class Stage:
 
     def run(self, workload: Workload, contestant: Contestant) -> tuple[Outcome, Conditions]:
         cast = contestant.router, contestant.layout, workload.hardware
-        if cast != self._cast or not self._is_idle():
+        weights = {each.share.tenant: each.share.weight for each in workload.requests}
+        keys = {tenant: f"key-of-{tenant}" for tenant in weights if tenant}
+        if keys or cast != self._cast or not self._is_idle():
             self.close()
             self._start_workers(*cast)
-            self._cast = cast
+            self._cast = None if keys else cast  # A cluster that has had keys stays closed.
+        if keys:
+            policy = Policy(tenants={name: TenantPolicy(weight=weights[name]) for name in keys})
+            set_up(self._cluster, policy, {key: tenant for tenant, key in keys.items()})
         with ExitStack() as stack:
             routers = dict(self._start_routers(contestant, workload.hardware, stack))
-            replay = Replay(workload, list(routers.values()), next(self._salts))
+            replay = Replay(workload, list(routers.values()), next(self._salts), keys)
             workers = self._cluster.workers
             parts = {
                 "client": {psutil.Process().pid},
@@ -125,13 +132,15 @@ class Stage:
         self, contestant: Contestant, hardware: Hardware, stack: ExitStack
     ) -> list[tuple[Process, str]]:
         if contestant.router != MUSTER:
-            return [self._start_peer(contestant, stack) for _ in range(REPLICAS)]
+            return [self._start_peer(contestant, stack) for _ in range(self._replicas)]
         flags = ["--ttft-target", hardware.targets.ttft, "--itl-target", hardware.targets.itl]
-        proxies = [self._cluster.add_proxy(*flags, "--shutdown-delay", 0) for _ in range(REPLICAS)]
+        proxies = [
+            self._cluster.add_proxy(*flags, "--shutdown-delay", 0) for _ in range(self._replicas)
+        ]
         for proxy in proxies:
             stack.callback(proxy.process.terminate)  # Killed, it would stay registered for a while.
         for proxy in proxies:
-            proxy.process.wait_until(lambda proxy=proxy: proxy.is_informed(REPLICAS))
+            proxy.process.wait_until(lambda proxy=proxy: proxy.is_informed(self._replicas))
         return [(proxy.process, proxy.url) for proxy in proxies]
 
     def _start_peer(self, contestant: Contestant, stack: ExitStack) -> tuple[Process, str]:

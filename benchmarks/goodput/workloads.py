@@ -240,6 +240,25 @@ def documents(like: Workload, at: float, number: int = 500, seed: int = 0) -> Wo
     return replace(like, requests=requests)
 
 
+def about_documents(
+    load: float,
+    hardware: Hardware = HARDWARE["small"],
+    seconds: float = 120.0,
+    seed: int = 0,
+) -> Workload:
+    """Questions about a few documents, which differ with the seed. All of them fit the caches."""
+    random, requests, at = Random(seed), [], 0.0
+    blocks, question, answer = 8, 800, 150
+    document = blocks * BLOCK_TOKENS
+    rate = load * WORKERS / hardware.work(document + question, answer, cached=document)
+    while (at := at + random.expovariate(rate)) < seconds:
+        first = (seed * 12 + random.randrange(12)) * blocks
+        tokens = document + random.randint(question // 2, 3 * question // 2)
+        output = random.randint(answer // 2, 3 * answer // 2)
+        requests.append(Request(at, tokens, output, tuple(range(first, first + blocks))))
+    return Workload("about-documents", hardware, seconds, requests)
+
+
 def standard(
     code: Path | None = None, conversation: Path | None = None, sessions: Path | None = None
 ) -> dict[str, Maker]:

@@ -69,6 +69,9 @@ class Costs:
 
     def prefill(self, tokens: float, context: float, step: float) -> float:
         """The seconds to the first token, beside streams with this `step` and no other prefill."""
+        # Aggregated ranks are seldom without streams, so their few such samples may be warm-ups.
+        if not step and self.prefills.samples < EAGER_SAMPLES and self.steps.is_sure_of(3, _SURE):
+            step = self.steps.costs[0]
         if step or not self.knows_prefills:
             waited, per_token = self.chunks.costs
             return self.stall(tokens, context) + (max(1.0, waited) + per_token * tokens) * step
