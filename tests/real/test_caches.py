@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.harness import Cluster, wait_until
-from tests.proxy.streams import ask, text_of
+from tests.proxy.streams import Stream, ask, text_of
+from tests.proxy.tenants.teams import Teams
 from tests.real.clusters import add_proxy, cached_tokens, hits, serving
 from tests.real.engines import MODEL, START_TIMEOUT, start_sglang, start_vllm
 from tests.real.lora import write_adapter
@@ -84,3 +85,28 @@ def test_an_adapter_and_a_salt_each_have_a_cache_of_their_own(engine):
         complete(cluster.workers[0], 7000, **fields)  # Only events can tell the proxy of this.
         wait_until(lambda before=before: cached_tokens(proxy) == before + HIT)
         assert hits(complete(proxy, 7000, **fields)) == (HIT, HIT)
+
+
+def test_a_tenants_own_cache_and_its_usage(engine, tmp_path):
+    cluster, _ = engine
+    [worker] = cluster.workers
+    chat = [{"role": "user", "content": "The keeper wrote that " + "the wind rose and " * 15}]
+    greedy = {"model": MODEL, "temperature": 0, "max_tokens": 6}
+    with Cluster(tmp_path) as other:  # Keys would close the cluster that all tests share.
+        other.etcd.put(worker.key, json.loads(cluster.etcd.get(worker.key)))
+        teams = Teams(other)
+        for settings in ({"own_cache": True}, {"own_cache": True}, {}):
+            proxy, _ = teams.tenant(**settings)
+            usage = ask(proxy, chat, **greedy).json()["usage"]
+            streamed = Stream.of(ask(proxy, chat, stream=True, **greedy))
+            assert all(chunk["choices"] and not chunk.get("usage") for chunk in streamed.chunks)
+            for path, body in [
+                ("/v1/messages", {"messages": chat}),
+                ("/v1/responses", {"input": chat, "max_output_tokens": 6}),
+            ]:
+                assert proxy.post(path, greedy | body | {"stream": True}).is_success
+            wait_until(lambda: len(teams.lines()) == 4)
+            lines = teams.lines()
+            counts = {(line["prompt_tokens"], line["output_tokens"]) for line in lines}
+            assert counts == {(usage["prompt_tokens"], usage["completion_tokens"])}
+            assert [line["cached_tokens"] > 0 for line in lines] == [False, True, True, True]
