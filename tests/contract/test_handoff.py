@@ -123,6 +123,11 @@ def test_vllms_decode_refuses_as_any_worker_does(vllm, vllm_prefill):
     assert (response.status_code, response.json()) == (400, error(vllm, 400))
 
 
+def test_vllm_cannot_pull_from_itself(vllm):
+    assert handed_off(vllm, vllm, prompt=fresh_ids(LENGTH)).status_code == 500
+    assert vllm.ask().is_success
+
+
 @pytest.fixture
 def sglang_pair(start_engine):
     return start_engine("sglang", "context"), start_engine("sglang", "generation")

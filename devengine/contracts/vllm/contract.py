@@ -163,7 +163,7 @@ class Vllm(OpenAI):
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [list(range(1, blocks + 1))],
-            "remote_engine_id": self._engine_id,
+            "remote_engine_id": self._id_of(rank),
             "remote_request_id": key,
             "remote_host": call.exchange.connection.local_host,
             "remote_port": port,
@@ -178,11 +178,17 @@ class Vllm(OpenAI):
 
     async def _decode_leg(self, ticket: _Ticket, rank: int, job: SequenceState, emit: Emit) -> None:
         """Prefill's token is not carried over: it is produced again here."""
+        if ticket.remote_engine_id == self._id_of(rank):  # The blocks stay pinned.
+            raise self.worker.misuse("Cannot register local engine as remote")
         kv, _ = await self.worker.fetch(job, rank, ticket.address, ticket.remote_request_id)
         hits = ticket.remote_prefill_cached_tokens
         job.cached_tokens = len(job.prompt) if hits is None else hits
         engine = self.worker.engines[rank]
         await engine.decode(await engine.adopt(job, kv, first_token=None), emit)
+
+    def _id_of(self, rank: int) -> str:
+        """To NIXL, each data-parallel rank is an engine of its own."""
+        return f"{self._engine_id}_dp{rank}" if self.settings.dp_size > 1 else self._engine_id
 
     def _ticket_or_death(self, params: Json) -> _Ticket:
         try:
