@@ -48,6 +48,11 @@ MAX_HANDOFFS = 16  # The failed ones that a sequence remembers. Only a long wait
 # a dead worker's request, only moves, and so never waits for the budget.
 _BUDGETED = frozenset({Cause.BUSY, Cause.ERROR, Cause.LATE, Cause.DISPUTED})
 
+_HANDOFF_CAUSES = frozenset({Cause.ERROR, Cause.LATE})
+# TensorRT-LLM tells of a failed transfer by a 400 or a cut. Avoiding a worker of any role for that
+# would rule out the whole request that it can still serve.
+_ANY_ROLE_HANDOFF_CAUSES = _HANDOFF_CAUSES | {Cause.DISPUTED, Cause.CUT}
+
 # Every engine and release has its own words. A false match costs one more refusal, and only where
 # context lengths differ.
 _ABOUT_LENGTH = re.compile(r"context|length|too (long|large|many)|_len\b|max_\w*tokens", re.I)
@@ -198,14 +203,16 @@ class RetryState:
         routing = attempt.sequence.routing
         # A request that breaks one worker after another is more likely at fault than they are.
         first = not routing.avoid and not routing.failed_handoffs
+        in_handoff = prefill is not None and _was_handing_off(attempt, fault)
+        is_certain = fault.cause not in _BUDGETED and not in_handoff
         if fault.others_progress:
             if fault.cause is Cause.SILENT:
                 booking.paused()
-        elif fault.cause not in _BUDGETED and (first or fault.cause is Cause.UNREACHABLE):
+        elif is_certain and (first or fault.cause is Cause.UNREACHABLE):
             booking.failed(certain=True, stalled=fault.cause is Cause.SILENT)
         elif fault.cause is not Cause.BUSY:
             self._suspects.append(booking)
-            if prefill and _was_handing_off(attempt, fault):
+            if prefill and in_handoff:
                 failed = FailedHandoff(prefill.worker.id, decode.worker.id, booking.worker.id)
                 routing.failed_handoffs = (*routing.failed_handoffs[1 - MAX_HANDOFFS :], failed)
                 return
@@ -225,4 +232,5 @@ def _was_handing_off(attempt: Attempt, fault: WorkerFault) -> bool:
     """Whether the fault may be that of either worker, or of the two together."""
     decode = attempt.placement.decode.worker
     has_met = fault.worker.id == decode.id or decode.engine.can.handoff is Handoff.DUAL_DISPATCH
-    return has_met and not attempt.has_output and fault.cause in (Cause.ERROR, Cause.LATE)
+    causes = _ANY_ROLE_HANDOFF_CAUSES if decode.any_role else _HANDOFF_CAUSES
+    return has_met and not attempt.has_output and fault.cause in causes

@@ -108,6 +108,16 @@ def test_they_mix_with_fixed_roles_and_fill_in_for_one_that_is_lost(stage, proxy
         assert decode.id not in (route.context, route.aggregated)
 
 
+def test_one_whose_decode_side_fails_serves_whole_requests(stage, proxy, engine):
+    prefill, flexible = stage.cast(engine, context=1, any=1)
+    flexible.inject(transfer_fails_from=prefill.port)
+    for _ in range(50):  # With targets, many requests may be served whole before one is not.
+        assert {route.aggregated for route in routes_of_a_burst(proxy)} == {flexible.id}
+        if prefill.since("received"):
+            return
+    pytest.fail("No hand-off was tried")
+
+
 def test_a_stream_goes_on_when_its_worker_is_killed(stage, with_targets, engine):
     proxy = with_targets
     doomed = stage.cluster.add_worker("any", engine=engine)
