@@ -14,6 +14,7 @@ from proxy.protocol.fields import Fields
 from proxy.routing.requests import UNREAD
 from proxy.upstream.faults import Cause, WorkerFault
 
+CLIENT_LEFT = 499  # As nginx logs it.
 MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
 
 
@@ -130,7 +131,7 @@ class Timeline(Struct):
     resumes: int = 0
     preemptions: int = 0
     faults: list[WorkerFault] = field(default_factory=list)
-    status: int = 499  # 200, or the error's. It stays at 499 if the client leaves first.
+    status: int = CLIENT_LEFT  # Until it ends with 200, or with an error's.
     error_code: str | None = None  # The error's, which tells the cause of a refusal.
 
     @property

@@ -24,12 +24,12 @@ from proxy.placement import NotReady
 from proxy.placement.names import ALLOWED_NAMES
 from proxy.protocol.errors import ApiError, bad_field, detach
 from proxy.protocol.fields import NULL, Fields, parse_body, raw, read
-from proxy.request import Sequence
+from proxy.request import CLIENT_LEFT, Sequence
 from proxy.routing.requests import Share
 from proxy.tenants.directory import Directory
 from proxy.tenants.limiter import Grant, Limiter
 from proxy.tenants.tenant import PRIORITY_FIELD, TIER_FIELD, Tenant
-from proxy.tenants.usage import CLIENT_LEFT, Ending, ending_of
+from proxy.tenants.usage import Ending, ending_of
 
 MAX_INLINE_BYTES = 1 << 20  # Checking a larger body could hold up other requests' tokens.
 

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from controlplane.workers import Role
+from proxy.request import CLIENT_LEFT
 from proxy.telemetry.histogram import Histogram
 from proxy.telemetry.stats import LEG_BOUNDS, ProxyStats
 
@@ -18,7 +19,6 @@ SHORT_BOUNDS = (
 # fmt: on
 
 _INVALID = (400, 422)
-_CLIENT_LEFT = 499
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class TrtllmMetrics(Collector):
         total = statuses.total()
         invalid = sum(statuses[status] for status in _INVALID)
         internal = sum(count for status, count in statuses.items() if status >= 500)
-        other = total - statuses[200] - statuses[_CLIENT_LEFT] - invalid - internal
+        other = total - statuses[200] - statuses[CLIENT_LEFT] - invalid - internal
         yield CounterMetricFamily("total_requests", "Requests that have ended.", total)
         yield CounterMetricFamily("stream_requests", "Those that were streamed.", streams)
         yield CounterMetricFamily("nonstream_requests", "The others.", total - streams)

@@ -17,8 +17,9 @@ from typing import NoReturn
 import msgspec
 
 from proxy.http.parser import HttpRequest
+from proxy.request import CLIENT_LEFT
 from proxy.telemetry.goodput import Verdict
-from proxy.tenants.usage import CLIENT_LEFT, Ending
+from proxy.tenants.usage import Ending
 
 log = logging.getLogger(__name__)
 

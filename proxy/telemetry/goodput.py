@@ -5,13 +5,16 @@ off, the prefill worker's reply marks its first token, and the engine's count of
 their mean gap. If one worker made all of it, only the total time is seen. That says nothing of
 either target alone, so the answer is good if a stream that just met both would have ended no
 sooner. With one target, or no count of tokens, a longer time proves nothing: it is unmeasured.
+
+A stream whose client left is late if its first token was overdue by then. Otherwise a cluster so
+slow that its clients give up would be judged only by the few who stayed.
 """
 
 from enum import StrEnum
 from typing import NamedTuple
 
 from proxy.protocol.errors import ApiError, NoRoom
-from proxy.request import Sequence, Timeline
+from proxy.request import CLIENT_LEFT, Sequence, Timeline
 from proxy.routing.requests import Tier
 from proxy.routing.settings import Targets
 
@@ -60,16 +63,21 @@ class Verdict(NamedTuple):
 
 
 _GOOD, _LATE, _UNMEASURED = map(Verdict, (Outcome.GOOD, Outcome.LATE, Outcome.UNMEASURED))
+_GAVE_UP = Verdict(Outcome.LATE, ttft=False)
 
 
 def judge(sequence: Sequence, targets: Targets) -> Verdict | None:
-    """For a sequence that has ended. None if its client made a mistake or left."""
+    """For a sequence that has ended. None if its client made a mistake, or left in good time."""
     timeline = sequence.timeline
+    has_targets = targets and sequence.routing.share.tier is not Tier.FLEX
+    if timeline.status == CLIENT_LEFT and has_targets and sequence.request.stream:
+        waited = (timeline.first_token or timeline.ended) - timeline.arrived
+        return _GAVE_UP if targets.ttft is not None and waited > targets.ttft else None
     if timeline.status != 200:
         if timeline.first_token and timeline.status in _REFUSALS:  # A stream found no new worker.
             return Verdict(Outcome.FAILED)
         return _unanswered(timeline.status, timeline.error_code, bool(timeline.prefilled))
-    if not targets or sequence.routing.share.tier is Tier.FLEX:
+    if not has_targets:
         return _GOOD
     if timeline.first_token:
         return _by_each_target(timeline, timeline.first_token, targets)

@@ -60,7 +60,7 @@ _OUTCOME_COUNTERS: tuple[tuple[str, str, str, Iterable[str], str], ...] = (
         "outcomes",
         "outcome",
         Outcome,
-        "Requests, less clients' mistakes and departures.",
+        "Requests, less clients' mistakes and timely departures.",
     ),
     ("target_met", "met", "target", _TARGETS, "Answers that met a latency target."),
     ("target_missed", "missed", "target", _TARGETS, "Answers that missed a latency target."),

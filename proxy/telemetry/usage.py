@@ -95,10 +95,10 @@ class TenantUsage(Collector):
 
     def _verdict(self, ending: Ending, model: str) -> Verdict | None:
         """A request with several sequences is as good as the worst of them."""
-        if ending.error is None and ending.status != 200:
-            return None
         targets = self._targets_of(model)
         verdicts = [v for each in ending.sequences if (v := judge(each, targets))]
+        if ending.error is None and ending.status != 200:  # Its client left.
+            return next((each for each in verdicts if each.ttft is False), None)
         worst = max(verdicts, key=lambda verdict: _BADNESS.index(verdict.outcome), default=None)
         if worst and (ending.error is None or worst.outcome in (Outcome.REFUSED, Outcome.FAILED)):
             return worst

@@ -11,8 +11,6 @@ from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import FALSE, TRUE, Fields, raw, read
 from proxy.request import Sequence
 
-CLIENT_LEFT = 499
-
 _USAGE: Fields = {"include_usage": TRUE}
 _FINAL_USAGE = _USAGE | {"continuous_usage_stats": FALSE}  # One engine's default is true.
 _OPTIONS = {False: raw(_USAGE), True: raw(_FINAL_USAGE)}

@@ -24,9 +24,9 @@ PREFILL = Worker(id="p", url="http://p", role=Role.PREFILL)
 HANDED_OFF = {"prefill_worker": PREFILL, "prefilled": 101}
 
 
-def ended(**timeline):
+def ended(stream=False, **timeline):
     """A sequence that arrived at 100 s."""
-    sequence = InferenceRequest(b"", None, False, None, arrived=100).sequence(b"/", {})
+    sequence = InferenceRequest(b"", None, stream, None, arrived=100).sequence(b"/", {})
     sequence.timeline = replace(sequence.timeline, **{"placed": 100, "status": 200} | timeline)
     return sequence
 
@@ -59,6 +59,22 @@ def ended(**timeline):
 )
 def test_an_answer_is_judged_by_what_was_seen_of_it(targets, timeline, expected):
     assert judge(ended(**timeline), targets) == Verdict(*expected)
+
+
+@pytest.mark.parametrize(
+    ("targets", "timeline", "is_late"),
+    [
+        (BOTH, {"stream": True, "ended": 103}, True),
+        (BOTH, {"stream": True, "first_token": 103, "ended": 104}, True),
+        (BOTH, {"stream": True, "first_token": 101, "ended": 999}, False),
+        (BOTH, {"stream": True, "ended": 101}, False),
+        (BOTH, {"ended": 999}, False),
+        (ITL, {"stream": True, "ended": 999}, False),
+    ],
+)
+def test_a_client_that_leaves_does_not_hide_an_overdue_first_token(targets, timeline, is_late):
+    expected = Verdict("late", ttft=False) if is_late else None
+    assert judge(ended(status=499, **timeline), targets) == expected
 
 
 def test_batch_work_has_no_targets():
