@@ -25,6 +25,8 @@ x-worker: &worker
       --advertise-host "$$HOSTNAME" --advertise-url "http://$$HOSTNAME:8001"
       -- muster devengine --simulated --engine "$$MUSTER_ENGINE" --role "$$MUSTER_ROLE"
       --host 0.0.0.0 --port 8001 --decode-seconds-per-token 0.02
+  networks:
+    default: { aliases: [agent] } # Prometheus finds the workers of every role by this name.
   volumes: [secret:/run/muster]
   stop_grace_period: 6m # Longer than --drain-timeout and the engine's stop together.
   deploy: { replicas: 2 }
@@ -47,6 +49,8 @@ services:
       MUSTER_PORT: 8000
       MUSTER_ADMIN_PORT: 8100
       MUSTER_API_KEY: ${MUSTER_API_KEY:-}
+      MUSTER_TTFT_TARGET: ${MUSTER_TTFT_TARGET:-}
+      MUSTER_ITL_TARGET: ${MUSTER_ITL_TARGET:-}
     volumes: [secret:/run/muster]
     stop_grace_period: 11m # Longer than --shutdown-delay and --shutdown-timeout together.
     deploy: { replicas: 2 }
@@ -72,6 +76,13 @@ services:
     environment:
       <<: *worker-environment
       MUSTER_ROLE: generation
+
+  any:
+    <<: *worker
+    environment:
+      <<: *worker-environment
+      MUSTER_ROLE: any
+    deploy: { replicas: 0 } # Until --scale asks for some.
 
   prometheus:
     extends: { file: observability/services.yaml, service: prometheus }

@@ -24,6 +24,8 @@ services:
     environment:
       <<: *node
       MUSTER_API_KEY: ${MUSTER_API_KEY:-}
+      MUSTER_TTFT_TARGET: ${MUSTER_TTFT_TARGET:-}
+      MUSTER_ITL_TARGET: ${MUSTER_ITL_TARGET:-}
       HF_TOKEN: ${HF_TOKEN:-} # For the tokenizers of gated models.
     stop_grace_period: 11m # Longer than --shutdown-delay and --shutdown-timeout together.
 

@@ -50,6 +50,19 @@ def test_grace_periods_outlast_draining(services):
     assert seconds(services["generation"]["stop_grace_period"]) > DRAIN_TIMEOUT
 
 
+@pytest.mark.parametrize("file", ["compose.yaml", "control-node.yaml"])
+def test_a_target_reaches_every_proxy_and_one_that_is_not_set_is_none(file, tmp_path):
+    config = Stack(file, tmp_path, **WORKER_HOST, MUSTER_TTFT_TARGET="2").config()
+    proxies = [each for name, each in config["services"].items() if name.startswith("proxy")]
+    settings = [each["environment"] for each in proxies]
+    assert {(s["MUSTER_TTFT_TARGET"], s["MUSTER_ITL_TARGET"]) for s in settings} == {("2", "")}
+
+
+def test_workers_of_any_role_wait_to_be_scaled_up(services):
+    assert services["any"]["environment"]["MUSTER_ROLE"] == "any"
+    assert services["any"]["deploy"]["replicas"] == 0
+
+
 @pytest.mark.parametrize("engine", ["trtllm", "sglang", "vllm", "lightllm"])
 def test_a_gpu_example_is_valid_and_its_agent_finds_its_engine(engine, tmp_path):
     services = Stack(f"worker-{engine}.yaml", tmp_path, **WORKER_HOST).config()["services"]
@@ -60,7 +73,7 @@ def test_a_gpu_example_is_valid_and_its_agent_finds_its_engine(engine, tmp_path)
     assert set(settings) <= {option.envvar for option in agent_command.params}
 
 
-@pytest.mark.parametrize("role", ["prefill", "context", "decode", "generation"])
+@pytest.mark.parametrize("role", ["prefill", "context", "decode", "generation", "any"])
 def test_a_trtllm_worker_overlaps_only_if_it_does_not_prefill(role, tmp_path):
     config = Stack("worker-trtllm.yaml", tmp_path, **WORKER_HOST | {"ROLE": role}).config()
     engine = config["services"]["engine"]
@@ -68,7 +81,7 @@ def test_a_trtllm_worker_overlaps_only_if_it_does_not_prefill(role, tmp_path):
     options = yaml.safe_load(config["configs"][mounted["source"]]["content"])
 
     assert f"--extra_llm_api_options={mounted['target']}" in engine["command"]
-    assert options.get("disable_overlap_scheduler", False) is (role in ("prefill", "context"))
+    assert options.get("disable_overlap_scheduler", False) is (role not in ("decode", "generation"))
     assert options["cache_transceiver_config"]["kv_transfer_timeout_ms"] > 0
     assert engine["ulimits"] == {"memlock": -1, "stack": 64 << 20}
 

@@ -82,15 +82,14 @@ def test_the_manual_lists_exactly_the_metrics_that_there_are(scrapes):
 
 def test_prometheus_scrapes_the_ports_that_compose_gives_the_services():
     services = yaml.safe_load((PROFILE.parent / "compose.yaml").read_text())["services"]
-    environments = {name: service.get("environment", {}) for name, service in services.items()}
-    listening = {
-        name: variables.get("MUSTER_ADMIN_PORT", variables["MUSTER_PORT"])
-        for name, variables in environments.items()
-        if "MUSTER_PORT" in variables
-    }
+    listening = set()
+    for name, service in services.items():
+        if "MUSTER_PORT" in (variables := service.get("environment", {})):
+            [alias] = service["networks"]["default"]["aliases"] if "networks" in service else [name]
+            listening.add((alias, variables.get("MUSTER_ADMIN_PORT", variables["MUSTER_PORT"])))
     jobs = yaml.safe_load((PROFILE / "prometheus.yaml").read_text())["scrape_configs"]
     lookups = [lookup for job in jobs for lookup in job["dns_sd_configs"]]
-    assert {name: one["port"] for one in lookups for name in one["names"]} == listening
+    assert {(name, one["port"]) for one in lookups for name in one["names"]} == listening
 
 
 @needs_promtool

@@ -16,7 +16,7 @@ scrape_configs:
   - job_name: muster-agent
     authorization: *secret
     dns_sd_configs:
-      - { names: [context, generation], type: A, port: 8200, refresh_interval: 10s }
+      - { names: [agent], type: A, port: 8200, refresh_interval: 10s }
 
   - job_name: muster-monitor
     authorization: *secret
