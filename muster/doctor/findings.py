@@ -78,4 +78,5 @@ def gravest(*findings: Finding) -> Finding:
 def together(*parts: Finding) -> Finding:
     """The finding of a check that has parts. An `ok` also says which of them were skipped."""
     worst = gravest(*parts)
-    return ok(" ".join(part.detail for part in parts)) if worst.result is Result.OK else worst
+    details = dict.fromkeys(part.detail for part in parts)  # Each direction may say the same.
+    return ok(" ".join(details)) if worst.result is Result.OK else worst

@@ -51,6 +51,7 @@ def test_sound_workers_are_tried_both_ways_and_one_that_fails_the_check_is_expla
         detail = visit.having("ok", worker.url)["hand_off"]["detail"]
         assert f"To {other.url}" in detail
         assert f"From {other.url}" in detail
+        assert visit.having("ok", worker.url)["resume"]["detail"].count("A cut chat") == 1
 
 
 def test_an_engine_with_fixed_roles_is_refused_before_it_is_started():
