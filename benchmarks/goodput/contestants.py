@@ -30,6 +30,7 @@ SETTINGS = {
     },
     "smg": {
         "power_of_two": ("power_of_two", "--power-of-two-load-metric=requests", *_SMG),
+        "least_requests": ("power_of_two", "--power-of-two-load-metric=least_requests", *_SMG),
         "cache_aware": (*_BALANCED, *_SMG),
         "least_load": ("least_load", *_SMG),
         "round_robin": ("round_robin", *_SMG),

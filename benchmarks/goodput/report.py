@@ -1,9 +1,10 @@
 """A study's findings against their targets, as tables and as a plot."""
 
 from collections.abc import Iterable, Iterator
+from math import inf
 from pathlib import Path
 
-from benchmarks.goodput.capacity import AGGREGATED, ANY
+from benchmarks.goodput.capacity import AGGREGATED, ANY, GOOD_ENOUGH
 from benchmarks.goodput.contestants import MUSTER, WITH_TARGETS
 from benchmarks.goodput.study import OVERLOADS, Capacity, Findings, Run
 from benchmarks.routing.report import header, row
@@ -12,11 +13,13 @@ WASTED_PREFILLS = 0.05
 
 
 def tables(findings: Findings) -> str:
-    capacities = [header("Workload", "Router", "Setting", "Layout", "Capacity", "Requests/s")]
+    columns = "Workload", "Router", "Setting", "Layout", "Capacity", "Between", "Requests/s"
+    capacities = [header(*columns)]
     targets = [header("Workload", "Measure", "Target", "Result", "")]
     for name, found in _by_workload(findings).items():
         for each in sorted(found, key=lambda each: -each.load):
-            capacities.append(row(name, *each.contestant, f"{each.load:.2f}", f"{each.rate:.1f}"))
+            figures = f"{each.load:.2f}", _bracket(findings, each), f"{each.rate:.1f}"
+            capacities.append(row(name, *each.contestant, *figures))
         targets += [row(name, *cells) for cells in _verdicts(findings, name, found)]
     doubtful = [
         f"- {run.workload}; {run.contestant}; load {run.load}: {', '.join(doubts)}"
@@ -27,6 +30,15 @@ def tables(findings: Findings) -> str:
     if doubtful:
         parts.append([f"{len(doubtful)} of {len(findings.runs)} runs are doubtful:", *doubtful])
     return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _bracket(findings: Findings, found: Capacity) -> str:
+    """A capacity is interpolated. These are the nearest loads that were carried, and not."""
+    runs = findings.runs_of(found.workload, found.contestant)
+    carried = {run.load: run.figures["attainment"] >= GOOD_ENOUGH for run in runs}
+    low = max((n for n in carried if carried[n] and n <= round(found.load, 3)), default=0)
+    high = min((n for n in carried if not carried[n] and n > low), default=inf)
+    return f"{low:.2f} and {high:.2f}"
 
 
 def _doubts(run: Run) -> list[str]:
@@ -70,6 +82,12 @@ def _verdicts(findings: Findings, name: str, found: list[Capacity]) -> Iterator[
         for times, run in runs.items():
             measure = f"Goodput at {times} times capacity over the full rate, {layout}"
             yield at_least(measure, run.figures["goodput"] / each.rate, 0.9)
+        if runs:
+            kept = min(run.figures["admitted_within_itl"] for run in runs.values())
+            yield f"Admitted in overload and within the ITL target, {layout}", "", f"{kept:.3f}", ""
+            latest = max(run.figures["latest_refusal_over_ttft"] for run in runs.values())
+            measure = f"Latest refusal over the TTFT target, {layout}"
+            yield measure, "at most 1", f"{latest:.3f}", _met(latest <= 1)
         if runs and layout != AGGREGATED:
             wasted = max(run.figures["wasted_prefills"] for run in runs.values())
             measure, verdict = f"Prefills wasted, {layout}", _met(wasted < WASTED_PREFILLS)
@@ -99,9 +117,7 @@ def plot(findings: Findings, path: Path):
     for place, (name, found) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
         for each in sorted(found, key=lambda each: -each.load):
-            own = name, each.contestant
-            runs = [run for run in findings.runs if (run.workload, run.contestant) == own]
-            runs.sort(key=lambda run: run.load)
+            runs = sorted(findings.runs_of(name, each.contestant), key=lambda run: run.load)
             if runs[-1].load >= round(OVERLOADS[0] * each.load, 3):
                 [line] = axes.plot(*_points(runs), marker="o", label=str(each.contestant))
                 doubtful = _points(filter(_doubts, runs))

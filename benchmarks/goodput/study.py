@@ -69,9 +69,14 @@ class Findings(msgspec.Struct):
     def write(self, path: Path):
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
 
+    def runs_of(self, workload: str, contestant: Contestant) -> list[Run]:
+        return [
+            run for run in self.runs if (run.workload, run.contestant) == (workload, contestant)
+        ]
+
     def run(self, workload: str, contestant: Contestant, load: float) -> Run | None:
-        wanted = workload, contestant, round(load, 3)
-        return next((r for r in self.runs if (r.workload, r.contestant, r.load) == wanted), None)
+        runs = self.runs_of(workload, contestant)
+        return next((run for run in runs if run.load == round(load, 3)), None)
 
 
 def simulate(workload: Workload, contestant: Contestant) -> tuple[Outcome, None]:
@@ -112,8 +117,7 @@ class Study:
     def capacity(self, contestant: Contestant, start: float, halvings: int) -> Capacity:
         load = capacity(partial(self.attainment, contestant), start, halvings=halvings)
         own = self.name, contestant
-        runs = [run for run in self._findings.runs if (run.workload, run.contestant) == own]
-        nearest = min(runs, key=lambda run: abs(run.load - load))
+        nearest = min(self._findings.runs_of(*own), key=lambda run: abs(run.load - load))
         found = Capacity(*own, load, nearest.figures["offered"] * load / nearest.load)
         self._findings.capacities.append(found)
         return found
@@ -169,8 +173,18 @@ def over_http(study: Study, routers: list[str]):
             for guess in guesses
             for setting in SETTINGS[router]
         ]
-        winner = max(entries, key=lambda entry: study.attainment(entry, load))
-        found = study.capacity(winner, load, halvings=0)
+        found = best_of_peer(study, entries, load)
         if MUSTER in routers:
-            study.run(winner, carried)
-        study.run(winner, OVERLOADS[0] * (found.load or load))
+            study.run(found.contestant, carried)
+        study.run(found.contestant, OVERLOADS[0] * (found.load or load))
+
+
+def best_of_peer(study: Study, entries: list[Contestant], load: float) -> Capacity:
+    """One load cannot rank those that all carry it, so each of them stays in the running.
+
+    A router without admission fails steeply, and a line between two distant loads would then
+    understate its capacity. So this search is finer than Muster's own.
+    """
+    ranked = sorted(entries, key=lambda entry: -study.attainment(entry, load))
+    carrying = sum(study.attainment(entry, load) >= GOOD_ENOUGH for entry in ranked)
+    return study.best(ranked[: max(2, carrying)], load, halvings=1)
