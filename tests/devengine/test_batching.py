@@ -49,18 +49,19 @@ def test_a_worker_serves_both_legs_and_whole_requests_at_once_through_preemption
     devengine, engine
 ):
     worker = devengine(f"--engine {engine} {FLAGS}")
+    partner = devengine(f"--engine {engine} --block-size 16")
     before = worker.stats()
 
-    def in_two_legs(**body):
-        return worker.complete(**PREFILL_LEGS[engine](worker, **body))
+    def in_two_legs(prefill, decode):
+        return lambda **body: decode.complete(**PREFILL_LEGS[engine](prefill, **body))
 
     bodies = [request(60, 250) for _ in range(6)]
-    ways = [in_two_legs, worker.complete] * 3
+    ways = [in_two_legs(worker, partner), in_two_legs(partner, worker), worker.complete] * 2
     replies = [in_background(way, **body) for way, body in zip(ways, bodies, strict=True)]
     assert [text(reply.result()) for reply in replies] == [right_text(body) for body in bodies]
     after = worker.stats()
     assert after["preemptions"] > before["preemptions"]
-    assert after["prefills"] - before["prefills"] == 6
+    assert after["prefills"] - before["prefills"] == 4
     assert after["tokens_received"] > before["tokens_received"]
     if engine == "vllm":
         load = metrics(worker)

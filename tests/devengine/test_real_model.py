@@ -64,11 +64,12 @@ def test_a_resumed_chat_has_vllms_tokens_with_and_without_the_cache(vllm):
         assert cached_tokens(reply) == hits
 
 
-def test_vllms_hand_off_has_the_recorded_fields_and_text(vllm):
+def test_vllms_hand_off_has_the_recorded_fields_and_text(real, vllm):
     body, response = capture("prefill-chat")
     leg = vllm_prefill(vllm, **body | {"max_tokens": 6})
     assert leg["kv_transfer_params"].keys() == response["body"]["kv_transfer_params"].keys()
-    assert text(vllm.complete(**leg)) == "The Harbour Log is a comprehensive"
+    with real("--engine vllm --role decode") as decode:
+        assert text(decode.complete(**leg)) == "The Harbour Log is a comprehensive"
 
 
 def test_sampling_follows_the_seed(vllm):
