@@ -179,6 +179,7 @@ class _Sequence:
         self._result.itl = (now - self._first_token) / max(1, request.output - 1)
         if not request.stream:
             self._progress.output_tokens = request.output
+            self._progress.counted_tokens = request.tokens
         self._placement.release()
         self._placement.decode.succeeded()
         if request.then:

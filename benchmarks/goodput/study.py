@@ -22,8 +22,6 @@ from proxy.routing.settings import PolicyName
 
 OVERLOADS = (2, 5)  # Times capacity.
 STAND_IN = PolicyName.POWER_OF_TWO.value
-# The likeliest first, since the best so far spares the others their search.
-SPLITS = sorted(set(FIXED) - {AGGREGATED}, key=lambda each: (abs(each.prefill - WORKERS / 2), each))
 
 Runner = Callable[[Workload, Contestant], tuple[Outcome, Conditions | None]]
 
@@ -137,19 +135,28 @@ class Study:
             self.run(found.contestant, times * found.load)
 
 
+def _likely_splits(study: Study) -> list[Layout]:
+    """The split that is nearest to the prefills' share of the work, and two on either side."""
+    workload = study.maker(0.5)
+    work, requests = workload.hardware.work, workload.requests
+    share = sum(work(r.tokens, 0) for r in requests) / sum(
+        work(r.tokens, r.output) for r in requests
+    )
+    splits = sorted(set(FIXED) - {AGGREGATED}, key=lambda each: abs(each.prefill - share * WORKERS))
+    return splits[:5]
+
+
 def shortlist(study: Study, setting: str, halvings: int) -> list[Capacity]:
     """The best split, and all aggregated. The better of the two comes first."""
-    split = study.best([muster(layout, setting) for layout in SPLITS], 0.6, halvings)
+    split = study.best([muster(layout, setting) for layout in _likely_splits(study)], 0.7, halvings)
     aggregated = study.capacity(muster(AGGREGATED, setting), split.load or 0.6, halvings)
     return sorted([split, aggregated], key=lambda each: -each.load)
 
 
 def in_virtual_time(study: Study):
-    fixed = shortlist(study, WITH_TARGETS, halvings=2)
-    shortlist(study, STAND_IN, halvings=2)
-    flexible = study.capacity(muster(ANY), fixed[0].load or 0.6, halvings=2)
-    study.run(flexible.contestant, fixed[0].load or 0.6)
-    for found in (*fixed, flexible):
+    fixed = shortlist(study, WITH_TARGETS, halvings=1)[0]
+    flexible = study.capacity(muster(ANY), fixed.load or 0.6, halvings=1)
+    for found in (fixed, flexible):
         study.overload(found)
 
 

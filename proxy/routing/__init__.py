@@ -7,6 +7,9 @@ Read the modules in this order:
 - `ranks` describes what a request is routed to, and `candidates` says which ranks may take it.
   `lengths` says which of them have room for it.
 - `policies` and `predictive` choose among those. `scheduler` decides when the request is sent.
+- `goodput` does both instead for a model that has latency targets.
+- `request_queue` orders the requests that wait, by tier and by the tenants' shares of `fairness`.
+  `admission` refuses those that would wait too long, with the help of `lateness`.
 - `prefix_index` and `prefill_speed` estimate what is cached where, and how long a prefill takes.
 - `bookings` counts the load, `sharing` exchanges it with other replicas, and `breakers` keeps
   requests away from workers that fail.

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from proxy.routing.breakers import Breakers, LegInfo, TripReason
-from proxy.routing.goodput.batches import Limits, Prefill, Progress, Stream
+from proxy.routing.goodput.legs import Limits, Prefill, Progress, Stream
 from proxy.routing.goodput.tuning import INTERACTIVE_WINDOW
 from proxy.routing.ranks import Rank, TrackedWorker
 
@@ -228,7 +228,7 @@ class Booking:
     def succeeded(self) -> None:
         """For the leg that decodes, this comes after `release`."""
         if self._batch_stream is not None:
-            self.target.batch.finish(self._batch_stream, self._ledger.runtime.now())
+            self._batch_stream.note_success()
         elif self._guessed > 0 and self._progress and (output := self._progress.output_tokens):
             now = self._ledger.runtime.now()
             self.target.lateness.learn(now - self._started, self._guessed, output, self._ahead, now)

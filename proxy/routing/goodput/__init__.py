@@ -2,8 +2,11 @@
 
 - `scheduler` decides when a request is sent, or refused.
 - `planner` decides where it would go now: the rank that prefills it, and the rank that decodes it.
-- `batches` follows what each rank is prefilling and decoding, and how much more it can take.
-- `costs` learns how long a rank's steps and prefills take, by the least squares of `fits`.
-- `answers` learns how long answers are.
+- `spare` keeps batch work to the capacity that is left, and preempts it.
+- `batches` follows each rank's `legs`, and says how much more the rank can take. `ceiling` finds
+  the engine's own limit on that.
+- `costs` learns how long a rank's steps and prefills take, by the least squares of `fits`. `steps`
+  takes the samples of the steps.
+- `answers` learns how long answers are, and how late they begin.
 - `tuning` has the constants, each with its reason.
 """

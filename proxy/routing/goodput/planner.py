@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from controlplane.workers import Role
 from proxy.routing.errors import Shortage
-from proxy.routing.goodput.batches import Limits
+from proxy.routing.goodput.legs import Limits
 from proxy.routing.goodput.tuning import (
     BORROW_PENALTY,
     CACHED_FULLNESS,

@@ -19,30 +19,28 @@ so it is served late if there is room to spare, as for batch work.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
-from math import ceil, inf
+from math import inf
 
 from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
-from proxy.routing.errors import Refusal, Shortage
+from proxy.routing.errors import Refusal
 from proxy.routing.goodput import ceiling, costs
 from proxy.routing.goodput.answers import RecentAnswers
-from proxy.routing.goodput.batches import NO_LIMIT, Limits, Stream
+from proxy.routing.goodput.legs import NO_LIMIT, Limits, Stream
 from proxy.routing.goodput.planner import Need, Plan, Planner
+from proxy.routing.goodput.spare import SpareCapacity
 from proxy.routing.goodput.tuning import (
     CAUTIOUS_REVIEWS,
     CAUTIOUS_SHARE,
-    FLEX_RESERVE,
     ITLS_PER_TTFT,
     MAX_PASS_GAP,
-    MAX_PREEMPTIONS,
     MIN_PASS_GAP,
     MIN_WAIT_SHARE,
     PASS_SHARE,
-    PREEMPT_SHARE,
     REVIEW_SECONDS_PER_STREAM,
     REVIEW_STEPS,
+    REVIEWS_PER_LOAN,
     REVIEWS_PER_TTFT,
 )
 from proxy.routing.predictive import Predictive
@@ -92,19 +90,14 @@ class GoodputScheduler:
         self._answers = RecentAnswers()
         self._review_at, self._reviews = 0.0, 0
         self._watched: set[Rank] = set()  # Those on which this replica has legs, or lately had.
-        self._flex: dict[Placement, RoutingRequest] = {}  # The oldest first.
-        self._spared: frozenset[Rank] = (
-            frozenset()
-        )  # The ranks that batch work does not prefill on.
-        self._closed = self._spared  # And those that it does not decode on.
-        self._preempt_at = 0.0
+        self._spare = SpareCapacity(queue, self._limits.ttft)
         self._knows_steps = False
         self._without_streams: list[Rank] = []
 
     def submit(
         self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
     ) -> QueuedRequest:
-        """Queue the request and run a pass, which may place it already. Raises to refuse it."""
+        """Queue the request and run a pass, which may give it its outcome already."""
         self._review_if_due(now)
         prompt = request.prompt
         uncached = self._policy.count_uncached(prompt, candidates.shortlist(prompt))
@@ -113,20 +106,8 @@ class GoodputScheduler:
             key=lambda pair: pair[0],
         )
         queued = self.queue.entry(request, arrived_at, now, preferred, uncached, by_turn=True)
-        budget = self._admission.budget
-        if request.share.tier is Tier.FLEX:
-            pass
-        elif request.attempts:
-            queued.expires_at = now + self._limits.ttft
-        elif not request.is_admitted:
-            queued.expires_at = arrived_at + budget
-            if now + latency < queued.expires_at:
-                queued.deadline = queued.expires_at
-                spare = queued.deadline - now - latency
-                queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
-            else:
-                queued.expires_at = max(queued.expires_at, now + self._period)
-                queued.lane = queued.lane._replace(is_too_long=True)
+        if request.share.tier is not Tier.FLEX:
+            self._set_expiry(queued, request, latency, now)
         self.queue.add(queued)
         if len(self.queue.lane_of(queued).requests) == 1:
             self._pass(now)
@@ -137,6 +118,22 @@ class GoodputScheduler:
             self._admission.judge(queued, candidates, per_token, now)
         self._set_alarm()
         return queued
+
+    def _set_expiry(
+        self, queued: QueuedRequest, request: RoutingRequest, latency: float, now: float
+    ) -> None:
+        """`latency` is the least that its prefill would take."""
+        deadline = queued.due + self._admission.budget
+        if request.attempts:
+            queued.expires_at = now + self._limits.ttft
+        elif request.is_admitted:
+            return
+        elif (spare := deadline - now - latency) > 0:
+            queued.deadline = deadline
+            queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
+        else:
+            queued.lane = queued.lane._replace(is_too_long=True)
+            queued.expires_at = max(deadline, now + self._period)
 
     def wake(self, now: float) -> None:
         self._review_if_due(now)
@@ -253,8 +250,9 @@ class GoodputScheduler:
         if queued.lane.uses_spare:
             need.needs_idle = True
             if candidates is ranks.serving().first_leg:  # Or it may have no other choice.
-                need.ranks = [rank for rank in considered if rank not in self._spared] or considered
-                need.closed = self._closed if need.is_flex else frozenset()
+                spared = self._spare.no_prefill
+                need.ranks = [rank for rank in considered if rank not in spared] or considered
+                need.closed = self._spare.no_decode if need.is_flex else frozenset()
         elif request.is_admitted:
             need.seconds, need.bias = inf, 0.0
         elif queued.request is not None and is_first:
@@ -281,74 +279,36 @@ class GoodputScheduler:
         candidates = self._ranks.candidates_for(request, now)
         placement = self._ranks.book(request, candidates, plan.prefill, now, plan.decode)
         placement.queued = now - queued.queued_at
-        prompt, is_flex = request.prompt.tokens, queued.tier is Tier.FLEX
+        prompt = request.prompt.tokens
         shared = prompt - min(prompt, queued.uncached.max_penalized)
         limit, promised_at = request.output_limit, now + plan.seconds
         stream = Stream(self._answers, prompt, shared, limit, request.streamed, promised_at)
         placement.track(stream, self._limits, queued.lane.uses_spare)
         self._watched.update((plan.prefill, plan.decode))
-        if is_flex and request.preemptions < MAX_PREEMPTIONS:
-            self._flex[placement] = request
+        if queued.tier is Tier.FLEX:
+            self._spare.note_sent(request, placement)
         self.queue.resolve(queued, placement)
 
     def _review_if_due(self, now: float) -> None:
         if now < self._review_at:
             return
         serving = self._ranks.serving()
-        costs.lend({rank.batch.costs: not rank.active_requests for rank in serving.ranks})
+        if self._reviews % REVIEWS_PER_LOAN == 0 or not self._knows_steps:
+            costs.lend({rank.batch.costs: not rank.active_requests for rank in serving.ranks})
         ceiling.lend([rank.batch.ceiling for rank in serving.ranks])
-        generated = running = streams = 0
-        for rank in serving.ranks:
-            if rank.batch.total.streams and rank not in self._watched:
-                rank.batch.review(self._limits, self._answers, now)
-        for rank in sorted(self._watched, key=lambda rank: rank.name):
-            batch = rank.batch
-            batch.review(self._limits, self._answers, now)
-            generated += sum(
-                each.kv_tokens - each.prompt for each in batch.streams if each.began_at
-            )
-            running, streams = running + batch.own.running, streams + batch.own.streams
+        for rank in self._watched.union(r for r in serving.ranks if r.batch.total.streams):
+            rank.batch.review(self._limits, self._answers, now)
+        streams = [stream for rank in self._watched for stream in rank.batch.streams]
+        ages = [stream.kv_tokens - stream.prompt for stream in streams if stream.began_at]
+        self._answers.mean_age = sum(ages) / max(1, len(ages))
+        for rank in self._watched:
             self._ledger.mark_changed(rank.owner)
-            if not (batch.streams or batch.prefills or batch.own.interactive):
-                self._watched.remove(rank)
-        self._answers.mean_age = generated / max(1, running)
-        self._review_at = now + max(self._period, streams * REVIEW_SECONDS_PER_STREAM)
+        self._watched = {rank for rank in self._watched if rank.batch.needs_review}
+        self._review_at = now + max(self._period, len(streams) * REVIEW_SECONDS_PER_STREAM)
         self._reviews += 1
-        first_leg = serving.first_leg.ranks
-        self._without_streams = [rank for rank in first_leg if not rank.batch.total.streams]
-        busy = sum(rank.batch.total.interactive for rank in first_leg)
-        spared = min(ceil(FLEX_RESERVE * busy), len(first_leg) - 1)
-        self._spared = frozenset(islice(reversed(first_leg), max(0, spared)))
-        has_others = any(rank.decodes and rank not in self._spared for rank in serving.ranks)
-        self._closed = self._spared if has_others else frozenset()
         self._knows_steps = any(rank.batch.costs.knows_steps for rank in serving.ranks)
-        if self._flex and now >= self._preempt_at:
-            self._preempt_flex(now)
-
-    def _preempt_flex(self, now: float) -> None:
-        """For each interactive request that is held up, take back one of batch work in its way."""
-        self._flex = {each: request for each, request in self._flex.items() if each.is_held}
-        patience = PREEMPT_SHARE * self._limits.ttft
-        self._preempt_at = now + patience / 2
-        for queued in self.queue.merged_head(()):
-            if queued.lane.uses_spare or now - queued.queued_at < patience:
-                continue
-            for placement in self._in_the_way_of(queued):
-                if placement.preempt():
-                    self._flex.pop(placement).preemptions += 1
-                    break
-
-    def _in_the_way_of(self, queued: QueuedRequest) -> list[Placement]:
-        """The newest come first, since they have the least to lose."""
-        serving, newest = self._ranks.serving(), [*reversed(self._flex)]
-        if queued.request is not None:
-            serving = serving.fit_for(queued.request)
-        if queued.shortage is Shortage.DECODE:
-            usable = set(serving.ranks)
-            return [each for each in newest if each.decode.target in usable]
-        usable = serving.first_leg.as_set
-        prefills = [each for each in newest if each.prefilling_on in usable]
-        return prefills or [each for each in newest if each.decode.target in usable]
+        self._without_streams = [rank for rank in serving.first_leg if not rank.batch.total.streams]
+        self._spare.review(serving, now)
 
 
 def _latency(rank: Rank, tokens: int, prompt: Prompt) -> float:

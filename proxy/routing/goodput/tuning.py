@@ -55,6 +55,8 @@ SAMPLE_STEPS = 8
 EAGER_SAMPLES = 16
 # A rank's fits are stale if it has been idle while another rank has had this many samples.
 STALE_SAMPLES = 32
+# Ranks that lack samples borrow another's fits once in this many reviews.
+REVIEWS_PER_LOAN = 4
 # Streams are looked at every this many ITL targets, or without one this often in a TTFT target.
 REVIEW_STEPS = 2.0
 REVIEWS_PER_TTFT = 20.0
