@@ -19,6 +19,7 @@ class Result:
     itl: float = inf  # The mean gap between its tokens, once it has them all. 0 if it has one.
     refused_after: float | None = None  # Seconds to its 429.
     cached: int = 0  # Tokens of its prompt that were not computed.
+    workers: tuple[str, str] | None = None  # That prefilled and decoded it. Only if simulated.
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,10 @@ class _Sequence:
             self._result.refused_after = self._timeline.now - self._progress.arrived
             return
         self._placement, self._legs = placement, []
+        self._result.workers = (
+            (placement.prefill or placement.decode).worker.id,
+            placement.decode.worker.id,
+        )
         placement.watch(self._progress, self._preempt)
         if placement.prefill is None:
             self._decode(transfer=False)
@@ -130,6 +134,7 @@ class _Sequence:
     def _send(self, booking, leg: _Leg, delay: float):
         engine = self._simulation.engines[booking.worker.id]
         self._legs.append((engine, leg))
+        delay += self._simulation.extra_delay(booking.worker.id, leg)
         arrive = partial(self._timeline.after_hop, self._guarded(engine.add, leg))
         self._timeline.at(self._timeline.now + delay, arrive)
 
@@ -197,6 +202,7 @@ class Simulation:
         replicas: int = 2,
         speeds: tuple[float, ...] = (1.0,),
         jitter: float = 0.002,
+        first_token_timeout: float = RoutingSettings().first_token_timeout,
         seed: int = 0,
     ):
         """Workers take their `speeds` in rotation. Tokens are seen up to `jitter` seconds late."""
@@ -206,7 +212,10 @@ class Simulation:
         self._start = self.timeline.now
         if targets is None:
             targets = workload.hardware.targets if policy is PolicyName.PREDICTIVE else Targets()
-        settings = RoutingSettings(*[PolicySettings(policy, BLOCK_TOKENS)] * 3, targets=targets)
+        policies = [PolicySettings(policy, BLOCK_TOKENS)] * 3
+        settings = RoutingSettings(
+            *policies, targets=targets, first_token_timeout=first_token_timeout
+        )
         period = report_period(replicas - 1)
         self.replicas = [Replica(f"r{n}", settings, self.timeline, period) for n in range(replicas)]
         roles = [Role.PREFILL, Role.DECODE, Role.AGGREGATED, None]
@@ -230,6 +239,10 @@ class Simulation:
             replica.router.apply(Update(revision=1, workers=workers))
             replica.peers = [other for other in self.replicas if other is not replica]
             replica.router.ledger.replicas = replicas
+
+    def extra_delay(self, worker_id: str, leg: Job) -> float:
+        """Before a leg reaches its worker's queue. Tests put mishaps here."""
+        return 0.0
 
     def replica_for(self, request: Request) -> Replica:
         return self.timeline.random.choice(self.replicas)

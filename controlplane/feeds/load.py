@@ -47,6 +47,7 @@ class Moments(msgspec.Struct, array_like=True, frozen=True):
     weight: Finite
     terms: list[list[Moment]]  # The products of each two of a sample's terms.
     times: list[Moment]  # The product of each term and the time.
+    bias: Finite = 0.0  # How far the latest samples have missed to one side.
 
 
 class Learned(msgspec.Struct, array_like=True, frozen=True):

@@ -10,7 +10,8 @@ that it would wait that long:
   when the shortage is of room to decode, or when other tenants or replicas take the capacity.
 
 Both look only at the request's own lane, so one tenant's flood gets no other tenant refused, and
-new conversations get no running one refused. `Retry-After` is the time for that lane to empty.
+new conversations get no running one refused. `Retry-After` is the time for that lane to empty,
+which is no longer than its requests may wait.
 """
 
 from math import inf
@@ -18,7 +19,7 @@ from math import inf
 from proxy.routing.errors import Overloaded, Shortage
 from proxy.routing.ranks import RankSet
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
-from proxy.routing.tuning import EVIDENCE_SHARE, QUEUE_SHARE
+from proxy.routing.tuning import EVIDENCE_SHARE, QUEUE_SHARE, TURN_ALLOWANCE
 
 
 class Admission:
@@ -40,7 +41,7 @@ class Admission:
         sample = ranks.sample()
         everyones = sum(rank.waiting_tokens for rank in sample) * len(ranks) / len(sample)
         ahead *= max(1.0, everyones / max(1, self._queue.interactive_tokens))
-        allowed = queued.expires_at - now
+        allowed = (queued.expires_at - now) * (1.0 if queued.lane.is_new else TURN_ALLOWANCE)
         if (wait := ahead * per_token / len(ranks)) > allowed:
             self._refuse(queued, Shortage.PREFILL, wait, now)
         elif (wait := self._wait_in_lane(queued, now)) > QUEUE_SHARE * allowed:
@@ -67,4 +68,4 @@ class Admission:
 
     def _refuse(self, queued: QueuedRequest, shortage: Shortage, wait: float, now: float) -> None:
         self._refused_at = now
-        self._queue.resolve(queued, Overloaded(shortage, wait))
+        self._queue.resolve(queued, Overloaded(shortage, min(wait, self.budget)))

@@ -14,7 +14,6 @@ from typing import Protocol
 
 from proxy.routing.breakers import Breakers, LegInfo, TripReason
 from proxy.routing.goodput.legs import Limits, Prefill, Progress, Stream
-from proxy.routing.goodput.tuning import INTERACTIVE_WINDOW
 from proxy.routing.ranks import Rank, TrackedWorker
 
 # Load reports go out every few milliseconds, so only a stuck runtime lets this many pile up.
@@ -144,12 +143,14 @@ class Booking:
         self._guessed = prompt_tokens - self.predicted_hit
         self.target.prefill.reserve(self._guessed, self._started)
 
-    def track_prefill(self, prompt_tokens: int, seen: bool, interactive: float) -> Prefill:
+    def track_prefill(
+        self, prompt_tokens: int, seen: bool, limits: Limits, uses_spare: bool
+    ) -> Prefill:
         """Have the rank's `BatchEstimator` follow its prefill."""
         self._track()
         tokens, batch = max(1, prompt_tokens - self.predicted_hit), self.target.batch
         self._batch_prefill = batch.start_prefill(
-            tokens, prompt_tokens, seen, interactive, self._started
+            tokens, prompt_tokens, seen, limits, uses_spare, self._started
         )
         return self._batch_prefill
 
@@ -321,8 +322,7 @@ class Placement:
     def track(self, stream: Stream, limits: Limits, uses_spare: bool) -> None:
         """Have the ranks' `BatchEstimator`s follow both legs."""
         seen = stream.seen or self.prefill is not None
-        interactive = 0.0 if uses_spare else 1 / (INTERACTIVE_WINDOW * limits.ttft)
-        (self.prefill or self.decode).track_prefill(self.prompt_tokens, seen, interactive)
+        (self.prefill or self.decode).track_prefill(self.prompt_tokens, seen, limits, uses_spare)
         self.decode.track_stream(stream, limits, self.prefill)
 
     def watch(self, progress: Progress, preempt: Callable[[], bool]) -> None:

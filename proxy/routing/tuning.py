@@ -42,6 +42,9 @@ EVIDENCE_SHARE = 0.25
 # A request joins a lane only if at that speed it would leave within this share of its time. The
 # speed varies, and a refusal is better at once than after a wait.
 QUEUE_SHARE = 0.75
+# A running conversation's turn is refused at once only if the forecasts are this many times worse.
+# Some agents do not retry a refusal, so it is worth a wait that will probably be in vain.
+TURN_ALLOWANCE = 2.0
 # Even a rank that is not known to queue is sent no more work than this share of the first token's
 # timeout, since a request that is sent can no longer be refused.
 MAX_BACKLOG_SHARE = 0.5

@@ -27,6 +27,8 @@ from proxy.routing.goodput.legs import NO_LIMIT, Limits, Prefill, Progress, Stre
 from proxy.routing.goodput.steps import Mark, StepTimer
 from proxy.routing.goodput.tuning import (
     COLD_STREAMS,
+    EAGER_SAMPLES,
+    FIRST_WINDOW,
     INTERACTIVE_WINDOW,
     MIN_STEP_RATIO,
     MIN_WORK_SHARE,
@@ -55,6 +57,7 @@ class BatchEstimator:
         self._free_at = 0.0  # When the prefills that it has been sent should have ended.
         self._sent_at = 0.0  # When it was last sent one.
         self._late_since = inf  # If it has been sent one while overdue, and none has ended since.
+        self._window = float(FIRST_WINDOW)  # The most prefills of ours that it may have.
         self._timer = StepTimer(self.costs, self.total)
         self._unseen: dict[Stream, Mark] = {}  # Where each answer that is not streamed began.
         self._reviewed_at = 0.0
@@ -77,11 +80,22 @@ class BatchEstimator:
             return 0.0
         return max(0.0, self._free_at - now, 2 * self._sent_at - self._late_since - now)
 
+    @property
+    def is_window_full(self) -> bool:
+        """A forecast may be far too low, so the rank must also earn each further prefill.
+
+        As in TCP, the window widens with each that ends in time, and halves with one that is late.
+        """
+        return self.own.prefills >= self._window
+
     def lateness(self, now: float) -> float:
         """By how much its prefills are overdue."""
         return max(0.0, now - min(self._free_at, self._late_since)) if self.total.prefills else 0.0
 
     def itl_limit(self, target: float) -> float:
+        """The target, unless the rank has shown that it could not meet it even for one stream."""
+        if self.costs.steps.samples < EAGER_SAMPLES / 2:
+            return target
         least = min(self.costs.step(1, 0), self.costs.fastest_step)
         return max(target, MIN_STEP_RATIO * least / STEP_SHARE)
 
@@ -102,10 +116,11 @@ class BatchEstimator:
             fullness = max(fullness, (kv_tokens - shared - total.shared) / (POOL_SHARE * pool))
         if not costs.knows_steps:
             return max(fullness, streams / (COLD_STREAMS if bias > 0 else NO_LIMIT))
-        step, least = costs.step(streams, kv_tokens), min(costs.step(0, 0), costs.fastest_step)
+        step, most = costs.step(streams, kv_tokens), STEP_SHARE * self.itl_limit(itl)
+        least = min(costs.step(0, 0), most / MIN_STEP_RATIO)
         if bias:
             step += bias * costs.doubt_of_step(streams, kv_tokens)
-        return max(fullness, (step - least) / (STEP_SHARE * self.itl_limit(itl) - least))
+        return max(fullness, (step - least) / (most - least))
 
     # What this replica's bookings tell
 
@@ -115,21 +130,27 @@ class BatchEstimator:
             load.booked_tokens += tokens
 
     def start_prefill(
-        self, tokens: int, prompt: int, seen: bool, interactive: float, now: float
+        self, tokens: int, prompt: int, seen: bool, limits: Limits, uses_spare: bool, now: float
     ) -> Prefill:
-        """`interactive` is what each of its seconds adds to that share of the rank's time."""
-        costs, step, waited, context = self.costs, self.step, self.wait(now), prompt - tokens / 2
+        costs, step, waited, context = (
+            self.costs,
+            self.step,
+            self.wait(now),
+            max(0.0, prompt - tokens / 2),
+        )
         latency = costs.prefill(tokens, context, step)
         seconds = latency - (costs.prefill(0, 0, step) if self.total.prefills else 0.0)
         seconds = max(seconds, MIN_WORK_SHARE * latency)
-        prefill = Prefill(tokens, context, seen, now, step, waited, seconds, now + waited + latency)
+        due_at = now + waited + latency
+        late_at = due_at + max(latency, WAITING_SHARE * limits.ttft)
+        prefill = Prefill(tokens, context, seen, now, step, waited, seconds, due_at, late_at)
         self.prefills[prefill] = None
         self._extend(seconds, costs.stall(tokens, context), now)
         for load in (self.own, self.total):
             load.prefills += 1
             load.backlog += tokens
             load.work += seconds
-            load.interactive += interactive * seconds
+            load.interactive += 0.0 if uses_spare else seconds / (INTERACTIVE_WINDOW * limits.ttft)
         self.own.sent += tokens
         return prefill
 
@@ -145,6 +166,10 @@ class BatchEstimator:
         self._timer.prefilled += prefill.tokens
         if computed is not None:
             self._learn_prefill(prefill, computed, now)
+        if computed is not None and now > prefill.late_at:
+            self._window = max(FIRST_WINDOW, min(self._window, self.own.prefills + 1) / 2)
+        elif 2 * (self.own.prefills + 1) >= self._window:
+            self._window += 1
         if prefill.seen or now < prefill.due_at:
             self._free_at = now + self.total.work
         self._late_since = inf
@@ -167,6 +192,8 @@ class BatchEstimator:
             if not stream.seen:
                 self._unseen[stream] = self._timer.mark(0, now)
         slack = stream.surely_left(0) * (self.itl_limit(limits.itl) - self.step)
+        if stream.prefill is None:  # A prefill that gets there first would hold up its first token.
+            slack = min(slack, max(0.0, stream.deadline - stream.promised_at))
         for load in (self.own, self.total):
             load.slack = min(load.slack, slack)
 
@@ -292,6 +319,8 @@ class BatchEstimator:
                     overdue, stream.has_waited = True, self.costs.handoffs.samples > 1
                 if stream.prefill is not None:  # Its own prefill is not a pause to it.
                     ahead = self.costs.stall(stream.prefill.tokens, stream.prefill.context)
+                else:
+                    slack = min(slack, max(0.0, stream.deadline - stream.promised_at))
             # One that is far behind has a slow reader or was preempted, and is past helping.
             if -limits.ttft < (affords := ahead + stream.surely_left(generated) * (itl - step)):
                 slack = min(slack, affords)

@@ -6,8 +6,8 @@ Three things are particular to this use:
 - Nothing is known of the scale. So errors are relative, and the prior is only that each term
   explains no more than about a given share of a typical sample.
 - Timings have outliers. One that surprises counts for less.
-- Costs change. Old samples fade, and much faster after a surprise, so that a real change is
-  followed within a few samples.
+- Costs change. Old samples fade, and much faster while new ones keep missing to one side, so
+  that a real change is followed within a few samples.
 
 Fits are never changed, so ranks can share one.
 """
@@ -22,7 +22,10 @@ import numpy as np
 from controlplane.feeds.load import Moments
 
 KEPT = 0.99  # Of the earlier samples' weight, with each new one.
-KEPT_AFTER_SURPRISE = 0.7
+KEPT_WHILE_BIASED = 0.6
+# The bias is a mean of the latest misses, in standard deviations. By chance it is seldom this high.
+BIAS_WEIGHT = 0.25
+MAX_BIAS = 1.0
 SURPRISE = 3.0  # Standard deviations.
 FIRST_NOISE = 0.15  # A sample's relative error, until it has been measured.
 MIN_NOISE = 0.02
@@ -66,14 +69,20 @@ class Fit:
         old, predicted = self.moments, self.predict(features)
         # Dividing by the sample itself would favour the quick ones.
         scale = max(predicted, seconds / 2 if predicted else seconds, SHORTEST)
-        miss, unsure = abs(seconds - predicted) / scale, self.doubt(features) / scale
-        variance, noise, kept = old.noise**2 + (error / scale) ** 2, old.noise, KEPT
+        miss, unsure = (
+            (seconds - predicted) / scale,
+            (self.doubt(features) ** 2 + error**2) / scale**2,
+        )
+        variance, noise, bias = old.noise**2 + (error / scale) ** 2, old.noise, old.bias
         if self.is_known:
-            limit = SURPRISE * sqrt(variance + unsure**2)
-            unexplained = max(0.0, min(miss, limit) ** 2 - unsure**2 - (error / scale) ** 2)
-            noise = sqrt(noise**2 + NOISE_WEIGHT * (unexplained - noise**2))
-            if miss > limit:
-                variance, kept = variance * miss / limit, KEPT_AFTER_SURPRISE
+            deviations = miss / sqrt(noise**2 + unsure)
+            excess = max(1.0, abs(deviations) / SURPRISE)
+            bias += BIAS_WEIGHT * (deviations / excess - bias)
+            if abs(bias) <= MAX_BIAS:
+                unexplained = max(0.0, (miss / excess) ** 2 - unsure)
+                noise = sqrt(noise**2 + NOISE_WEIGHT * (unexplained - noise**2))
+            variance *= excess
+        kept = KEPT_WHILE_BIASED if abs(bias) > MAX_BIAS else KEPT
         terms, weight = np.array(features) / scale, 1 / variance
         moments = Moments(
             old.samples + 1,
@@ -81,6 +90,7 @@ class Fit:
             kept * old.weight + weight,
             (kept * np.array(old.terms) + weight * np.outer(terms, terms)).tolist(),
             (kept * np.array(old.times) + weight * seconds / scale * terms).tolist(),
+            bias,
         )
         return type(self)(self._shares, moments)
 

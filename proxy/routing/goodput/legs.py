@@ -35,6 +35,7 @@ class Prefill:
     waited: float  # For the prefills ahead, as expected.
     seconds: float  # That it adds to the rank's work.
     due_at: float
+    late_at: float  # If it ends after this, its forecast was far off.
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +48,7 @@ class Stream:
     max_tokens: float
     seen: bool  # Whether its tokens will show.
     promised_at: float  # The forecast for its first token, when it was sent.
+    deadline: float  # For that token.
     prefill: Prefill | None = None  # Its own, if that is on the same rank.
     progress: Progress | None = None
     earlier_events: int = 0  # Those of the sequence's failed attempts.

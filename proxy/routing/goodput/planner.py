@@ -27,7 +27,6 @@ from proxy.routing.goodput.legs import Limits
 from proxy.routing.goodput.tuning import (
     BORROW_PENALTY,
     CACHED_FULLNESS,
-    COLD_PREFILLS,
     FLEX_FULLNESS,
     LEAD_PREFILLS,
     MAX_LEAD_SHARE,
@@ -87,7 +86,10 @@ class Planner:
         self._streams_ahead: dict[Rank, tuple[int, float]] = {}
 
     def plan(self, need: Need) -> Plan:
-        """The cheapest way that is in time. Waiting for one must not forfeit one that is open."""
+        """The cheapest way that is in time.
+
+        It waits for that only if some way would still be in time after twice the expected wait.
+        """
         decodes: dict[RankSet, tuple[Rank, bool]] = {}
         waiting: Plan | None = None
         delay, fallback, late = 0.0, None, None
@@ -97,6 +99,7 @@ class Planner:
             decode, fits = self._decode_after(option.rank, need, decodes)
             seconds = option.wait + option.latency
             if decode is not option.rank:
+                seconds = max(seconds, decode.batch.wait(self._now))  # It queues behind prefills.
                 seconds += decode.batch.costs.handoff(need.prompt.tokens, decode.batch.step)
             plan = Plan(option.rank, decode, seconds)
             if need.forced and fits:
@@ -108,8 +111,10 @@ class Planner:
                     late = late or plan
             elif not option.has_room:
                 waiting, delay = plan._replace(shortage=Shortage.PREFILL), option.wait
+            elif waiting and min(waiting.seconds, seconds + delay) + delay < need.seconds:
+                return waiting
             else:
-                return waiting if waiting and seconds + 2 * delay < need.seconds else plan
+                return plan
         plan_or_none = waiting or late or fallback
         assert plan_or_none is not None, "a request has at least one candidate"
         return plan_or_none._replace(shortage=None) if need.forced else plan_or_none
@@ -140,11 +145,10 @@ class Planner:
         wait = batch.wait(self._now) + ahead
         if need.needs_idle:
             has_room = not (total.prefills or ahead)
-        elif costs.knows_prefills:
-            lead = LEAD_PREFILLS * max(rank.prefill.pace.best_latency, costs.step(0, 0))
-            has_room = wait <= min(lead or inf, MAX_LEAD_SHARE * limits.ttft)
         else:
-            has_room = rank.prefill.requests < COLD_PREFILLS and wait < MAX_LEAD_SHARE * limits.ttft
+            lead = LEAD_PREFILLS * max(rank.prefill.pace.best_latency, costs.step(0, 0))
+            lead = min(lead or inf, MAX_LEAD_SHARE * limits.ttft)
+            has_room = wait <= lead and not batch.is_window_full
         cost = latency + MISS_PENALTY * stall * min(1.0, uncached.max_penalized / tokens)
         if total.streams:
             cost += BORROW_PENALTY * stall

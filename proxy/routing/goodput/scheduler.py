@@ -42,6 +42,7 @@ from proxy.routing.goodput.tuning import (
     REVIEW_STEPS,
     REVIEWS_PER_LOAN,
     REVIEWS_PER_TTFT,
+    TURN_WAIT_SHARE,
 )
 from proxy.routing.predictive import Predictive
 from proxy.routing.ranks import Rank, RankSet
@@ -80,13 +81,15 @@ class GoodputScheduler:
         self.queue = queue
         itl = targets.itl or NO_LIMIT
         self._limits = Limits(targets.ttft or min(first_token_timeout, ITLS_PER_TTFT * itl), itl)
-        self._period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
+        period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
+        self._period = max(period, 2 * MIN_PASS_GAP)
         self._pass_gap = min(max(PASS_SHARE * self._period, MIN_PASS_GAP), MAX_PASS_GAP)
         self._next_pass, self._is_pass_owed = 0.0, False
         self._policy = policy
         self._ledger = ledger
         self._ranks = ranks
         self._admission = Admission(queue, TTFT_SHARE * (targets.ttft or first_token_timeout))
+        self._turn_patience = TURN_WAIT_SHARE * self._limits.ttft
         self._answers = RecentAnswers()
         self._review_at, self._reviews = 0.0, 0
         self._watched: set[Rank] = set()  # Those on which this replica has legs, or lately had.
@@ -130,7 +133,9 @@ class GoodputScheduler:
             return
         elif (spare := deadline - now - latency) > 0:
             queued.deadline = deadline
-            queued.expires_at = now + max(spare - self._answers.delay, MIN_WAIT_SHARE * spare)
+            # A running conversation would rather risk being late than be refused.
+            margin = self._answers.delay if queued.lane.is_new else 0.0
+            queued.expires_at = now + max(spare - margin, MIN_WAIT_SHARE * spare)
         else:
             queued.lane = queued.lane._replace(is_too_long=True)
             queued.expires_at = max(deadline, now + self._period)
@@ -173,8 +178,8 @@ class GoodputScheduler:
         passed_over: list[QueuedRequest] = []
         blocked = 0
         for queued in self.queue.merged_head(()):
-            if passed_over and queued.tier is Tier.FLEX and passed_over[0].tier is not Tier.FLEX:
-                break
+            if any(self._holds_back(each, queued, now) for each in passed_over):
+                continue
             if self._keeps_waiting(queued, planner, not passed_over, now):
                 passed_over.append(queued)
                 blocked += queued.yielded_at is None
@@ -183,6 +188,14 @@ class GoodputScheduler:
             elif len(self.queue) < length and self.queue.has_several_lanes:
                 return True  # Its charge may have changed the order.
         return len(self.queue) < length and not passed_over
+
+    def _holds_back(self, waiting: QueuedRequest, later: QueuedRequest, now: float) -> bool:
+        """Whether a later request may not even take room that is of no use to one that waits."""
+        if later.tier is Tier.FLEX:
+            return waiting.tier is not Tier.FLEX
+        # A new conversation would bring further turns, when the running ones are short already.
+        is_short = not waiting.lane.is_new and now - waiting.queued_at > self._turn_patience
+        return is_short and later.lane.is_new and later.lane.tenant == waiting.lane.tenant
 
     def _keeps_waiting(
         self, queued: QueuedRequest, planner: Planner, is_first: bool, now: float
@@ -257,7 +270,7 @@ class GoodputScheduler:
             need.seconds, need.bias = inf, 0.0
         elif queued.request is not None and is_first:
             waited, allowed = now - queued.queued_at, queued.expires_at - queued.queued_at
-            need.may_be_late = waited < self._period
+            need.may_be_late = waited < self._period or not queued.lane.is_new
             if waited > min(CAUTIOUS_SHARE * allowed, CAUTIOUS_REVIEWS * self._period):
                 need.bias = 0.0
         is_cold = queued.request is not None and not self._knows_steps
@@ -282,7 +295,9 @@ class GoodputScheduler:
         prompt = request.prompt.tokens
         shared = prompt - min(prompt, queued.uncached.max_penalized)
         limit, promised_at = request.output_limit, now + plan.seconds
-        stream = Stream(self._answers, prompt, shared, limit, request.streamed, promised_at)
+        stream = Stream(
+            self._answers, prompt, shared, limit, request.streamed, promised_at, queued.deadline
+        )
         placement.track(stream, self._limits, queued.lane.uses_spare)
         self._watched.update((plan.prefill, plan.decode))
         if queued.tier is Tier.FLEX:

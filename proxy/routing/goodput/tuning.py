@@ -26,6 +26,8 @@ LEAD_PREFILLS = 8.0
 MIN_WORK_SHARE = 1 / 16
 # ...and at most this share of the TTFT target ahead, since what is sent can no longer be reordered.
 MAX_LEAD_SHARE = 0.125
+# No new conversation begins while a running one's turn has waited this share of the TTFT target.
+TURN_WAIT_SHARE = 0.1
 
 # The cost of a rank (planner.py)
 
@@ -40,9 +42,10 @@ CACHED_FULLNESS = 0.25
 
 # What is not yet known (costs.py, batches.py, scheduler.py)
 
-# Until a first prefill has been timed, a rank is sent this many. Until a first step has, it is
-# given this many streams. Both last only for a moment, and the other requests wait.
-COLD_PREFILLS = 2
+# A replica sends a rank this many prefills at once, until some have ended in time.
+FIRST_WINDOW = 2
+# Until a first step has been timed, a rank is given this many streams. That lasts only for a
+# moment, and the other requests wait.
 COLD_STREAMS = 4
 # A request first waits for room that is sure. After this share of its time it also takes room that
 # is merely likely, since only trying would show.
