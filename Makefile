@@ -77,6 +77,7 @@ bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGEN
 	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
 	$(BIN)/python -m benchmarks.goodput simulate --out $(RESULTS) $(AZURE) $(if $(AGENTS),--agents "$(AGENTS)")
 	$(BIN)/python -m benchmarks.goodput replay --out $(RESULTS) $(AZURE) --workload shifting $(if $(AZURE),--workload azure-shifting) $(ARGS)
+	$(BIN)/python -m benchmarks.goodput teams
 	$(BIN)/python -m benchmarks.goodput.limits --out $(RESULTS)
 
 bench-costmodel: setup ## The devengine's batching against real vLLM and Dynamo's simulator; needs Linux

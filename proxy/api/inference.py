@@ -96,7 +96,10 @@ class InferenceHandler:
             if tenant.policy.own_cache or SALT_FIELD in fields:
                 self._salt(sequence, tenant, session)
             sequences.append(sequence)
-        if parsed.stream and self._directory.counts_usage:
+        # Routing by targets needs the count too, since an event may hold several tokens.
+        if parsed.stream and (
+            self._directory.counts_usage or self._placer.has_targets(request.model)
+        ):
             ask_for_usage(sequences, self._placer)
         return sequences
 

@@ -148,6 +148,10 @@ class Placer:
         model_router = self._router.models.get(model.name)
         return model_router.serving.engines if model_router else frozenset()
 
+    def has_targets(self, model: Model) -> bool:
+        model_router = self._router.models.get(model.name)
+        return model_router is not None and model_router.has_targets
+
     def some_ready_model(self) -> str | None:
         """The first model that can be served. If none can, the first of all, to be refused."""
         routers, usual = self._router.models, self._router.catalog.usual_names

@@ -19,14 +19,14 @@ from proxy.routing import policies
 from proxy.routing.bookings import Booking, BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import NotReady, QueueFull
-from proxy.routing.goodput.scheduler import GoodputScheduler, ModelRanks
+from proxy.routing.goodput.scheduler import GoodputScheduler
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveDecode
 from proxy.routing.prefix_index import PrefixIndex
 from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
-from proxy.routing.scheduler import Scheduler
+from proxy.routing.scheduler import ModelRanks, Scheduler
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings, Targets
 from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS
 
@@ -66,7 +66,8 @@ class ModelRouter:
         self.model = model
         self.workers: dict[str, TrackedWorker] = {}
         self.queue = RequestQueue(ledger)
-        self.targets = Targets()
+        self.has_targets = False
+        self._targets = Targets()
         # Only a predictive policy has one.
         self.scheduler: Scheduler | GoodputScheduler | None = None
         self._settings = settings
@@ -85,26 +86,24 @@ class ModelRouter:
 
     def set_targets(self, targets: Targets) -> None:
         """Queued requests stay queued. Those already sent are counted only roughly from now on."""
-        if targets != self.targets:
-            self.targets = targets
+        if targets != self._targets:
+            self._targets, self.has_targets = targets, bool(targets)
             self._make_scheduler()
 
     def _make_scheduler(self) -> None:
         timeout, ledger = self._settings.first_token_timeout, self._ledger
+        ranks = ModelRanks(
+            lambda: self.serving, self._candidates_for, self._partners_for, self._book_legs
+        )
         for policy in (self._aggregated_policy, self._prefill_policy):
             if not isinstance(policy, Predictive):
                 continue
-            if self.targets:
-                ranks = ModelRanks(
-                    lambda: self.serving, self._candidates_for, self._partners_for, self._book_legs
-                )
+            if self.has_targets:
                 self.scheduler = GoodputScheduler(
-                    self.targets, timeout, policy, self.queue, ledger, ranks
+                    self._targets, timeout, policy, self.queue, ledger, ranks
                 )
             else:
-                self.scheduler = Scheduler(
-                    timeout, policy, self.queue, ledger, self._candidates_for, self._book_legs
-                )
+                self.scheduler = Scheduler(timeout, policy, self.queue, ledger, ranks)
 
     @property
     def serving(self) -> ServingRanks:

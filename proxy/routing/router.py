@@ -71,7 +71,7 @@ class Router:
     def wake(self, freed: Rank | None = None) -> None:
         """Run a pass over every queue. `freed` is a rank on which a prefill has just ended."""
         for model_router in self.models.values():
-            if model_router.queue or model_router.targets:
+            if model_router.queue or model_router.has_targets:
                 model_router.reschedule(freed, self._runtime.now())
 
     @property

@@ -47,10 +47,12 @@ The constants, with their reasons, are in `tuning`.
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 
 from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
+from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import Overloaded, Refusal, Shortage
 from proxy.routing.predictive import Predictive, UncachedTokens
 from proxy.routing.ranks import BY_NAME, Rank, RankSet
@@ -58,6 +60,7 @@ from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.tuning import (
     DISPATCH_DELAY_SHARE,
+    FLEX_POOL_SHARE,
     MAX_BACKLOG_SHARE,
     MAX_DISPATCH_DELAY,
     MAX_YIELD,
@@ -66,6 +69,16 @@ from proxy.routing.tuning import (
     REVIEW_PERIOD,
     TTFT_SHARE,
 )
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRanks:
+    """What a scheduler needs of its `ModelRouter`."""
+
+    serving: Callable[[], ServingRanks]
+    candidates_for: Callable[[RoutingRequest, float], RankSet]  # For the first leg.
+    partners_for: Callable[[Rank, RoutingRequest, float], RankSet | None]
+    book: Callable[[RoutingRequest, RankSet, Rank, float, Rank | None], Placement]  # All legs.
 
 
 class Scheduler:
@@ -77,17 +90,14 @@ class Scheduler:
         policy: Predictive,
         queue: RequestQueue,
         ledger: BookingLedger,
-        candidates_for: Callable[[RoutingRequest, float], RankSet],
-        book: Callable[[RoutingRequest, RankSet, Rank, float], Placement],
+        ranks: ModelRanks,
     ) -> None:
-        """`candidates_for` gives the ranks that may take a first leg, and `book` books all legs."""
         self.queue = queue
         self._admission = Admission(queue, TTFT_SHARE * first_token_timeout)
         self._max_backlog = MAX_BACKLOG_SHARE * first_token_timeout
         self._policy = policy
         self._ledger = ledger
-        self._candidates_for = candidates_for
-        self._book = book
+        self._ranks = ranks
 
     def submit(
         self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
@@ -108,7 +118,7 @@ class Scheduler:
             and self._has_room(preferred, now)
             and self.queue.is_empty_everywhere
         ):
-            return self._book(request, candidates, preferred, now)
+            return self._ranks.book(request, candidates, preferred, now, None)
         due, by_turn = arrived_at + PATIENCE * prefill_time, self._admission.is_overloaded(now)
         queued = self.queue.entry(request, due, now, preferred, uncached, by_turn=by_turn)
         queued.ready_at = now + delay
@@ -167,8 +177,8 @@ class Scheduler:
         tokens_ahead: dict[Rank, int] = defaultdict(int)  # Of the requests that chose to wait.
         for queued in self.queue.merged_head(with_room):
             usable = with_room
-            if queued.tier is Tier.FLEX:  # Batch work takes only a rank that would be idle.
-                usable = [rank for rank in with_room if _is_spare(rank, now)]
+            if queued.tier is Tier.FLEX:
+                usable = [rank for rank in with_room if self._is_spare(rank, queued, now)]
                 if not usable:
                     break
             rank = self._choose_room(queued, usable, tokens_ahead, now)
@@ -210,7 +220,7 @@ class Scheduler:
             overdue = queued.yielded_at is not None and now > queued.yielded_at + MAX_YIELD
             return best if best in with_room and not overdue else None
         try:
-            candidates = self._candidates_for(queued.request, now)
+            candidates = self._ranks.candidates_for(queued.request, now)
         except Refusal as refusal:
             self.queue.resolve(queued, refusal)
             return None
@@ -233,10 +243,20 @@ class Scheduler:
     def _place(
         self, queued: QueuedRequest, request: RoutingRequest, rank: Rank, now: float
     ) -> None:
-        placement = self._book(request, self._candidates_for(request, now), rank, now)
+        placement = self._ranks.book(
+            request, self._ranks.candidates_for(request, now), rank, now, None
+        )
         placement.queued = now - queued.queued_at
         self.queue.resolve(queued, placement)
 
-
-def _is_spare(rank: Rank, now: float) -> bool:
-    return not (rank.prefill.requests or rank.waiting_tokens) and rank.prefill.free_at <= now
+    def _is_spare(self, rank: Rank, queued: QueuedRequest, now: float) -> bool:
+        """Whether it would be idle, and some rank has memory to spare for the answer."""
+        if rank.prefill.requests or rank.waiting_tokens or rank.prefill.free_at > now:
+            return False
+        partners = None
+        if queued.request is not None and not rank.decodes:
+            partners = self._ranks.partners_for(rank, queued.request, now)
+        return any(
+            each.active_tokens <= FLEX_POOL_SHARE * (each.owner.worker.cache_tokens or inf)
+            for each in (partners.sample() if partners else [rank])
+        )

@@ -60,6 +60,9 @@ OUTPUT_WEIGHT = 2.0
 # A tenant that has had less than its share is owed at most this many mean requests. That evens out
 # chance, and is too few to shut the others out when an idle tenant returns.
 MAX_REQUESTS_OWED = 32.0
+# Without targets, batch work is sent only while a decode rank's KV pool is at most this full. Its
+# answers grow, and nothing would make them give way.
+FLEX_POOL_SHARE = 0.4
 # For each model and tier. Beyond it the lowest levels are forgotten, which are nearly the floor.
 MAX_TENANTS = 4096
 

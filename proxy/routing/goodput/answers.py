@@ -3,7 +3,12 @@
 from bisect import insort
 from collections import deque
 
-from proxy.routing.goodput.tuning import ANSWERS_KEPT, EARLY_ENDINGS, LATE_BEGINNINGS
+from proxy.routing.goodput.tuning import (
+    ANSWERS_KEPT,
+    ASSUMED_LENGTH,
+    EARLY_ENDINGS,
+    LATE_BEGINNINGS,
+)
 
 
 class _Recent:
@@ -20,13 +25,13 @@ class _Recent:
         self.sorted.remove(oldest := self._in_order.popleft())
         return oldest
 
-    def quantile(self, share: float, default: float) -> float:
-        return self.sorted[int(share * (len(self.sorted) - 1))] if self.sorted else default
+    def quantile(self, share: float) -> float:
+        return self.sorted[int(share * (len(self.sorted) - 1))]
 
 
 class RecentAnswers:
     def __init__(self) -> None:
-        self.shortest = 1.0  # The length that nearly every answer reaches.
+        self.shortest = ASSUMED_LENGTH  # The length that nearly every answer reaches.
         self.delay = 0.0  # Nearly every first token comes within this of its forecast.
         self.tokens_per_event = 1.0  # Above 1 if an engine speculates, or sends tokens in groups.
         self.mean_age = 0.0  # The tokens that the running streams have, on average.
@@ -35,17 +40,22 @@ class RecentAnswers:
 
     def note_beginning(self, delay: float) -> None:
         self._delays.add(delay)
-        self.delay = max(0.0, self._delays.quantile(1 - LATE_BEGINNINGS, 0.0))
+        self.delay = max(0.0, self._delays.quantile(1 - LATE_BEGINNINGS))
 
     def note_end(self, tokens: int, events: int) -> None:
         """An answer has ended well. `events` is 0 unless it is a stream that the engine counted."""
         oldest = self._lengths.add(tokens)
         self._sum += tokens - oldest
         self._sum_of_squares += tokens**2 - oldest**2
-        self.shortest = self._lengths.quantile(EARLY_ENDINGS, 1.0)
+        if self.are_known:
+            self.shortest = self._lengths.quantile(EARLY_ENDINGS)
         if events and self._sum:
             weight = min(1.0, 4 * tokens / self._sum)
             self.tokens_per_event += weight * (max(1.0, tokens / events) - self.tokens_per_event)
+
+    @property
+    def are_known(self) -> bool:
+        return len(self._lengths.sorted) >= 1 / EARLY_ENDINGS
 
     @property
     def mean(self) -> float:

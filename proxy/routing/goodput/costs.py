@@ -64,8 +64,9 @@ class Costs:
             return tokens * per_token
         if self.knows_prefills:
             return self.prefill(tokens, context, 0.0) - self.prefills.costs[0]
-        # Aggregated workers show no prefill's end without a stream.
-        return tokens * (per_token or ASSUMED_SECONDS_PER_TOKEN)
+        # Aggregated workers show no prefill's end without a stream. A guess that is too high would
+        # keep requests apart, so that no sample could ever correct it.
+        return tokens * min(per_token or inf, ASSUMED_SECONDS_PER_TOKEN)
 
     def prefill(self, tokens: float, context: float, step: float) -> float:
         """The seconds to the first token, beside streams with this `step` and no other prefill."""

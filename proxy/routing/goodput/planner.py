@@ -29,6 +29,7 @@ from proxy.routing.goodput.tuning import (
     CACHED_FULLNESS,
     FLEX_FULLNESS,
     LEAD_PREFILLS,
+    MAX_DECODE_WAIT,
     MAX_LEAD_SHARE,
     STEPS_WEIGHED,
 )
@@ -192,19 +193,22 @@ class Planner:
             cached = rank.cache.hit(need.prompt) / max(1, need.prompt.tokens) if self.stays else 0
             return self._fullness(rank, need) - CACHED_FULLNESS * cached
 
+        def suits(rank: Rank) -> bool:
+            is_free = rank.batch.wait(self._now) <= MAX_DECODE_WAIT * self._limits.ttft
+            return is_free and self.fits(rank, need)
+
         fixed, flexible = partners.of_fixed_role, partners.of_any_role
         spread = sorted(fixed.shortlist(need.prompt), key=fullness) if fixed else []
         if self.stays and flexible:
             spread += sorted(flexible.shortlist(need.prompt), key=fullness)
         for rank in spread:
-            if self.fits(rank, need):
+            if suits(rank):
                 return rank, True
         for ranks in (fixed, flexible):
-            if ranks and (
-                first := ranks.first_that(lambda rank: self.fits(rank, need), self._period)
-            ):
+            if ranks and (first := ranks.first_that(suits, self._period)):
                 return first, True
-        return min(partners.sample(), key=lambda rank: self._fullness(rank, need)), False
+        emptiest = min(partners.sample(), key=lambda rank: self._fullness(rank, need))
+        return emptiest, self.fits(emptiest, need)
 
     def _fullness(self, rank: Rank, need: Need, bias: float = 0.0) -> float:
         streams, kv_tokens = self._streams_ahead.get(rank, (0, 0.0))

@@ -17,13 +17,10 @@ A prompt may be too long to be prefilled within the target on any rank. No retry
 so it is served late if there is room to spare, as for batch work.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
 
 from proxy.routing.admission import Admission
-from proxy.routing.bookings import BookingLedger, Placement
-from proxy.routing.candidates import ServingRanks
+from proxy.routing.bookings import BookingLedger
 from proxy.routing.errors import Refusal
 from proxy.routing.goodput import ceiling, costs
 from proxy.routing.goodput.answers import RecentAnswers
@@ -48,22 +45,13 @@ from proxy.routing.predictive import Predictive
 from proxy.routing.ranks import Rank, RankSet
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import Prompt, RoutingRequest, Tier
+from proxy.routing.scheduler import ModelRanks
 from proxy.routing.settings import Targets
 from proxy.routing.tuning import MAX_FULL_SCAN, MAX_YIELD, SAMPLE_SIZE, TTFT_SHARE
 
 # A pass ends after this many requests that have to wait. Where each waits for the rank with its
 # cache, those behind them are more likely to find theirs free.
 MAX_BLOCKED, MAX_BLOCKED_BY_CACHES = 3, 8
-
-
-@dataclass(frozen=True, slots=True)
-class ModelRanks:
-    """What the scheduler needs of its `ModelRouter`."""
-
-    serving: Callable[[], ServingRanks]
-    candidates_for: Callable[[RoutingRequest, float], RankSet]
-    partners_for: Callable[[Rank, RoutingRequest, float], RankSet | None]
-    book: Callable[[RoutingRequest, RankSet, Rank, float, Rank], Placement]
 
 
 class GoodputScheduler:
@@ -137,7 +125,7 @@ class GoodputScheduler:
             margin = self._answers.delay if queued.lane.is_new else 0.0
             queued.expires_at = now + max(spare - margin, MIN_WAIT_SHARE * spare)
         else:
-            queued.lane = queued.lane._replace(is_too_long=True)
+            queued.lane = queued.lane._replace(is_too_long=queued.tier is not Tier.PRIORITY)
             queued.expires_at = max(deadline, now + self._period)
 
     def wake(self, now: float) -> None:
@@ -274,8 +262,8 @@ class GoodputScheduler:
             if waited > min(CAUTIOUS_SHARE * allowed, CAUTIOUS_REVIEWS * self._period):
                 need.bias = 0.0
         is_cold = queued.request is not None and not self._knows_steps
-        if is_cold and not (request.streamed and request.output_limit > 2):
-            need.bias = 0.0  # Nothing will be learned before it ends, so waiting would not help.
+        if is_cold and (self._answers.are_known or not request.streamed):
+            need.bias = 0.0  # No step is about to be timed, so waiting would not help.
         return need
 
     def _some_without_streams(self) -> list[Rank]:

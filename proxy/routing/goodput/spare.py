@@ -12,7 +12,12 @@ from math import ceil
 from proxy.routing.bookings import Placement
 from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import Shortage
-from proxy.routing.goodput.tuning import FLEX_RESERVE, MAX_PREEMPTIONS, PREEMPT_SHARE
+from proxy.routing.goodput.tuning import (
+    FLEX_RESERVE,
+    LIGHT_PREFILLS,
+    MAX_PREEMPTIONS,
+    PREEMPT_SHARE,
+)
 from proxy.routing.ranks import Rank
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest
@@ -34,9 +39,11 @@ class SpareCapacity:
     def review(self, serving: ServingRanks, now: float) -> None:
         ranks = serving.first_leg.ranks
         busy = sum(rank.batch.total.interactive for rank in ranks)
-        self.no_prefill = frozenset(ranks[max(1, len(ranks) - ceil(FLEX_RESERVE * busy)) :])
+        spared = min(ceil(FLEX_RESERVE * busy), len(ranks) - 1)
+        is_light = busy < LIGHT_PREFILLS  # Then the rank that packing fills first will do.
+        self.no_prefill = frozenset(ranks[:spared] if is_light else ranks[len(ranks) - spared :])
         has_others = any(rank.decodes and rank not in self.no_prefill for rank in serving.ranks)
-        self.no_decode = self.no_prefill if has_others else frozenset()
+        self.no_decode = self.no_prefill if has_others and not is_light else frozenset()
         if self._running and now >= self._preempt_at:
             self._preempt_at = now + self._patience / 2
             self._running = {each: sent for each, sent in self._running.items() if each.is_held}

@@ -19,7 +19,7 @@ POOL_SHARE = 0.92
 MIN_STEP_RATIO = 1.25
 # A prefill may hold streams up only as far as they would recover even if they were among this
 # share of the answers that end soonest.
-EARLY_ENDINGS = 0.05
+EARLY_ENDINGS = 0.1
 # A rank is sent prefills this many of its shortest ones ahead, so that it can batch them...
 LEAD_PREFILLS = 8.0
 # ...each of which counts as at least this share of its time alone, whatever the fit says...
@@ -31,6 +31,9 @@ TURN_WAIT_SHARE = 0.1
 
 # The cost of a rank (planner.py)
 
+# A decode goes to another rank than packing would choose, if the prefills there would take up more
+# than this share of the TTFT target.
+MAX_DECODE_WAIT = 0.6
 # A prefill beside streams counts this many times more, so that it goes to a rank without any unless
 # it would wait there for longer than that.
 BORROW_PENALTY = 2.0
@@ -80,8 +83,10 @@ WAITING_TTFTS = 4.0
 
 # Answers (answers.py)
 
-# This many recent answers give a usable fifth percentile, and follow a change within seconds.
+# This many recent answers give usable percentiles, and follow a change within seconds.
 ANSWERS_KEPT = 128
+# Until a few have ended, answers are taken to have at least a sentence or two.
+ASSUMED_LENGTH = 32.0
 # First tokens come later than forecast, by chance. A request waits for so much less that only this
 # share would miss its target by that...
 LATE_BEGINNINGS = 0.05
@@ -94,6 +99,8 @@ MIN_WAIT_SHARE = 0.4
 FLEX_FULLNESS = 0.75
 # It leaves this many ranks alone for each one that interactive prefills keep busy.
 FLEX_RESERVE = 2.0
+# While they keep less than this share of a rank busy, a rank that also decodes can do them.
+LIGHT_PREFILLS = 0.25
 # That is measured over this many TTFT targets.
 INTERACTIVE_WINDOW = 4.0
 # It is preempted once an interactive request has waited this share of the TTFT target, and again

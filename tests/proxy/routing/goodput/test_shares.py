@@ -1,5 +1,7 @@
 """Tenants and tiers, in virtual time."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.goodput.workloads import Request
@@ -7,6 +9,7 @@ from proxy.routing.requests import Share, Tier
 from proxy.routing.settings import Targets
 from tests.proxy.routing.goodput.traffic import (
     ANY,
+    HARDWARE,
     SPLIT,
     WORKER_RATE,
     arrivals,
@@ -64,6 +67,14 @@ def test_batch_work_waits_and_leaves_chats_their_targets(options):
     assert outcome.of("chat").attainment > 0.95
     assert all(each.itl < float("inf") for each in outcome.of("batch").results)
     assert max(each.ttft for each in outcome.of("batch").results) > 10
+
+
+def test_without_targets_batch_work_leaves_room_in_the_kv_pool():
+    requests = [Request(0, 50, 120, share=BATCH)] * 60 + arrivals(
+        1, 20, start=5, share=Share("chat")
+    )
+    outcome = run(requests, SPLIT, hardware=replace(HARDWARE, kv_tokens=3000), targets=Targets())
+    assert max(each.ttft for each in outcome.of("chat").results) < 2
 
 
 def test_batch_work_gives_way_when_chats_return():

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.goodput.capacity import Layout
-from benchmarks.goodput.workloads import BLOCK_TOKENS, Request
+from benchmarks.goodput.workloads import BLOCK_TOKENS, Hardware, Request
+from devengine.core.batching import StepCosts
 from proxy.routing.settings import Targets
 from tests.proxy.routing.goodput.traffic import (
     AGGREGATED,
@@ -172,6 +173,37 @@ def test_a_slow_first_request_is_soon_forgotten(layout):
     outcome = between(sim.run(), 22)
     assert outcome.attainment > 0.97
     assert len({each.workers[0] for each in outcome.admitted}) >= 2
+
+
+A_GPU = Hardware(StepCosts(0.015, 5e-5, 5e-8, 2e-6, 2048), 400_000, Targets(2.0, 0.05))
+
+
+def test_a_slow_first_answer_does_not_close_a_worker_to_those_that_are_not_streamed():
+    light = arrivals(6, 15, start=7, tokens=300, output=100, stream=False)
+    sim = simulation(
+        [Request(0, 300, 50, stream=False), *light], Layout(aggregated=1), hardware=A_GPU
+    )
+    delays = iter([5.0])
+    sim.extra_delay = lambda worker, leg: next(delays, 0.0)
+    assert refused(between(sim.run(), 15)) == 0
+
+
+def test_a_burst_that_a_worker_can_serve_is_served_though_nothing_is_known_yet():
+    assert run([Request(0, 200, 100)] * 60, Layout(aggregated=1), hardware=A_GPU).attainment == 1
+
+
+def test_answers_too_short_to_time_a_step_do_not_wait_for_that():
+    outcome = run(arrivals(200, 3, tokens=20, output=1), Layout(aggregated=1), hardware=A_GPU)
+    assert max(each.ttft for each in between(outcome, 2).results) < 0.2
+
+
+def test_a_very_long_prompt_gets_the_worker_that_light_traffic_leaves_idle():
+    long = [Request(5 + 5 * n, 50_000, 50) for n in range(3)]
+    outcome = run(
+        arrivals(2, 20, tokens=300, output=200) + long, Layout(any_role=2), hardware=A_GPU
+    )
+    assert refused(outcome) == 0
+    assert all(outcome.is_good(each) for each in outcome.results if each.request.tokens < 1000)
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 1), Layout(aggregated=1)], ids=str)
