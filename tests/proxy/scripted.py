@@ -90,13 +90,13 @@ class Scripted(ThreadingHTTPServer):
         """Register, by default as an aggregated worker, and wait until the proxies know."""
         usual = {"schema": 1, "server_role": "AGGREGATED", "engine": "vllm", "model": "simulated"}
         cluster.etcd.put(f"trtllm/{self.id}", usual | {"url": self.url} | record)
-        for proxy in cluster.proxies:
+        for proxy in (each for each in cluster.proxies if each.process.running):
             proxy.wait_for(self)
         return self
 
     def leave(self, cluster):
         cluster.etcd.delete(f"trtllm/{self.id}")
-        for proxy in cluster.proxies:
+        for proxy in (each for each in cluster.proxies if each.process.running):
             proxy.wait_without(self)
 
     def __enter__(self):
