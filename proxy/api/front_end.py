@@ -19,6 +19,7 @@ from proxy.budget import Account
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
 from proxy.engines.transcript import Transcript
+from proxy.http.parser import HttpRequest
 from proxy.placement import Placer
 from proxy.protocol.errors import ApiError
 from proxy.protocol.fields import Fields, read
@@ -133,6 +134,11 @@ class FrontEnd:
 
     def __init__(self, replica: ReplicaView) -> None:
         """Called once, at start-up. Routes that need the replica are set here."""
+
+    def api_key(self, request: HttpRequest) -> bytes:
+        """The key that the client gave, or nothing."""
+        scheme, _, key = request.headers.get(b"authorization", b"").partition(b" ")
+        return key.strip() if scheme.lower() == b"bearer" else b""
 
     def error_body(self, error: ApiError) -> bytes:
         """For an error that comes before the answer has begun."""

@@ -91,10 +91,8 @@ class PublicApi:
     def _tenant_of(self, request: HttpRequest) -> Tenant:
         if reason := self._directory.unready_reason():
             raise client_error_for(NotReady(self._awaited() or reason))
-        headers = request.headers
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        bearer = key.strip() if scheme.lower() == b"bearer" else b""
-        return self._directory.tenant_of((bearer, headers.get(b"x-api-key", b"")))
+        keys = self._owner(request).api_key(request), request.headers.get(b"x-api-key", b"")
+        return self._directory.tenant_of(keys)
 
     def refused(self, error: ApiError, request: HttpRequest | None) -> None:
         self._on_refusal(error)
