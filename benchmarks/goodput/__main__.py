@@ -52,7 +52,7 @@ def with_workloads(*default: str):
 
 def with_scale(command):
     @click.option("--shrink", type=click.IntRange(1), default=8, help="Divides every length.")
-    @click.option("--speed-up", type=_POSITIVE, default=2.0, help="Divides every time.")
+    @click.option("--speed-up", type=_POSITIVE, default=1.25, help="Divides every time.")
     @click.option("--seconds", type=_POSITIVE, default=24.0, help="Of a run's arrivals.")
     @click.option("--seed", default=0, help="Of the arrivals and lengths.")
     @wraps(command)

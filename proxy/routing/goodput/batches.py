@@ -293,7 +293,7 @@ class BatchEstimator:
         if own.interactive < 1e-3:
             own.interactive = 0.0
         self._reviewed_at = now
-        self.costs.review()
+        self.costs.review(now)
         self._sum_up()
         lifetime = answers.mean * self.step
         turnover = min(1.0, WAITING_SHARE * limits.ttft / lifetime) if lifetime > 0 else 0.0

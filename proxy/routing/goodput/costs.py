@@ -17,7 +17,7 @@ from math import inf
 
 from controlplane.feeds.load import Learned
 from proxy.routing.goodput.fits import Fit
-from proxy.routing.goodput.tuning import EAGER_SAMPLES, STALE_SAMPLES
+from proxy.routing.goodput.tuning import EAGER_SAMPLES, REST_SECONDS, SETTLED_SAMPLES, STALE_SAMPLES
 from proxy.routing.tuning import ASSUMED_SECONDS_PER_TOKEN
 
 # How much of a sample each term may explain. A step is mostly its fixed cost, or engines would not
@@ -32,13 +32,14 @@ _SURE = 0.25  # A cost is relied on once its doubt is less than this share of it
 
 
 class Costs:
-    __slots__ = (*_BLANK, "_sampled", "_idle_since", "fastest_step", "unshared")
+    __slots__ = (*_BLANK, "_resting", "_reviewed_at", "_idle_since", "fastest_step", "unshared")
 
     def __init__(self) -> None:
         self.steps, self.prefills, self.chunks, self.handoffs = _BLANK.values()
         self.fastest_step = inf  # That this replica has seen.
         self.unshared = False  # Whether this replica has learned something since its last report.
-        self._sampled: set[str] = set()  # The kinds that have had a sample since the last review.
+        self._resting: dict[str, float] = {}  # Until when each kind takes no sample.
+        self._reviewed_at = 0.0
         # Its count of samples, and the model's when it reached that or last borrowed.
         self._idle_since = 0, 0
 
@@ -107,15 +108,17 @@ class Costs:
         self._learn("handoffs", (1.0, tokens, step), seconds, 0.0)
 
     def _learn(self, kind: str, features: tuple[float, ...], seconds: float, error: float) -> None:
-        """Solving takes a while, so a fit that is no longer new takes one sample a review."""
+        """Solving takes a while, here and in every peer. So a fit that is right rests a little."""
         fit: Fit = getattr(self, kind)
-        if fit.samples < EAGER_SAMPLES or kind not in self._sampled:
-            self._sampled.add(kind)
-            setattr(self, kind, fit.after(features, seconds, error))
+        if fit.samples < EAGER_SAMPLES or kind not in self._resting:
+            setattr(self, kind, fit := fit.after(features, seconds, error))
+            is_settled = fit.samples > SETTLED_SAMPLES and fit.is_unbiased
+            self._resting[kind] = self._reviewed_at + (REST_SECONDS if is_settled else 0.0)
             self.unshared = True
 
-    def review(self) -> None:
-        self._sampled.clear()
+    def review(self, now: float) -> None:
+        self._reviewed_at = now
+        self._resting = {kind: until for kind, until in self._resting.items() if until > now}
 
     def as_learned(self) -> Learned:
         return Learned(**{kind: getattr(self, kind).moments for kind in _BLANK})

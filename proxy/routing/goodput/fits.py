@@ -51,6 +51,10 @@ class Fit:
     def is_known(self) -> bool:
         return self.moments.weight > 0
 
+    @property
+    def is_unbiased(self) -> bool:
+        return abs(self.moments.bias) < MAX_BIAS / 2
+
     def predict(self, features: Sequence[float]) -> float:
         total: float = sum(map(mul, self.costs, features))
         return total

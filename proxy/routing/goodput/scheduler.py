@@ -33,6 +33,7 @@ from proxy.routing.goodput.tuning import (
     ITLS_PER_TTFT,
     MAX_PASS_GAP,
     MIN_PASS_GAP,
+    MIN_REVIEW_PERIOD,
     MIN_WAIT_SHARE,
     PASS_SHARE,
     REVIEW_SECONDS_PER_STREAM,
@@ -70,7 +71,7 @@ class GoodputScheduler:
         itl = targets.itl or NO_LIMIT
         self._limits = Limits(targets.ttft or min(first_token_timeout, ITLS_PER_TTFT * itl), itl)
         period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
-        self._period = max(period, 2 * MIN_PASS_GAP)
+        self._period = max(period, MIN_REVIEW_PERIOD)
         self._pass_gap = min(max(PASS_SHARE * self._period, MIN_PASS_GAP), MAX_PASS_GAP)
         self._next_pass, self._is_pass_owed = 0.0, False
         self._policy = policy

@@ -1,8 +1,8 @@
 """The constants of routing by targets, each with its reason.
 
-All are ratios or counts, so that they hold for any model, GPU and time scale. After changing one,
-run `python -m benchmarks.goodput simulate`, which tries them on several kinds of traffic and
-hardware.
+All are ratios or counts, so that they hold for any model, GPU and time scale. The few in seconds
+only bound the proxy's own work. After changing one, run `python -m benchmarks.goodput simulate`,
+which tries them on several kinds of traffic.
 """
 
 # Targets (planner.py, batches.py)
@@ -59,6 +59,9 @@ CAUTIOUS_REVIEWS = 10
 SAMPLE_STEPS = 8
 # A fit takes every sample until it has this many, and from then on one for each review.
 EAGER_SAMPLES = 16
+# Once it has this many, and while they agree with it, it takes one only every so many seconds.
+SETTLED_SAMPLES = 64
+REST_SECONDS = 0.5
 # A rank's fits are stale if it has been idle while another rank has had this many samples.
 STALE_SAMPLES = 32
 # Ranks that lack samples borrow another's fits once in this many reviews.
@@ -69,9 +72,10 @@ REVIEWS_PER_TTFT = 20.0
 # While requests wait, passes are at least this share of that apart: half a step, since an engine
 # takes new work only between steps. The bounds, in seconds, are for what a pass costs and saves.
 PASS_SHARE = 0.25
-MIN_PASS_GAP, MAX_PASS_GAP = 0.002, 0.02
+MIN_PASS_GAP, MAX_PASS_GAP = 0.004, 0.02
 # With many streams a review is done less often, so that it takes a few percent of a core at most.
 REVIEW_SECONDS_PER_STREAM = 5e-5
+MIN_REVIEW_PERIOD = 0.012
 
 # An engine's own limits (batches.py)
 
