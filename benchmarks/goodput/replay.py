@@ -100,6 +100,9 @@ class Replay:
             tasks.append(asyncio.create_task(self._converse(request)))
         # No answer that is unfinished by then can be good.
         end = self._start + workload.seconds + targets.ttft + targets.itl * self._longest
+        # Batch work has no targets. It gets the time that it would take on one worker.
+        batch = (each for each in workload.requests if each.share.tier is Tier.FLEX)
+        end += sum(workload.hardware.work(each.tokens, each.output) for each in batch)
         await asyncio.wait(tasks, timeout=end - time.monotonic())
         for task in tasks:
             task.cancel()
