@@ -76,6 +76,7 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     feed_url: str | None = None  # The cache feed, if anyone reads this engine's KV events.
     agent_url: str | None = None
     labels: dict[str, str] = {}
+    startup_seconds: float | None = None  # From its agent's start until the engine was first ready.
 
     def serves(self, name: str) -> bool:
         """Whether it knows its model by this name. An empty name, ours or this, fits any."""

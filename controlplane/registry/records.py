@@ -73,6 +73,24 @@ class ParkingRecord(msgspec.Struct, frozen=True):
     time: float  # Seconds since 1970, at which it was last known to be of use.
 
 
+class Starting(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker whose agent is waiting for the engine. What the agent cannot know yet is empty."""
+
+    model: str = ""
+    role: str = ""  # As `Worker.role_name` gives it.
+
+
+class Autoscaler(msgspec.Struct, frozen=True, kw_only=True):
+    """The one that acts on the workers of a model and role."""
+
+    id: str
+    host: str
+    model: str
+    role: str  # As `Worker.role_name` gives it.
+    starting: int = 0  # Workers that it has ordered, and that do not serve yet.
+    startup_seconds: list[float] = []  # From the order until it served, for its latest few.
+
+
 class Epoch(msgspec.Struct, frozen=True):
     """When a monitor first found the store empty."""
 

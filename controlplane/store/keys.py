@@ -11,6 +11,9 @@ PARKED = "muster/parked/"  # Followed by a worker's address, which outlasts its 
 MONITORS = "muster/monitors/"  # Only those that are in trouble.
 LEFT = "muster/left/"  # Followed by the whole key that its owner deleted.
 NAMES = "muster/names/"  # Followed by a model's name, and perhaps by a slash and an adapter's.
+STARTING = "muster/starting/"  # Followed by an id of the agent that is waiting for its engine.
+AUTOSCALERS = "muster/autoscalers/"  # Followed by a role, a slash and a model's name.
+PLANS = "muster/plans/"  # Followed by a model's name.
 LEADER = "muster/leader"
 EPOCH = "muster/epoch"  # Written once, so that its loss tells a wipe from a deletion.
 
