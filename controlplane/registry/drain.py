@@ -126,7 +126,13 @@ class DrainClient:
     secret: str | None
     cluster_name: str | None = None
 
-    async def drain(self, worker: Worker, report: OnProgress = lambda _waiting_for: None) -> None:
+    async def drain(
+        self,
+        worker: Worker,
+        report: OnProgress = lambda _waiting_for: None,
+        *,
+        within: float | None = None,
+    ) -> None:
         """Returns once the worker is parked. If this is cancelled, the worker goes on draining."""
         if worker.agent_url is None:
             await self._drain_agentless(worker, report)
