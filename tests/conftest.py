@@ -1,5 +1,6 @@
 import contextlib
 import shutil
+import tempfile
 
 import pytest
 
@@ -12,6 +13,19 @@ LOG_TAIL = 6000  # Characters of each process's log in a failure report: a trace
 
 def pytest_configure():
     process.clean_up_on_sigterm()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_temporary_files(tmp_path_factory):
+    """Commands look for a `muster up` there, and must find neither a developer's nor a test's."""
+    tmp_path_factory.getbasetemp()  # Logs stay outside it, to outlive the run.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture

@@ -2,19 +2,19 @@
 
 import asyncio
 import signal
+from contextlib import ExitStack
 from dataclasses import replace
 
 import click
 from click.core import ParameterSource
 
 from controlplane.capabilities import Engine, Handoff
-from controlplane.net import serving
 from controlplane.workers import ANY_ROLE, Role
 from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
 from muster.flags.shared import flag
-from muster.up import cluster
-from muster.up.plan import HOST, SIMULATED, SIMULATED_WITH_PARSERS, ServedModel
+from muster.up import cluster, ports
+from muster.up.plan import SIMULATED, SIMULATED_WITH_PARSERS, ServedModel
 
 COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 
@@ -30,6 +30,12 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 )
 @flag("--proxies", type=COUNT, default=2, help="Proxy replicas, which share the port.")
 @flag("--port", type=click.IntRange(1, 65535), default=8000, help="The API's port, on loopback.")
+@flag(
+    "--dashboard-port",
+    type=click.IntRange(0, 65535),
+    show_default=f"{ports.DASHBOARD_PORT}, or any free one if that is taken",
+    help="The dashboard's port, on loopback; 0 takes any free one.",
+)
 @flag("--model", default=DEFAULT_MODEL, help="A small Llama: a folder, or a name on the hub.")
 @flag("--simulated", is_flag=True, help="Use the simulated model, which needs no download.")
 @flag("--tool-calls", is_flag=True, help="Use a simulated model that reasons and calls tools.")
@@ -47,6 +53,7 @@ def command(
     any_role: int | None,
     proxies: int,
     port: int,
+    dashboard_port: int | None,
     model: str,
     simulated: bool,
     tool_calls: bool,
@@ -59,7 +66,9 @@ def command(
     Starts etcd, a monitor, proxies, and workers with their agents. Flags after -- go to the
     proxies, as in `muster up -- --router round_robin`.
     """
-    _require_free(port)
+    claims = click.get_current_context().with_resource(ExitStack())
+    ports.claim_api_port(port, claims)
+    dashboard_port = ports.claim_dashboard_port(dashboard_port, claims)
     workers: dict[str, int] = {Role.PREFILL: context, Role.DECODE: generation}
     if any_role:
         if Engine(engine).can.handoff is not Handoff.PREFILL_FIRST:
@@ -74,16 +83,10 @@ def command(
     simulated = simulated or batching
     served = SIMULATED_WITH_PARSERS if tool_calls else SIMULATED if simulated else _fetch(model)
     served = replace(served, batches=batching)
-    cluster_spec = cluster.ClusterSpec(workers, proxies, port, Engine(engine), served, proxy_flags)
+    cluster_spec = cluster.ClusterSpec(
+        workers, proxies, port, dashboard_port, Engine(engine), served, proxy_flags
+    )
     asyncio.run(cluster.run(cluster_spec))
-
-
-def _require_free(port: int) -> None:
-    """Our proxies share their port, and would silently share it with another cluster's too."""
-    try:
-        serving.bind(HOST, port).close()
-    except serving.ListenError as error:
-        raise click.ClickException(f"{error}. Choose another with --port.") from None
 
 
 def _fetch(name: str) -> ServedModel:

@@ -10,6 +10,8 @@ from controlplane.store import EtcdSettings
 from muster.config.sources import ConfigSources
 from muster.config.spellings import respell
 from muster.config.trtllm import read_files
+from muster.flags.default_store import default_store
+from muster.flags.shared import STORE_PARAMETERS
 
 # sglang-router waits this long for its workers, where TensorRT-LLM's proxy waits 180 s.
 LIST_START_TIMEOUT = 1800.0
@@ -53,8 +55,13 @@ class ConfigFileCommand(click.Command):
 def _choose_defaults(sources: ConfigSources) -> None:
     """Set the defaults that depend on how the proxy was started."""
     if not sources.stands_alone:
-        if not (sources.value("store") or sources.value("serve_cluster_storage")):
+        if sources.value("store") or sources.value("serve_cluster_storage"):
+            return
+        if sources.given.keys() & STORE_PARAMETERS:
             sources.defaults["etcd"] = EtcdSettings.LOCAL
+        else:
+            name, url = default_store()
+            sources.defaults[name.removeprefix("--")] = url
         return
     sources.defaults["monitor"] = True
     if sources.lists_workers:

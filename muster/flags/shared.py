@@ -10,6 +10,7 @@ import click
 from controlplane.health.rules import Timing
 from controlplane.store import BuiltinSettings, EtcdSettings, StoreSettings
 from muster import logs
+from muster.flags.default_store import default_store
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -131,8 +132,17 @@ def log_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_logs
 
 
+_CREDENTIALS = ("ca_cert", "cert", "key", "user", "password")
+# With any of these the user has a particular store in mind, which is not that of a `muster up`.
+STORE_PARAMETERS = ("etcd", "store", *(f"etcd_{name}" for name in _CREDENTIALS))
+
 _store_options = flags(
-    flag("--etcd", metavar="URL[,URL]", show_default=EtcdSettings.LOCAL, help="etcd's members."),
+    flag(
+        "--etcd",
+        metavar="URL[,URL]",
+        show_default=f"{EtcdSettings.LOCAL}, or else a running `muster up`",
+        help="etcd's members.",
+    ),
     flag("--store", metavar="URL", help="A `muster store`, in place of etcd."),
     flag("--etcd-ca-cert", type=FILE, help="Use TLS, and trust this authority."),
     flag("--etcd-cert", type=FILE, help="A client certificate, for mutual TLS."),
@@ -143,29 +153,31 @@ _store_options = flags(
 
 
 def store_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Hands the command `store: StoreSettings`, which is the local etcd if no flag names one."""
-    return _with_store(command, default_etcd=EtcdSettings.LOCAL)
+    """Hands the command `store: StoreSettings`, which is `default_store` if no flag names one."""
+    return _with_store(command, required=True)
 
 
 def optional_store_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Hands the command `store: StoreSettings | None`, which is None if no flag names one."""
-    return _with_store(command, default_etcd=None)
+    return _with_store(command, required=False)
 
 
-def _with_store(command: Callable[..., Any], default_etcd: str | None) -> Callable[..., Any]:
+def _with_store(command: Callable[..., Any], *, required: bool) -> Callable[..., Any]:
     @_store_options
     @wraps(command)
     def with_store(*args: Any, etcd: str | None, store: str | None, **kwargs: Any) -> Any:
-        names = ("ca_cert", "cert", "key", "user", "password")
-        credentials = {name: kwargs.pop(f"etcd_{name}") for name in names}
+        credentials = {name: kwargs.pop(f"etcd_{name}") for name in _CREDENTIALS}
+        if required and all(each is None for each in (etcd, store, *credentials.values())):
+            name, url = default_store()
+            etcd, store = (url, None) if name == "--etcd" else (None, url)
         if etcd and store:
             raise click.UsageError("Give --etcd or --store, not both.")
         settings: StoreSettings | None = None
         try:
             if store:
                 settings = BuiltinSettings.parse(store, kwargs.get("cluster_secret"))
-            elif urls := etcd or default_etcd:
-                settings = EtcdSettings.parse(urls, **credentials)
+            elif etcd or required:
+                settings = EtcdSettings.parse(etcd or EtcdSettings.LOCAL, **credentials)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         return command(*args, store=settings, **kwargs)

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import shlex
+import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +17,7 @@ import httpx
 
 from controlplane.capabilities import Engine
 from controlplane.net.serving import control_client, http_url
+from muster.flags import default_store
 from muster.up.children import Child, Children
 from muster.up.plan import HOST, Plan, ProcessSpec, ServedModel
 
@@ -27,6 +30,7 @@ class ClusterSpec:
     workers: dict[str, int]
     proxies: int
     port: int
+    dashboard_port: int  # 0 for any free one.
     engine: Engine
     model: ServedModel
     proxy_flags: tuple[str, ...]
@@ -38,17 +42,24 @@ async def run(cluster_spec: ClusterSpec) -> None:
     assert task
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    with suppress(asyncio.CancelledError), tempfile.TemporaryDirectory(prefix="muster-") as folder:
-        async with Children(Path(folder)) as children:
-            proxies = await _start(cluster_spec, Path(folder), children)
-            await _report_exits(children, proxies)
+    with (
+        suppress(asyncio.CancelledError),
+        tempfile.TemporaryDirectory(prefix=default_store.FOLDER_PREFIX) as name,
+    ):
+        folder = Path(name)
+        plan = Plan(folder)
+        with default_store.announcing(plan.store_flags, folder):
+            async with Children(folder) as children:
+                proxies = await _start(cluster_spec, plan, folder, children)
+                await _report_exits(children, proxies)
 
 
-async def _start(cluster_spec: ClusterSpec, folder: Path, children: Children) -> list[Child]:
-    plan = Plan(folder)
+async def _start(
+    cluster_spec: ClusterSpec, plan: Plan, folder: Path, children: Children
+) -> list[Child]:
     if plan.store.name != "etcd":
         click.echo("etcd is not installed, so the registry is kept by `muster store`.")
-    monitor = plan.monitor()
+    monitor = plan.monitor(cluster_spec.dashboard_port)
     workers = [
         spec
         for role, count in cluster_spec.workers.items()
@@ -106,10 +117,17 @@ Muster is serving at {url}/v1. Try it:
     -d {shlex.quote(json.dumps(body))}
 
 Dashboard  {monitor.url}/
-Status     muster status {shlex.join(plan.store_flags)}
+Status     {_program()} status {shlex.join(plan.store_flags)}
 Logs       {logs}
 
+Commands need that {plan.store_flags.name} only while another cluster runs on this machine.
 Press Ctrl-C to stop."""
+
+
+def _program() -> str:
+    """After `make up`, ours is in a virtual environment that the user has not activated."""
+    beside_python = shutil.which("muster", path=Path(sys.executable).parent)
+    return shlex.quote(beside_python) if beside_python and not shutil.which("muster") else "muster"
 
 
 async def _report_exits(children: Children, proxies: list[Child]) -> None:

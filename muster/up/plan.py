@@ -9,6 +9,7 @@ from pathlib import Path
 from controlplane.capabilities import Engine
 from controlplane.net.serving import http_url
 from devengine import SIMULATED_TOKENIZER
+from muster.flags.default_store import StoreFlag
 
 HOST = "127.0.0.1"
 PARSERS = ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
@@ -38,10 +39,10 @@ class Plan:
         self._ports: set[int] = set()
         etcd = shutil.which("etcd")
         self.store = self._etcd(etcd, folder / "etcd") if etcd else self._muster("store", "store")
-        self.store_flags = ("--etcd" if etcd else "--store", self.store.url)
+        self.store_flags = StoreFlag("--etcd" if etcd else "--store", self.store.url)
 
-    def monitor(self) -> ProcessSpec:
-        return self._muster("monitor", "monitor", *self.store_flags)
+    def monitor(self, port: int) -> ProcessSpec:
+        return self._muster("monitor", "monitor", *self.store_flags, port=port)
 
     def worker(self, name: str, role: str, engine: Engine, model: ServedModel) -> list[ProcessSpec]:
         """An engine and its agent."""
@@ -72,8 +73,10 @@ class Plan:
             port_flag="--admin-port",
         )
 
-    def _muster(self, name: str, *arguments: object, port_flag: str = "--port") -> ProcessSpec:
-        port = self._free_port()
+    def _muster(
+        self, name: str, *arguments: object, port_flag: str = "--port", port: int = 0
+    ) -> ProcessSpec:
+        port = port or self._free_port()
         # -P keeps the current folder off the path: one named `proxy` must not replace ours.
         command = (sys.executable, "-P", "-m", "muster", *arguments, port_flag, port)
         return ProcessSpec(name, tuple(map(str, command)), http_url(HOST, port))

@@ -11,6 +11,8 @@ from pathlib import Path
 # Below every system's ephemeral range, so the kernel never lends one to a client socket.
 PORTS = range(20_000, 32_000)
 BLOCK = 50
+# Settled on import, before each process of pytest gets a folder of its own for temporary files.
+LOCKS = Path(tempfile.gettempdir(), f"muster-test-ports-{os.getuid()}")
 
 _unused: deque[int] = deque()
 
@@ -50,9 +52,8 @@ def _claim_blocks(count: int) -> range:
 
 def _lock_all(blocks: range) -> bool:
     """Lock a file for each block. The descriptors stay open, so the locks end with the process."""
-    folder = Path(tempfile.gettempdir(), f"muster-test-ports-{os.getuid()}")
-    folder.mkdir(exist_ok=True)
-    locks = [os.open(folder / str(block), os.O_CREAT | os.O_RDWR, 0o600) for block in blocks]
+    LOCKS.mkdir(exist_ok=True)
+    locks = [os.open(LOCKS / str(block), os.O_CREAT | os.O_RDWR, 0o600) for block in blocks]
     try:
         for lock in locks:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,7 +14,7 @@ class Up(Service):
 
     def __init__(self, logs, *flags, program=None, **options):
         port = free_port()
-        command = [*(program or muster()), "up", "--port", port, *flags]
+        command = [*(program or muster()), "up", "--port", port, "--dashboard-port", 0, *flags]
         super().__init__(f"http://127.0.0.1:{port}", Process(command, logs, name="up", **options))
         self.process.wait_for_log("Press Ctrl-C", timeout=START_TIMEOUT)
 

@@ -4,10 +4,14 @@ import shlex
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from click.testing import CliRunner
 
 from devengine.simulated import expected_text
+from muster.cli import main
+from muster.flags.default_store import announced
 from tests.harness import Route, free_port, http, is_listening, muster
 from tests.muster.up.local import Up
 
@@ -16,6 +20,11 @@ def assert_serves(up):
     response = up.post("/v1/completions", {"model": "simulated", "prompt": "Hi", "max_tokens": 8})
     assert response.json()["choices"][0]["text"] == expected_text("Hi", 8)
     return Route.of(response)
+
+
+def plain_status():
+    with mock.patch("muster.logs.configure"):
+        return json.loads(CliRunner().invoke(main, ["status", "--json"]).stdout)
 
 
 def suggestion(printed):
@@ -33,13 +42,16 @@ def test_with_tool_calls_what_it_prints_gets_reasoning_and_a_call(tmp_path):
         assert choice["message"]["tool_calls"][0]["function"]["name"] == "look_up"
 
 
-def test_what_it_prints_works_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    with Up(tmp_path, "--simulated") as up:
+def test_what_it_prints_works_and_ctrl_c_leaves_nothing_behind(tmp_path, usual_port):
+    dashboard = free_port()
+    with Up(tmp_path, "--simulated", "--dashboard-port", dashboard) as up:
         printed = up.process.log
         url, request = suggestion(printed)
         answer = http().post(url, json=request).json()["choices"][0]["message"]["content"]
         assert answer == expected_text(request["messages"], request["max_tokens"])
-        assert http().get(re.search(r"Dashboard +(\S+)", printed)[1]).status_code == 200
+        assert f"Dashboard  http://127.0.0.1:{dashboard}/" in printed
+        assert http().get(f"http://127.0.0.1:{dashboard}/").status_code == 200
+        assert plain_status()["ready"]
 
         assert up.stop(signal.SIGINT) == 0
         assert not is_listening(up.port)
@@ -57,18 +69,23 @@ def test_what_it_prints_works_and_ctrl_c_leaves_nothing_behind(tmp_path):
 )
 def test_each_engine_serves_and_no_signal_leaves_a_process(tmp_path, engine, stop):
     flags = ("--simulated", "--engine", engine, "--proxies", 1)
-    with Up(tmp_path, *flags, env={"TMPDIR": str(tmp_path)}) as up:
+    with Up(tmp_path, *flags) as up:
         route = assert_serves(up)
         assert bool(route.context) == (engine != "openai")
+        assert len(announced()) == 1
         up.stop(stop)
+        assert announced() == []
 
 
-def test_it_makes_do_without_etcd_or_the_model_and_says_so(tmp_path):
+def test_it_makes_do_without_etcd_or_the_model_and_says_so(tmp_path, usual_port):
     bare = {"PATH": str(tmp_path), "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     with Up(tmp_path, "--proxies", 1, env=bare) as up:
         assert "etcd is not installed" in up.process.log
         assert "Using the simulated model" in up.process.log
         assert_serves(up)
+        assert plain_status()["ready"]
+        program = shlex.split(re.search(r"Status +(.*)", up.process.log)[1])[0]
+        assert Path(program).is_file(), "`muster` is not on this PATH"
 
 
 def test_variables_set_up_and_not_its_children(tmp_path):
@@ -101,7 +118,18 @@ def test_a_port_that_others_would_share_is_refused(spawn):
 
 
 def test_a_member_that_cannot_start_is_quoted(spawn):
-    up = spawn(muster("up", "--simulated", "--port", free_port(), "--", "--no-such-flag"))
+    up = spawn(
+        muster(
+            "up",
+            "--simulated",
+            "--port",
+            free_port(),
+            "--dashboard-port",
+            0,
+            "--",
+            "--no-such-flag",
+        )
+    )
     assert up.wait(timeout=120) == 1
     assert re.search(r"proxy-\d exited with status 2", up.log)
     assert "--no-such-flag" in up.log
