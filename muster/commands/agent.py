@@ -16,6 +16,7 @@ from controlplane.registry.records import MAX_DP_RANKS
 from controlplane.store import StoreSettings
 from controlplane.workers import ANY_ROLE, Role
 from muster.flags.bridge import bridge_flags, take_bridge_settings
+from muster.flags.groups import ETCD_ACCESS, LOGS, MAIN, GroupedCommand
 from muster.flags.shared import (
     flag,
     flags,
@@ -98,8 +99,23 @@ _OVERRIDES = {
     ),
 }
 
+GROUPS = {
+    MAIN: "--url --role --etcd --host --cluster-secret",
+    "Reaching the engine and the cluster": """
+        --advertise-url --worker-api-key --store --port --advertise-host --drain-timeout""",
+    "Describing the engine": """
+        --engine --model --tokenizer --max-model-len --cache-tokens --dp-ranks --kv-connector
+        --bootstrap-port --pairing --chat-template --default-chat-template-kwargs --label""",
+    "KV events": "--kv-events --kv-events-endpoint --kv-replay-endpoint",
+    "The bridge to LightLLM": "--bridge-port --bridge-http-port --bridge-protocol --bridge-timeout",
+    **ETCD_ACCESS,
+    **LOGS,
+}
 
-@click.command(context_settings={"allow_interspersed_args": False})
+
+@click.command(
+    cls=GroupedCommand, groups=GROUPS, context_settings={"allow_interspersed_args": False}
+)
 @store_flags
 @listen_flags()
 @secret_flag

@@ -17,6 +17,7 @@ from devengine import DEFAULT_MODEL, host
 from devengine.core.batching import StepCosts
 from devengine.core.model import ModelUnavailable
 from devengine.settings import Batching, GenerationConfig, Settings
+from muster.flags.groups import LOGS, MAIN, GroupedCommand
 from muster.flags.shared import flag, log_flags
 
 ROLES = {
@@ -64,7 +65,25 @@ def _json(shape: Any) -> Callable[[click.Context, click.Parameter, str | Path | 
     return read
 
 
-@click.command()
+GROUPS = {
+    MAIN: "--engine --role --port --model --simulated",
+    "The server": "--release --host --workers --dp-size --api-key --admin-api-key --clock-skew",
+    "The model": """
+        --served-model-name --served-model-alias --lora --max-model-len --chat-template
+        --default-chat-template-kwargs --generation-config --reasoning-parser --tool-call-parser""",
+    "Speed and batching": """
+        --prefill-tokens-per-second --decode-seconds-per-token --batching --step-seconds
+        --token-seconds --kv-token-seconds --transfer-token-seconds --chunk-tokens
+        --max-sequences""",
+    "The KV cache and its events": """
+        --block-size --cache-blocks --max-total-tokens --kv-events --kv-events-endpoint
+        --kv-events-topic --kv-replay-port --kv-event-buffer""",
+    "Hand-offs": "--bootstrap-port --transfer-timeout --internal-request-auth-key --pd-master-port",
+    **LOGS,
+}
+
+
+@click.command(cls=GroupedCommand, groups=GROUPS)
 @flag(
     "--engine",
     type=click.Choice(list(host.CONTRACTS)),

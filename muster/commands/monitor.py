@@ -18,6 +18,7 @@ from controlplane.net.exposition import metrics_route
 from controlplane.net.serving import raise_descriptor_limit
 from controlplane.store import StoreSettings, connect
 from controlplane.tasks import race
+from muster.flags.groups import ETCD_ACCESS, LOGS, MAIN, GroupedCommand
 from muster.flags.shared import (
     flag,
     listen_flags,
@@ -30,8 +31,16 @@ from muster.flags.shared import (
 
 log = logging.getLogger(__name__)
 
+GROUPS = {
+    MAIN: "--etcd --host --port --cluster-secret",
+    "Reaching the cluster": "--store --advertise-host --cluster-name --worker-api-key",
+    "Noticing failures": "--probe-interval --probe-timeout --lease-ttl",
+    **ETCD_ACCESS,
+    **LOGS,
+}
 
-@click.command()
+
+@click.command(cls=GroupedCommand, groups=GROUPS)
 @store_flags
 @listen_flags()
 @flag("--cluster-name", help="Also watch the workers of this TensorRT-LLM disagg_cluster.")

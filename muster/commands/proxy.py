@@ -14,6 +14,7 @@ from muster.config.command import ConfigFileCommand
 from muster.config.sources import ConfigSources
 from muster.config.trtllm import GENERATION_FIRST
 from muster.flags.discovery import discovery_flags
+from muster.flags.groups import ETCD_ACCESS, MAIN
 from muster.flags.proxy import client_flags, retry_flags, upstream_flags
 from muster.flags.routing import routing_flags
 from muster.flags.shared import (
@@ -34,8 +35,38 @@ from proxy.telemetry.otlp import usable_endpoint
 
 log = logging.getLogger(__name__)
 
+GROUPS = {
+    MAIN: "--etcd --host --port --cluster-secret --api-key --ttft-target --itl-target",
+    "Finding workers without agents or etcd": """
+        --store --prefill --decode --worker-urls --engine --server-start-timeout
+        --monitor --probe-interval --probe-timeout""",
+    "Listening and stopping": """
+        --advertise-host --admin-host --admin-port --processes --reuse-port
+        --shutdown-delay --shutdown-timeout""",
+    "Security": """
+        --tls-cert --tls-key --cors-origins --worker-api-key --allow-request-chat-template""",
+    **ETCD_ACCESS,
+    "Models and routing": """
+        --tokenizer --strict-model-names --router --context-router --generation-router
+        --max-local-prefill-length --shared-load --tokens-per-block --track-routed-blocks""",
+    "Tuning a policy other than predictive": """
+        --use-tokens --max-batch-size --load-weight --load-cap
+        --cache-threshold --balance-abs-threshold --balance-rel-threshold""",
+    "Limits": "--max-requests --max-queue --max-body-bytes --max-buffered-bytes",
+    "Timeouts and pings": """
+        --connect-timeout --first-token-timeout --silence-timeout --total-timeout
+        --client-timeout --ping-interval --early-pings""",
+    "Retries and resumed streams": """
+        --max-retries --wait-for-worker --wait-for-restart --resume-streams --hold-tool-calls""",
+    "Logs and traces": "--log-level --log-format --access-log --otlp-endpoint",
+    "In place of TensorRT-LLM's or LightLLM's own server": """
+        --config --metadata-server-config-file --cluster-name --serve-cluster-storage
+        --allow-remote-workers --record-auth-key --internal-request-auth-key --schedule-style
+        --perf-metrics-max-requests --report-addr --lightllm-api""",
+}
 
-@click.command("proxy", cls=ConfigFileCommand)
+
+@click.command("proxy", cls=ConfigFileCommand, groups=GROUPS)
 @optional_store_flags
 @discovery_flags
 @listen_flags(8000)

@@ -11,6 +11,7 @@ from muster.config.sources import ConfigSources
 from muster.config.spellings import respell
 from muster.config.trtllm import read_files
 from muster.flags.default_store import default_store
+from muster.flags.groups import GroupedCommand
 from muster.flags.shared import STORE_PARAMETERS
 
 # sglang-router waits this long for its workers, where TensorRT-LLM's proxy waits 180 s.
@@ -25,7 +26,7 @@ _ADMIN_ON_LOOPBACK = (
 _EXPLICIT = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 
 
-class ConfigFileCommand(click.Command):
+class ConfigFileCommand(GroupedCommand):
     """Parses twice: to learn what was given, and again with the files' values as defaults.
 
     The context's `obj` is the `ConfigSources`.

@@ -7,9 +7,11 @@ import click
 
 from muster.cli import COMMANDS, main
 from muster.config import spellings
+from muster.flags.groups import MAIN, GroupedCommand
 
 PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
 MARK = "<!-- `make docs` writes all that follows. -->\n"
+COLUMNS = ("Flag", "Default", "Meaning")
 
 
 def current_page() -> str:
@@ -35,8 +37,26 @@ def _flag_tables():
     for name, command in commands.items():
         usage = " ".join(command.collect_usage_pieces(click.Context(command)))
         yield f"## muster {name}\n\n`muster {name} {usage}`: {command.get_short_help_str(200)}\n"
-        if own := [row for row, names in takers.items() if names == [name]]:
-            yield _table(("Flag", "Default", "Meaning"), own)
+        own = [row for row, names in takers.items() if names == [name]]
+        if isinstance(command, GroupedCommand):
+            yield from _groups(command, own)
+        elif own:
+            yield _table(COLUMNS, own)
+
+
+def _groups(command: GroupedCommand, own):
+    """As in `--help`. Beyond the main group, a flag of several commands is only named."""
+    context = click.Context(command, help_option_names=[])
+    for title, options in command.grouped_options(context).items():
+        rows = {option: _row(option) for option in options if not option.hidden}
+        shared = [option for option, row in rows.items() if row not in own and title != MAIN]
+        if rows:
+            yield f"### {title}\n"
+        if described := [row for option, row in rows.items() if option not in shared]:
+            yield _table(COLUMNS, described)
+        if shared:
+            names = _quoted(max(option.opts, key=len) for option in shared)
+            yield f"See [the flags of several commands](#flags-of-several-commands) for {names}.\n"
 
 
 def _other_spellings():
