@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from starlette.routing import Route
 
 from controlplane.capabilities import Engine
+from proxy.api.route_help import RouteHelp
 from proxy.budget import Account
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
@@ -120,6 +121,8 @@ class ReplicaView:
 class FrontEnd:
     """One client API. Whatever a subclass does not override works as in OpenAI's."""
 
+    title = ""  # What `GET /` and the OpenAPI description list its routes under.
+    route_help: Mapping[str, RouteHelp] = {}  # What they say of each, by path.
     inference_routes: Mapping[tuple[str, str], Parser] = {}  # By method and path.
     routes: Collection[Route] = ()  # Its other routes on the public port, which Starlette answers.
     admin_routes: Collection[Route] = ()

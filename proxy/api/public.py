@@ -64,6 +64,11 @@ class PublicApi:
         }
         self._owners = {path: each for each in front_ends for _, path in each.inference_routes}
         routes = [route for each in front_ends for route in each.routes]
+        # A path can have inference for one method and a plain route for another, as `/` has.
+        self._methods = {path: {m for m, p in self._parsers if p == path} for path in self._owners}
+        for route in routes:
+            if route.path in self._methods:
+                self._methods[route.path] |= route.methods or set()
         self._starlette = {
             each: starlette_app([*each.routes, *routes], each.error_body) for each in front_ends
         }
@@ -201,7 +206,7 @@ class PublicApi:
         return parsed, share
 
     async def _answer_otherwise(self, http: HttpRequest, reply: Reply) -> None:
-        if allowed := [method for method, path in self._parsers if path == http.path]:
+        if (allowed := self._methods.get(http.path)) and http.method not in allowed:
             message = f"Method Not Allowed: {http.method} {http.path}"
             reply.refuse(ApiError(405, message, headers={"allow": ", ".join(sorted(allowed))}))
         elif http.path in self._operator_paths and http.caller.name != DEFAULT_TENANT:

@@ -9,13 +9,22 @@ from starlette.routing import Route
 from controlplane.net.urls import host_and_port
 from controlplane.workers import Role, State, Worker
 from proxy.api.front_end import FrontEnd, ReplicaView
+from proxy.api.route_help import RouteHelp
 from proxy.protocol.errors import ApiError
 
 # TensorRT-LLM's numbers for its two roles.
 _ROLE_NUMBERS = {Role.PREFILL: 0, Role.DECODE: 1}
 
+_HELP = {
+    "/health": RouteHelp("Say whether a model can be served, and if not, why"),
+    "/cluster_info": RouteHelp("List the workers that are serving"),
+    "/version": RouteHelp("Give Muster's version"),
+}
+
 
 class StatusApi(FrontEnd):
+    title = "Status"
+    route_help = _HELP
     open_paths = ("/health",)
     uncounted_paths = ("/cluster_info", "/version")
     operator_paths = ("/cluster_info",)  # Workers' addresses lead around every limit.

@@ -11,6 +11,7 @@ import msgspec
 
 from controlplane.workers import Worker
 from proxy.api.front_end import DeferredParse, FrontEnd, ReplicaView
+from proxy.api.route_help import Array, Object, RouteHelp
 from proxy.budget import Account
 from proxy.engines.tokenizer import DETOKENIZE, TOKENIZE
 from proxy.engines.transcript import TokenId
@@ -35,8 +36,26 @@ BYTES_PER_TOKEN = 128  # Its id and its name, as Python's objects and in the ans
 
 Handler = Callable[[Model, list[Worker], Fields, Account], Awaitable[bytes]]
 
+_HELP = {
+    **dict.fromkeys(
+        ("/tokenize", "/v1/tokenize"),
+        RouteHelp(
+            "Turn either `prompt` or `messages` into token ids",
+            {"prompt": "Hello"},
+            optional={"prompt": str | list[str], "messages": list[Object]},
+        ),
+    ),
+    **dict.fromkeys(
+        ("/detokenize", "/v1/detokenize"),
+        RouteHelp("Turn token ids into text", {"tokens": [40, 41]}, required={"tokens": Array}),
+    ),
+}
+
 
 class TokenizeApi(FrontEnd):
+    title = "Tokenizing, as in vLLM and SGLang"
+    route_help = _HELP
+
     def __init__(self, replica: ReplicaView) -> None:
         self._placer = replica.placer
         self._engines = replica.engine_tokenizer

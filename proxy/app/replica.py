@@ -20,6 +20,7 @@ from controlplane.tenancy.policy import Policy
 from proxy import allocator
 from proxy.api import FRONT_ENDS
 from proxy.api.front_end import FrontEnd, ReplicaView
+from proxy.api.index import IndexApi
 from proxy.api.inference import InferenceHandler
 from proxy.api.public import PublicApi, starlette_app
 from proxy.app.admin import admin_routes
@@ -119,6 +120,7 @@ class _Process:
         )
         front_ends: list[FrontEnd] = [resolve_name(name)(view) for name in FRONT_ENDS]
         front_ends.append(TrtllmServeApi(self._perf, stats, discovery.storage_routes(to_peers)))
+        front_ends.append(IndexApi(front_ends))
         on_end = self._perf.after(stats.note_sequence)
         dispatch = traced(Dispatcher(placer, pools, settings.retries, on_end).run, replica.id)
         total_timeout = settings.clients.total_timeout

@@ -3,17 +3,30 @@
 from starlette.routing import Route
 
 from controlplane.net.exposition import metrics_route
+from controlplane.store import stock_routes
 from proxy.api.front_end import FrontEnd
+from proxy.api.route_help import RouteHelp
 from proxy.compat.metrics import TrtllmMetrics
 from proxy.compat.perf import PERF_PATH, PerfMetrics
 from proxy.telemetry.stats import ProxyStats
 
 METRICS_PATH = "/prometheus/metrics"
 
+_HELP = {
+    PERF_PATH: RouteHelp("Take the timings of recent requests"),
+    **dict.fromkeys(
+        (METRICS_PATH, METRICS_PATH + "/"),
+        RouteHelp("Show the metrics of TensorRT-LLM's proxy", media_type="text/plain"),
+    ),
+    **dict.fromkeys(stock_routes.PATHS, RouteHelp("Keep the records of stock workers")),
+}
+
 
 class TrtllmServeApi(FrontEnd):
     """The routes that TensorRT-LLM's own proxy has beside OpenAI's."""
 
+    title = "TensorRT-LLM's API"
+    route_help = _HELP
     uncounted_paths = (METRICS_PATH,)
     operator_paths = (PERF_PATH,)  # It tells of everyone's requests, and only once.
 

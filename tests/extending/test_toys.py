@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from openapi_spec_validator import validate
 
 from devengine.simulated import expected_text
 from tests.harness import Route, free_port, muster, wait_until
@@ -19,6 +20,7 @@ from tests.proxy.streams import ask, stream, text_of
 HERE = Path(__file__).parent
 PACKAGES = ("controlplane", "devengine", "muster", "proxy", "worker_agent")
 KEY = {"x-toy-key": "open-sesame"}
+KEY_FOR_ALL = {"x-api-key": "open-sesame"}
 
 
 @pytest.fixture
@@ -89,6 +91,10 @@ def test_a_toy_api_has_its_own_key_errors_and_events_and_survives_a_broken_strea
     ):
         assert (response.status_code, response.json()) == (status, {"oops": message})
     assert proxy.get("/v1/models", headers=KEY).json()["error"]["code"] == "invalid_api_key"
+    assert list(proxy.get("/", headers=KEY_FOR_ALL).json()["routes"]["ToyApi"]) == ["POST /toy/say"]
+    described = proxy.get("/openapi.json", headers=KEY_FOR_ALL).json()
+    validate(described)
+    assert "requestBody" in described["paths"]["/toy/say"]["post"]
 
     breaking.inject(cut_after=3)
     for _ in range(2):  # One of them begins on the worker that breaks.

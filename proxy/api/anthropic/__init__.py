@@ -13,6 +13,7 @@ from proxy.api.anthropic.errors import error_body
 from proxy.api.anthropic.request import translate_message, translate_prompt
 from proxy.api.anthropic.writer import CountWriter, token_count
 from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, ReplicaView
+from proxy.api.route_help import HELLO, Object, RouteHelp
 from proxy.api.translation.request import ChatRequest, translate
 from proxy.budget import Account
 from proxy.placement import ListedName
@@ -23,8 +24,29 @@ from proxy.tenants.limiter import Standing
 
 USUAL_PAGE, MAX_PAGE = 20, 1000  # Of models, as Anthropic has them.
 
+_PROMPT: Object = {"system": str | list[Object], "tools": list[Object]}
+_HELP = {
+    "/v1/messages": RouteHelp(
+        "Answer a conversation",
+        {"messages": HELLO, "max_tokens": 32},
+        required={"messages": list[Object], "max_tokens": int},
+        optional=_PROMPT | {"thinking": Object, "stream": bool},
+        streams=True,
+    ),
+    "/v1/messages/count_tokens": RouteHelp(
+        "Count the tokens of a conversation",
+        {"messages": HELLO},
+        required={"messages": list[Object]},
+        optional=_PROMPT,
+    ),
+    "/v1/models": RouteHelp("List the models, given the header anthropic-version"),
+    "/v1/models/{name}": RouteHelp("Describe one model, given the header anthropic-version"),
+}
+
 
 class AnthropicApi(FrontEnd):
+    title = "Anthropic's API"
+    route_help = _HELP
     client_header = b"anthropic-version"
     request_id_header = b"request-id"
 

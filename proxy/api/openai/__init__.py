@@ -9,19 +9,58 @@ from starlette.routing import Route
 
 from proxy.api.front_end import FrontEnd, ReplicaView
 from proxy.api.openai import completions, responses
+from proxy.api.route_help import HELLO, Array, Object, RouteHelp
 from proxy.placement import ListedName
 from proxy.protocol.errors import ApiError
 
+_SAMPLING: Object = {"max_tokens": int, "temperature": float, "n": int, "stream": bool}
+_HELP = {
+    "/v1/chat/completions": RouteHelp(
+        "Answer a chat",
+        {"messages": HELLO, "max_tokens": 32},
+        required={"messages": list[Object]},
+        optional=_SAMPLING | {"max_completion_tokens": int, "tools": list[Object]},
+        streams=True,
+    ),
+    "/v1/completions": RouteHelp(
+        "Continue a text",
+        {"prompt": "Once upon a time", "max_tokens": 32},
+        optional={"prompt": str | Array} | _SAMPLING,
+        streams=True,
+    ),
+    "/v1/responses": RouteHelp(
+        "Answer in the Responses API, without stored state",
+        {"input": "Hello", "max_output_tokens": 32},
+        optional={
+            "input": str | list[Object],
+            "instructions": str,
+            "max_output_tokens": int,
+            "stream": bool,
+            "tools": list[Object],
+        },
+        streams=True,
+    ),
+    "/v1/embeddings": RouteHelp(
+        "Embed texts, on an aggregated worker",
+        {"input": "Hello"},
+        optional={"input": str | Array},
+    ),
+    "/v1/models": RouteHelp("List the models"),
+    "/v1/models/{name}": RouteHelp("Describe one model"),
+}
+
 
 class OpenAiApi(FrontEnd):
+    title = "OpenAI's API"
+    route_help = _HELP
     uncounted_paths = ("/v1/models",)
 
     def __init__(self, replica: ReplicaView) -> None:
         self._placer = replica.placer
         self._started = int(time.time())
         self.inference_routes = {
-            ("POST", "/v1/completions"): completions.parse_completion,
             ("POST", "/v1/chat/completions"): completions.parse_chat,
+            ("POST", "/v1/completions"): completions.parse_completion,
             ("POST", "/v1/embeddings"): completions.parse_embeddings,
             ("POST", "/v1/responses"): partial(responses.parse, replica.placer),
         }

@@ -9,7 +9,7 @@ import trustme
 
 from controlplane.workers import Role, Worker
 from proxy.upstream.errors import WorkerError
-from tests.harness import Cluster, Route, free_port, muster
+from tests.harness import Cluster, Route, free_port, http, muster
 from tests.proxy.streams import HELLO, ask, request_for
 
 CLIENT_KEY, WORKER_KEY, SECRET = "client-key-1", "worker-key-2", "cluster-secret-3"
@@ -33,9 +33,19 @@ def test_everything_but_health_needs_the_api_key(guarded, headers):
     (proxy,) = guarded.proxies
     headers = {name: value.strip() for name, value in headers.items()}
     assert proxy.post(*request_for("Hello"), headers=headers).status_code == 401
-    for path in ("/v1/models", "/cluster_info", "/perf_metrics", "/prometheus/metrics"):
+    assert proxy.post("/", {"inputs": "Hello"}, headers=headers).status_code == 401
+    paths = ("/v1/models", "/cluster_info", "/perf_metrics", "/prometheus/metrics")
+    for path in ("/", "/openapi.json", *paths):
         assert proxy.get(path, headers=headers).json()["error"]["code"] == "invalid_api_key"
     assert proxy.get("/health", headers=headers).is_success
+
+
+def test_the_description_says_truly_which_routes_need_no_key(guarded):
+    (proxy,) = guarded.proxies
+    for path, methods in proxy.get("/openapi.json").json()["paths"].items():
+        for method, operation in methods.items():
+            refused = http().request(method, proxy.url + path).status_code == 401
+            assert refused == (operation.get("security") != []), (method, path)
 
 
 def test_anthropics_clients_may_give_the_key_either_way_and_are_refused_in_their_shape(guarded):

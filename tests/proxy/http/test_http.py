@@ -258,7 +258,12 @@ def test_a_compressed_body_is_refused_by_name(strict):
 
 @pytest.mark.parametrize(
     ("path", "allowed"),
-    [("/v1/completions", {"POST"}), ("/generate", {"POST", "PUT"}), ("/version", {"GET", "HEAD"})],
+    [
+        ("/", {"GET", "HEAD", "POST"}),
+        ("/v1/completions", {"POST"}),
+        ("/generate", {"POST", "PUT"}),
+        ("/version", {"GET", "HEAD"}),
+    ],
 )
 def test_a_405_says_what_is_allowed_and_when(strict, path, allowed):
     response = http().delete(strict.url + path)
