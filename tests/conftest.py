@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import shutil
 import tempfile
 
@@ -26,6 +27,11 @@ def _own_temporary_files(tmp_path_factory):
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares every later collection the tests' modules and the SDKs' classes.
+    process.start_by_forking()
 
 
 @pytest.fixture

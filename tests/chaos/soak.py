@@ -55,7 +55,8 @@ def soak(
             cluster.add_worker(role, engine=engine, flags=flags, register=False)
         cluster.add_agents(*cluster.workers)
         monitors = {(monitor := cluster.add_monitor()): Firewall(monitor) for _ in range(2)}
-        proxies = [cluster.add_proxy("--max-buffered-bytes", floods.BUDGET) for _ in range(3)]
+        budget = ("--max-buffered-bytes", floods.BUDGET)
+        proxies = [cluster.add_proxy(*budget, cold=number == 0) for number in range(3)]
         load = Load([proxy.port for proxy in proxies], seed)
         peace = threading.Lock()
         on_workers = Blows(cluster, monitors, load, random.Random(f"workers {seed}"), peace)

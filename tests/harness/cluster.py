@@ -108,14 +108,19 @@ class Cluster:
         monitor.wait_healthy()
         return monitor
 
-    def add_proxy(self, *flags, env: dict[str, str] | None = None, under: Sequence = ()) -> Proxy:
+    def add_proxy(
+        self, *flags, env: dict[str, str] | None = None, under: Sequence = (), cold=False
+    ) -> Proxy:
         """A proxy that has listed etcd. It is not ready until the workers of some model are.
 
-        `under` is a command that runs it, such as `prlimit` with its options.
+        `under` is a command that runs it, such as `prlimit` with its options. Only a `cold`
+        proxy, which is not forked, tells its memory.
         """
         admin_port = free_port()
         revision = self.etcd.revision()
-        public = self._start("proxy", "--admin-port", admin_port, *flags, env=env, under=under)
+        public = self._start(
+            "proxy", "--admin-port", admin_port, *flags, env=env, under=under, cold=cold
+        )
         admin = Service(self._url(admin_port), public.process, public.headers)
         proxy = Proxy(public.url, public.process, admin=admin)
         proxy.process.wait_until(lambda: proxy.state()["revision"] >= revision)
@@ -172,20 +177,20 @@ class Cluster:
             worker.bridge_port = port
         return workers
 
-    def _start(self, command: str, *flags, env=None, under=()) -> Service:
+    def _start(self, command: str, *flags, env=None, **options) -> Service:
         port = free_port()
         env = {"MUSTER_CLUSTER_SECRET": self._secret or ""} | (env or {})
         listen = ("--host", self._host, "--port", port)
         process = self._spawn(
-            command, command, "--etcd", self.etcd.url, *listen, *flags, env=env, under=under
+            command, command, "--etcd", self.etcd.url, *listen, *flags, env=env, **options
         )
         headers = {"authorization": f"Bearer {self._secret}"} if self._secret else {}
         return Service(self._url(port), process, headers)
 
-    def _spawn(self, name: str, *arguments, env=None, under=()) -> Process:
+    def _spawn(self, name: str, *arguments, under=(), **options) -> Process:
         command = [*under, *muster(*arguments)]
         # `python -m muster` runs the source in its working directory.
-        self._processes.append(Process(command, self.logs, name=name, env=env, cwd=self.source))
+        self._processes.append(Process(command, self.logs, name=name, cwd=self.source, **options))
         return self._processes[-1]
 
     def _url(self, port: int) -> str:

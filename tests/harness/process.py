@@ -7,14 +7,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
 
+from tests.harness.fork_server import COMMANDS, ForkServer, setting_of
 from tests.harness.waiting import TIMEOUT, wait_until
 
 _serial = itertools.count(1)
 unclosed: list["Process"] = []  # Their logs are shown when a test fails.
+_forks: "_Forks | None" = None
 
 
 def muster(*arguments) -> list[str]:
@@ -23,28 +26,37 @@ def muster(*arguments) -> list[str]:
 
 
 class Process:
-    """A command, started at once in a process group of its own."""
+    """A command, started at once in a process group of its own.
 
-    def __init__(self, command, logs: Path, *, name="process", env=None, online=False, cwd=None):
+    After `start_by_forking`, Muster's servers skip their imports, unless they are `cold`.
+    """
+
+    def __init__(
+        self, command, logs: Path, *, name="process", env=None, online=False, cwd=None, cold=False
+    ):
         self.command = [str(word) for word in command]
         self.name = name
         self.log_path = logs / f"{name}-{next(_serial)}.log"
         self._cwd = cwd
+        self._cold = cold or cwd is not None
         self._env = _environment(online) | (env or {})
         self.start()
 
     def start(self):
         """Run the command, again if it has ended. The log is kept."""
         with self.log_path.open("ab") as log:
-            self._child = subprocess.Popen(
-                self.command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._env,
-                cwd=self._cwd,
-                start_new_session=True,
-            )
+            if _forks and not self._cold and _forks.can_run(self.command, self._env):
+                self._child = _forks.start(self.command, self._env, log)
+            else:
+                self._child = subprocess.Popen(
+                    self.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=self._env,
+                    cwd=self._cwd,
+                    start_new_session=True,
+                )
         if self not in unclosed:
             unclosed.append(self)
 
@@ -62,6 +74,8 @@ class Process:
 
     def memory(self, field="VmRSS") -> int:
         """In bytes. `VmHWM` is the peak since `reset_peak_memory`."""
+        # A fork's libraries would count as growth, page by page, as it came to use them.
+        assert isinstance(self._child, subprocess.Popen), "to measure memory, start it `cold`"
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
@@ -124,6 +138,38 @@ class Process:
 
     def __exit__(self, *_):
         self.close()
+
+
+class _Forks:
+    """Fork servers, each started when it is first needed."""
+
+    def __init__(self):
+        self._servers: dict[tuple[str, int], ForkServer] = {}
+        # Two servers take turns, so that replicas differ in their hashes' seeds as real ones do.
+        self._turns = {name: itertools.cycle(range(2)) for name in COMMANDS}
+        self._replacing = threading.Lock()
+
+    def can_run(self, command: list[str], env: dict[str, str]) -> bool:
+        """A server would not be used again if it had variables that only one process is given."""
+        is_usual = setting_of(env) == setting_of(_environment(online=False))
+        return is_usual and any(command[:4] == muster(name) for name in COMMANDS)
+
+    def start(self, command: list[str], env: dict[str, str], log):
+        name = command[3]
+        with self._replacing:
+            key = name, next(self._turns[name])
+            if key in self._servers and self._servers[key].setting != setting_of(env):
+                self._servers.pop(key).close()
+            if key not in self._servers:
+                self._servers[key] = ForkServer(name, env)
+            return self._servers[key].start(command[3:], env, log)
+
+
+def start_by_forking():
+    """For the tests. The benchmarks measure processes that were started as users start them."""
+    global _forks
+    if sys.platform == "linux":  # On macOS, system libraries do not survive a fork.
+        _forks = _Forks()
 
 
 def _holds_now(condition) -> bool:

@@ -26,7 +26,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 def small(module_cluster):
     flags = ("--max-buffered-bytes", BUDGET, "--tokenizer", SIMULATED_TOKENIZER)
     flags += ("--lightllm-api", "tgi")
-    return module_cluster.add_proxy(*flags, "--wait-for-worker", 0, "--max-retries", 1)
+    return module_cluster.add_proxy(*flags, "--wait-for-worker", 0, "--max-retries", 1, cold=True)
 
 
 @pytest.fixture

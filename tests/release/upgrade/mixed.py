@@ -93,8 +93,8 @@ class Mixed(Cluster):
             used = [tree for tree, files in trees.items() if imported & files]
             assert used == [source], process.log_path
 
-    def _spawn(self, name: str, *arguments, env=None, under=()) -> Process:
+    def _spawn(self, name: str, *arguments, env=None, **options) -> Process:
         verbose = (env or {}) | {"PYTHONVERBOSE": "1"}
-        process = super()._spawn(name, *arguments, env=verbose, under=under)
+        process = super()._spawn(name, *arguments, env=verbose, **options)
         self._sources[process] = self.source or ROOT
         return process
