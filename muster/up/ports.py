@@ -1,5 +1,6 @@
 """The two ports of a local cluster that people type: the API's and the dashboard's."""
 
+import errno
 import socket
 from contextlib import ExitStack
 
@@ -39,9 +40,13 @@ def _claim(port: int, claims: ExitStack) -> None:
     A child listens there only seconds or minutes from now. The UDP port of the same number serves
     as the lock until then: it is in no child's way, and it ends with this process.
     """
-    serving.bind(HOST, port).close()
-    try:
-        claims.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((HOST, port))
-    except OSError:
-        problem = f"cannot listen on {HOST}:{port}: it is taken, probably by a `muster up`"
-        raise serving.ListenError(problem) from None
+    with ExitStack() as claim:
+        try:
+            claim.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((HOST, port))
+        except OSError as error:
+            why = ", perhaps by another `muster up`" if error.errno == errno.EADDRINUSE else ""
+            raise serving.ListenError(
+                f"cannot listen on {HOST}:{port}: {error.strerror}{why}"
+            ) from None
+        serving.bind(HOST, port).close()  # Under the lock, so as not to get in another's way.
+        claims.push(claim.pop_all())
