@@ -6,6 +6,8 @@ RESULTS ?= .results
 
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+# Some images set this, and then every process would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
 .PHONY: test-mooncake bench-overhead bench-apis bench-scale bench-routing bench-goodput bench-costmodel
@@ -19,7 +21,7 @@ up: .venv/.runtime ## Run a cluster on this machine; pass flags in ARGS
 
 test: test-local test-compose ## Run every test
 
-# By default the files with the fewest tests would run last, and the soak is one of them.
+# Files start in the order that tests/conftest.py gives them, and not by their number of tests.
 test-local: setup ## Run the tests that need no Docker
 	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -rfEs --ignore tests/compose $(ARGS)
 
@@ -107,7 +109,9 @@ $(BIN)/pip:
 	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.txt --editable .
 	@touch $@
 
-.venv/.dev: .venv/.runtime
-	@echo "Installing the development tools into .venv"
-	@$(BIN)/pip install --quiet --disable-pip-version-check --requirement requirements.txt
-	@touch $@
+# uv is one of these tools, and installs the rest in a fraction of pip's time.
+.venv/.dev: pyproject.toml requirements.txt | $(BIN)/pip
+	@echo "Installing Muster and the development tools into .venv"
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.txt uv
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements.txt --editable .
+	@touch .venv/.runtime $@

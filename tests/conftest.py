@@ -11,6 +11,11 @@ from tests.harness import Cluster, Etcd, Process, process  # noqa: E402
 
 LOG_TAIL = 6000  # Characters of each process's log in a failure report: a traceback or two.
 
+# These take minutes, and one that started late would keep the run going alone.
+LONGEST = tuple(
+    f"tests/proxy/lifecycle/test_{name}.py" for name in ("turns", "judgement", "rescue")
+)
+
 
 def pytest_configure():
     process.clean_up_on_sigterm()
@@ -27,6 +32,10 @@ def _own_temporary_files(tmp_path_factory):
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         yield
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_collection_finish():
