@@ -7,7 +7,7 @@ import click
 COMMANDS = (
     *("up", "proxy", "agent", "monitor", "status", "doctor"),
     *("apply", "policy", "keys"),
-    *("drain", "undrain", "forget", "store", "devengine"),
+    *("autoscale", "drain", "undrain", "forget", "store", "devengine"),
 )
 
 

@@ -13,6 +13,7 @@ LEFT = "muster/left/"  # Followed by the whole key that its owner deleted.
 NAMES = "muster/names/"  # Followed by a model's name, and perhaps by a slash and an adapter's.
 STARTING = "muster/starting/"  # Followed by an id of the agent that is waiting for its engine.
 AUTOSCALERS = "muster/autoscalers/"  # Followed by a role, a slash and a model's name.
+INSTANCES = "muster/instances/"  # Followed by a role, a model and an instance, with slashes.
 PLANS = "muster/plans/"  # Followed by a model's name.
 LEADER = "muster/leader"
 EPOCH = "muster/epoch"  # Written once, so that its loss tells a wipe from a deletion.
