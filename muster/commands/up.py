@@ -13,7 +13,7 @@ from controlplane.workers import ANY_ROLE, Role
 from devengine import DEFAULT_MODEL
 from devengine.download import DownloadFailed, download
 from muster.flags.shared import flag
-from muster.up import cluster, ports
+from muster.up import autoscaling, cluster, ports
 from muster.up.plan import SIMULATED, SIMULATED_WITH_PARSERS, ServedModel
 
 COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
@@ -41,6 +41,11 @@ COUNT = click.IntRange(1, 64)  # Each is a process or two on this one machine.
 @flag("--tool-calls", is_flag=True, help="Use a simulated model that reasons and calls tools.")
 @flag("--batching", is_flag=True, help="Use a simulated model that is as slow as one on a GPU.")
 @flag(
+    "--autoscale",
+    is_flag=True,
+    help="Add and remove workers by demand, with a slow simulated model and latency targets.",
+)
+@flag(
     "--engine",
     type=click.Choice([engine.value for engine in Engine]),
     default=Engine.TRTLLM.value,
@@ -58,6 +63,7 @@ def command(
     simulated: bool,
     tool_calls: bool,
     batching: bool,
+    autoscale: bool,
     engine: str,
     proxy_flags: tuple[str, ...],
 ) -> None:
@@ -70,21 +76,25 @@ def command(
     ports.claim_api_port(port, claims)
     dashboard_port = ports.claim_dashboard_port(dashboard_port, claims)
     workers: dict[str, int] = {Role.PREFILL: context, Role.DECODE: generation}
-    if any_role:
-        if Engine(engine).can.handoff is not Handoff.PREFILL_FIRST:
+    source_of = click.get_current_context().get_parameter_source
+    given = {r: n for r, n in workers.items() if source_of(r) is not ParameterSource.DEFAULT}
+    can_take_any_role = Engine(engine).can.handoff is Handoff.PREFILL_FIRST
+    if any_role or (autoscale and can_take_any_role and not given):
+        if not can_take_any_role:
             raise click.BadParameter(f"{engine} workers have fixed roles", param_hint="--any")
-        source_of = click.get_current_context().get_parameter_source
-        workers = {r: n for r, n in workers.items() if source_of(r) is not ParameterSource.DEFAULT}
-        workers[ANY_ROLE] = any_role
+        workers = given | {ANY_ROLE: any_role or 1}
     elif Engine(engine).can.handoff is Handoff.NONE:
         workers = {Role.AGGREGATED: context + generation}
     if tool_calls and Engine(engine).can.need_bridge:
         raise click.BadParameter(f"the devengine's {engine} has none", param_hint="--tool-calls")
-    simulated = simulated or batching
+    simulated = simulated or batching or autoscale
     served = SIMULATED_WITH_PARSERS if tool_calls else SIMULATED if simulated else _fetch(model)
     served = replace(served, batches=batching)
+    if autoscale:
+        served = replace(served, batches=True, step_costs=autoscaling.STEP_COSTS)
+        proxy_flags = (*autoscaling.TARGETS, *proxy_flags)  # The later of two flags counts.
     cluster_spec = cluster.ClusterSpec(
-        workers, proxies, port, dashboard_port, Engine(engine), served, proxy_flags
+        workers, proxies, port, dashboard_port, Engine(engine), served, proxy_flags, autoscale
     )
     asyncio.run(cluster.run(cluster_spec))
 

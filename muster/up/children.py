@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,8 @@ class Children:
 
     def __init__(self, logs: Path) -> None:
         self.all: list[Child] = []
+        self.exits: asyncio.Queue[Child] = asyncio.Queue()  # Of those that were not retired.
+        self._watchers: set[asyncio.Task[None]] = set()
         self._logs = logs
         # MUSTER_PORT, say, was meant for `up`. Each child gets its settings as flags.
         self._environment = {
@@ -61,24 +63,41 @@ class Children:
                 start_new_session=True,  # Ctrl-C reaches only us, so that we choose the order.
                 preexec_fn=_die_with_parent(),
             )
-        self.all.append(Child(name, process, path))
-        return self.all[-1]
+        self.all.append(child := Child(name, process, path))
+        self._watchers.add(watcher := asyncio.create_task(self._watch(child)))
+        watcher.add_done_callback(self._watchers.remove)
+        return child
+
+    async def _watch(self, child: Child) -> None:
+        await child.process.wait()
+        if child in self.all:
+            self.exits.put_nowait(child)
+
+    async def retire(self, names: Collection[str]) -> None:
+        """Stop these children, and forget them."""
+        retiring = [child for child in self.all if child.name in names]
+        self.all = [child for child in self.all if child not in retiring]
+        await _stop(retiring)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(STOP_GRACE):
-                    for child in reversed(self.all):
-                        child.signal(signal.SIGTERM)
-                        await child.process.wait()
-        finally:
-            for child in self.all:
-                child.signal(signal.SIGKILL)
-            for child in self.all:
-                await child.process.wait()
+        await _stop(self.all)
+
+
+async def _stop(children: Sequence[Child]) -> None:
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STOP_GRACE):
+                for child in reversed(children):
+                    child.signal(signal.SIGTERM)
+                    await child.process.wait()
+    finally:
+        for child in children:
+            child.signal(signal.SIGKILL)
+        for child in children:
+            await child.process.wait()
 
 
 def _die_with_parent() -> Callable[[], object] | None:

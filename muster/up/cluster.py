@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import click
@@ -17,7 +18,9 @@ import httpx
 
 from controlplane.capabilities import Engine
 from controlplane.net.serving import control_client, http_url
+from controlplane.tasks import alongside
 from muster.flags import default_store
+from muster.up import autoscaling
 from muster.up.children import Child, Children
 from muster.up.plan import HOST, Plan, ProcessSpec, ServedModel
 
@@ -34,6 +37,7 @@ class ClusterSpec:
     engine: Engine
     model: ServedModel
     proxy_flags: tuple[str, ...]
+    autoscale: bool = False
 
 
 async def run(cluster_spec: ClusterSpec) -> None:
@@ -51,7 +55,18 @@ async def run(cluster_spec: ClusterSpec) -> None:
         with default_store.announcing(plan.store_flags, folder):
             async with Children(folder) as children:
                 proxies = await _start(cluster_spec, plan, folder, children)
-                await _report_exits(children, proxies)
+                scaling = (
+                    [_autoscale(cluster_spec, plan, children)] if cluster_spec.autoscale else []
+                )
+                async with alongside(*scaling):
+                    await _report_exits(children, proxies)
+
+
+async def _autoscale(cluster_spec: ClusterSpec, plan: Plan, children: Children) -> None:
+    processes = partial(plan.worker, engine=cluster_spec.engine, model=cluster_spec.model)
+    driver = autoscaling.LocalDriver(children, processes, cluster_spec.workers)
+    model = cluster_spec.model.name
+    await autoscaling.autoscale(driver, plan.store_flags, model, cluster_spec.workers)
 
 
 async def _start(
@@ -110,12 +125,13 @@ def _welcome(cluster_spec: ClusterSpec, plan: Plan, monitor: ProcessSpec, logs: 
         country = {"type": "object", "properties": {"country": {"type": "string"}}}
         tool = {"type": "function", "function": {"name": "look_up", "parameters": country}}
         body |= {"tools": [tool], "max_tokens": 200}
+    load = autoscaling.how_to_load(url, cluster_spec.model.name) if cluster_spec.autoscale else ""
     return f"""
 Muster is serving at {url}/v1. Try it:
 
   curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\
     -d {shlex.quote(json.dumps(body))}
-
+{load}
 Dashboard  {monitor.url}/
 Status     {_program()} status {shlex.join(plan.store_flags)}
 Logs       {logs}
@@ -132,12 +148,7 @@ def _program() -> str:
 
 async def _report_exits(children: Children, proxies: list[Child]) -> None:
     """The others carry on when one dies: killing a worker is a fair thing to try."""
-
-    async def death(child: Child) -> Child:
-        await child.process.wait()
-        return child
-
-    for next_death in asyncio.as_completed([death(child) for child in children.all]):
-        click.echo((await next_death).exit_report(), err=True)
+    while True:
+        click.echo((await children.exits.get()).exit_report(), err=True)
         if not any(proxy.running for proxy in proxies):
             raise click.ClickException("no proxy is left")

@@ -9,6 +9,7 @@ from pathlib import Path
 from controlplane.capabilities import Engine
 from controlplane.net.serving import http_url
 from devengine import SIMULATED_TOKENIZER
+from muster.autoscale.drivers.driver import LABEL
 from muster.flags.default_store import StoreFlag
 
 HOST = "127.0.0.1"
@@ -21,6 +22,7 @@ class ServedModel:
     folder: Path | None  # None for the simulated model.
     has_parsers: bool = False  # It then reasons and calls tools.
     batches: bool = False
+    step_costs: tuple[str, ...] = ()  # The devengine's flags, for a model that batches.
 
 
 SIMULATED = ServedModel("simulated", None)
@@ -53,13 +55,13 @@ class Plan:
             name,
             *("devengine", *identity, *weights, "--served-model-name", model.name),
             *(PARSERS if model.has_parsers else ()),
-            *(("--batching",) if model.batches else ()),
+            *(("--batching", *model.step_costs) if model.batches else ()),
             *(("--pd-master-port", master_port) if master_port else ()),
         )
         agent = self._muster(
             f"{name}-agent",
             *("agent", *self.store_flags, *identity, "--url", devengine.url),
-            *("--tokenizer", model.folder or SIMULATED_TOKENIZER),
+            *("--tokenizer", model.folder or SIMULATED_TOKENIZER, "--label", f"{LABEL}={name}"),
             *(("--bridge-port", master_port) if master_port else ()),
         )
         return [devengine, agent]

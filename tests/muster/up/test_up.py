@@ -3,6 +3,7 @@ import re
 import shlex
 import signal
 import socket
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +13,7 @@ from click.testing import CliRunner
 from devengine.simulated import expected_text
 from muster.cli import main
 from muster.flags.default_store import announced
-from tests.harness import Route, free_port, http, is_listening, muster
+from tests.harness import Route, free_port, http, is_listening, muster, wait_until
 from tests.muster.up.local import Up
 
 
@@ -139,3 +140,13 @@ def test_workers_of_any_role_replace_the_usual_pair(tmp_path):
     with Up(tmp_path, "--simulated", "--any", 1, "--proxies", 1) as up:
         assert assert_serves(up).aggregated.startswith("any-")
         assert "context-1" not in up.process.log
+
+
+def test_with_autoscale_a_worker_that_is_drained_by_hand_is_replaced(tmp_path):
+    with Up(tmp_path, "--autoscale", "--proxies", 1) as up:
+        first = assert_serves(up).aggregated
+        store = re.search(r"Status .* status (.*)", up.process.log)[1].split()
+        subprocess.run(muster("drain", first, *store), check=True, capture_output=True)
+        up.process.wait_for_log("serves on any-2")
+        assert wait_until(lambda: assert_serves(up)).aggregated != first
+        assert up.stop(signal.SIGINT) == 0
