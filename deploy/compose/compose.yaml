@@ -24,7 +24,7 @@ x-worker: &worker
       exec muster agent --url http://127.0.0.1:8001 --tokenizer /opt/muster/simulated_tokenizer
       --advertise-host "$$HOSTNAME" --advertise-url "http://$$HOSTNAME:8001"
       -- muster devengine --simulated --engine "$$MUSTER_ENGINE" --role "$$MUSTER_ROLE"
-      --host 0.0.0.0 --port 8001 --decode-seconds-per-token 0.02
+      --host 0.0.0.0 --port 8001 ${DEVENGINE_FLAGS:---decode-seconds-per-token 0.02}
   networks:
     default: { aliases: [agent] } # Prometheus finds the workers of every role by this name.
   volumes: [secret:/run/muster]
