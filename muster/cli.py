@@ -5,7 +5,7 @@ from importlib import import_module
 import click
 
 COMMANDS = (
-    *("up", "proxy", "agent", "monitor", "status", "doctor"),
+    *("up", "proxy", "agent", "monitor", "status", "doctor", "plan"),
     *("apply", "policy", "keys"),
     *("autoscale", "drain", "undrain", "forget", "store", "devengine"),
 )

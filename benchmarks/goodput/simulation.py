@@ -16,7 +16,7 @@ from benchmarks.routing.workloads import LruCache
 from benchmarks.virtual_time import Replica, Timeline, TracePrompt, announce, place
 from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
-from controlplane.workers import Role, Worker
+from controlplane.workers import Role, State, Worker
 from devengine.core.batching import Batch, Job
 from proxy import request as proxy_request
 from proxy.placement.report_timer import report_period
@@ -220,25 +220,37 @@ class Simulation:
         self.replicas = [Replica(f"r{n}", settings, self.timeline, period) for n in range(replicas)]
         roles = [Role.PREFILL, Role.DECODE, Role.AGGREGATED, None]
         roles = [role for role, count in zip(roles, layout, strict=True) for _ in range(count)]
-        workers = tuple(
-            Worker(
-                id=f"w{number:03}",
-                url="",
-                engine=Engine.VLLM,
-                role=role or Role.AGGREGATED,
-                any_role=role is None,
-                cache_tokens=workload.hardware.kv_tokens,
-            )
-            for number, role in enumerate(roles)
-        )
-        self.engines = {
-            worker.id: _Engine(worker.id, self, speeds[number % len(speeds)])
-            for number, worker in enumerate(workers)
-        }
+        self.engines: dict[str, _Engine] = {}
+        self.workers: dict[str, Worker] = {}  # Those that serve.
+        self._speeds = speeds
+        for role in roles:
+            self.add_worker(role)
         for replica in self.replicas:
-            replica.router.apply(Update(revision=1, workers=workers))
             replica.peers = [other for other in self.replicas if other is not replica]
             replica.router.ledger.replicas = replicas
+
+    def add_worker(self, role: Role | None, **fields):
+        """A `role` of None is any."""
+        number = len(self.engines)
+        worker = Worker(
+            id=f"w{number:03}",
+            url="",
+            engine=Engine.VLLM,
+            role=role or Role.AGGREGATED,
+            any_role=role is None,
+            cache_tokens=self.workload.hardware.kv_tokens,
+            **fields,
+        )
+        self.engines[worker.id] = _Engine(worker.id, self, self._speeds[number % len(self._speeds)])
+        self.workers[worker.id] = worker
+        self._publish(worker)
+
+    def drain_worker(self, worker_id: str):
+        self._publish(msgspec.structs.replace(self.workers.pop(worker_id), state=State.DRAINING))
+
+    def _publish(self, worker: Worker):
+        for replica in self.replicas:
+            replica.router.apply(Update(revision=1, workers=(worker,)))
 
     def extra_delay(self, worker_id: str, leg: Job) -> float:
         """Before a leg reaches its worker's queue. Tests put mishaps here."""

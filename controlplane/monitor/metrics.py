@@ -12,7 +12,9 @@ from controlplane.feeds.load import ClusterLoad
 from controlplane.monitor.caches import CacheReaders
 from controlplane.monitor.election import Election
 from controlplane.monitor.history import History
+from controlplane.monitor.planning import Planning
 from controlplane.monitor.reachability import Reachability
+from controlplane.planning.plan import Plan
 from controlplane.registry.membership import Membership
 from controlplane.registry.view import Departure
 from controlplane.store.write_check import writes_failing_metric
@@ -29,6 +31,7 @@ class MonitorMetrics(Collector):
     load: ClusterLoad
     caches: CacheReaders
     reachability: Reachability
+    planning: Planning
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
@@ -74,6 +77,22 @@ class MonitorMetrics(Collector):
             self.caches.gaps,
         )
         yield self._workers()
+        yield from self._plan()
+
+    def _plan(self) -> Iterator[Metric]:
+        """Only the leader has samples."""
+        current, desired = (
+            GaugeMetricFamily(f"muster_monitor_plan_{name}_workers", text, labels=["model", "role"])
+            for name, text in (
+                ("current", "Workers that serve."),
+                ("desired", "Workers that the model needs to meet its targets."),
+            )
+        )
+        for model, roles in (self.planning.plan() or Plan()).models.items():
+            for role, advice in roles.items():
+                current.add_metric([model, role], advice.current)
+                desired.add_metric([model, role], advice.desired)
+        yield from (current, desired)
 
     def _workers(self) -> Metric:
         counts = Counter((w.role_name, w.state) for w in self.membership.workers.values())

@@ -1,8 +1,8 @@
 """One monitor: what it does always, and what it does while it leads.
 
 Every monitor follows the membership and the proxies' load, stands for election, and writes back
-what a wipe of the store took. The leader also deletes stale keys, and reads the KV events of
-workers that have no agent. Each of these jobs is a loop that wakes when something changes.
+what a wipe of the store took. The leader also deletes stale keys, reads the KV events of workers
+that have no agent, and plans the cluster's size. Each of these jobs is a loop of its own.
 
 The leader is in charge of health checks and evictions. Where no monitor can lead, because the store
 refuses writes or all of them are isolated from the workers, each of them is in charge, so that dead
@@ -32,7 +32,9 @@ from controlplane.monitor.evictions import Evictor
 from controlplane.monitor.health_checks import HealthChecker
 from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
+from controlplane.monitor.planning import Planning
 from controlplane.monitor.reachability import Reachability, TroubleReporter
+from controlplane.planning.plan import PLAN_PATH
 from controlplane.registry.membership import Membership
 from controlplane.registry.names import NameKeeper
 from controlplane.registry.records import Leader
@@ -89,12 +91,20 @@ class Monitor:
         self.election = Election(store, candidate, settings.lease_ttl)
         self._evictor = Evictor(store, self.election, self._roster)
         self._trouble_reporter = TroubleReporter(store, self._roster, candidate, settings.lease_ttl)
+        self.planning = Planning(self.membership, self.election, settings.secret)
         self.metrics = MonitorMetrics(
-            self.membership, self.election, self.history, self.load, self._caches, self.reachability
+            self.membership,
+            self.election,
+            self.history,
+            self.load,
+            self._caches,
+            self.reachability,
+            self.planning,
         )
         self.routes = [
             Route(CACHE_FEED_PATH + "/{worker_id:path}", self._caches.feed),
             Route("/events", self._events),
+            Route(PLAN_PATH, self.planning.route),
         ]
 
     async def run(self) -> NoReturn:
@@ -147,6 +157,7 @@ class Monitor:
                     evicted = _to_read(self._roster.restorable.values())
                     self._caches.forget_all_but(present | evicted)
 
+                group.create_task(self.planning.run())
                 group.create_task(
                     self._repeat_on_change(
                         lambda: upkeep.delete_stale_keys(self.election, self._roster)

@@ -46,6 +46,11 @@ def session_of(http: HttpRequest) -> bytes:
     return next(filter(None, map(headers.get, _HINTS)), b"")
 
 
+def is_repeat(http: HttpRequest) -> bool:
+    """Whether OpenAI's or Anthropic's SDK is trying a request again, as they do after a 429."""
+    return http.headers.get(b"x-stainless-retry-count", b"0") != b"0"
+
+
 @lru_cache(maxsize=32)  # A kind of client always sends the same names. A head is at most 64 KiB.
 def _forwarded(names: tuple[bytes, ...]) -> list[bytes]:
     return [name for name in names if name in _NAMES or name.startswith(_PREFIX)]

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from controlplane.capabilities import Engine
 from proxy.api.front_end import ParsedRequest, ResponseWriter, check_fan_out
-from proxy.api.headers import for_workers, session_of
+from proxy.api.headers import for_workers, is_repeat, session_of
 from proxy.budget import SEQUENCE_BYTES, Account
 from proxy.engines import lora
 from proxy.http.parser import HttpRequest
@@ -89,6 +89,7 @@ class InferenceHandler:
                 fields = fields | {"model": raw(selection.name)}
             sequence = request.sequence(parsed.path, fields, headers, parsed.max_tokens)
             sequence.routing.name, sequence.routing.share = selection.name, share
+            sequence.routing.is_repeat = is_repeat(http)
             if session:
                 sequence.routing.session = session_key(session)
             if selection.lora:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from controlplane.feeds.demand import DEMAND_PATH
 from controlplane.feeds.figures import FIGURES_PATH
 from controlplane.feeds.load import LOAD_FEED_PATH
 from controlplane.registry.membership import Membership
@@ -54,4 +55,12 @@ def admin_routes(
     async def figures(request: Request) -> Response:
         return Response(msgspec.json.encode(stats.figures()), media_type="application/json")
 
-    return [Route(LOAD_FEED_PATH, load_feed), Route("/state", state), Route(FIGURES_PATH, figures)]
+    async def demand(request: Request) -> Response:
+        return Response(msgspec.json.encode(placer.demand()), media_type="application/json")
+
+    return [
+        Route(LOAD_FEED_PATH, load_feed),
+        Route("/state", state),
+        Route(FIGURES_PATH, figures),
+        Route(DEMAND_PATH, demand),
+    ]

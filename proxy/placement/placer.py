@@ -70,6 +70,7 @@ class Placer:
         self._names = NameResolver(self._router, self._models)
         self.select, self.set_aliases = self._names.select, self._names.set_aliases
         self.set_targets, self.targets_of = self._router.set_targets, self._router.targets_of
+        self.demand = self._router.demand
         cache_bytes = int(memory_bytes * TOKEN_CACHE_SHARE)
         self._tokenizers = Tokenizers(cache_bytes, settings.tokenizer, self.workers_of)
         self._activity = Activity()  # The workers' progress, as peers report it.

@@ -14,6 +14,7 @@ new conversations get no running one refused. `Retry-After` is the time for that
 which is no longer than its requests may wait.
 """
 
+from collections.abc import Callable
 from math import inf
 
 from proxy.routing.errors import Overloaded, Shortage
@@ -23,9 +24,15 @@ from proxy.routing.tuning import EVIDENCE_SHARE, QUEUE_SHARE, TURN_ALLOWANCE
 
 
 class Admission:
-    def __init__(self, queue: RequestQueue, budget: float) -> None:
+    def __init__(
+        self,
+        queue: RequestQueue,
+        budget: float,
+        on_refusal: Callable[[Shortage], None] = lambda _: None,
+    ) -> None:
         self.budget = budget  # Seconds from a request's arrival to its first token.
         self._queue = queue
+        self._on_refusal = on_refusal
         self._refused_at = -inf
 
     def is_overloaded(self, now: float) -> bool:
@@ -68,4 +75,5 @@ class Admission:
 
     def _refuse(self, queued: QueuedRequest, shortage: Shortage, wait: float, now: float) -> None:
         self._refused_at = now
+        self._on_refusal(shortage)
         self._queue.resolve(queued, Overloaded(shortage, min(wait, self.budget)))

@@ -14,11 +14,14 @@ from functools import partial
 from random import Random
 
 from controlplane.capabilities import Handoff
+from controlplane.feeds.demand import ModelDemand
 from controlplane.workers import Role
 from proxy.routing import policies
 from proxy.routing.bookings import Booking, BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
-from proxy.routing.errors import NotReady, QueueFull
+from proxy.routing.errors import NotReady, QueueFull, Shortage
+from proxy.routing.goodput.demand import DemandMeter, costs_of
+from proxy.routing.goodput.legs import NO_LIMIT
 from proxy.routing.goodput.scheduler import GoodputScheduler
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveDecode
@@ -28,7 +31,7 @@ from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.scheduler import ModelRanks, Scheduler
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings, Targets
-from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS
+from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS, TTFT_SHARE
 
 _POLICIES: dict[PolicyName, type[Policy]] = {
     PolicyName.PREDICTIVE: Predictive,
@@ -68,6 +71,7 @@ class ModelRouter:
         self.queue = RequestQueue(ledger)
         self.has_targets = False
         self._targets = Targets()
+        self._meter = DemandMeter()
         # Only a predictive policy has one.
         self.scheduler: Scheduler | GoodputScheduler | None = None
         self._settings = settings
@@ -100,7 +104,7 @@ class ModelRouter:
                 continue
             if self.has_targets:
                 self.scheduler = GoodputScheduler(
-                    self._targets, timeout, policy, self.queue, ledger, ranks
+                    self._targets, timeout, policy, self.queue, ledger, ranks, self._meter
                 )
             else:
                 self.scheduler = Scheduler(timeout, policy, self.queue, ledger, ranks)
@@ -160,6 +164,20 @@ class ModelRouter:
             elif freed in first_leg.as_set:
                 self.scheduler.wake([freed, *first_leg.sample()], now)
 
+    def demand(self) -> ModelDemand:
+        targets, scheduler = self._targets, self.scheduler
+        learns = isinstance(scheduler, GoodputScheduler) and self._first_leg_policy().binds_late
+        own = [each for each in self.workers.values() if each.model == self.model]
+        return ModelDemand(
+            ttft_target=targets.ttft,
+            itl_target=targets.itl,
+            patience=TTFT_SHARE * (targets.ttft or self._settings.first_token_timeout),
+            learns_costs=learns,
+            unready_reason=self.serving.unready_reason,
+            traffic=self._meter.traffic(),
+            workers=costs_of(own, targets.itl or NO_LIMIT),
+        )
+
     def _first_leg_policy(self) -> Policy:
         return self._prefill_policy if self.serving.disaggregated else self._aggregated_policy
 
@@ -183,6 +201,9 @@ class ModelRouter:
                 rank.prefill.wait(now) + rank.waiting_tokens * rank.prefill.per_token
                 for rank in candidates.sample()
             )
+            if self.has_targets and request.share.tier is not Tier.FLEX:
+                self._meter.note_arrival(request)
+                self._meter.note_refusal(Shortage.QUEUE)
             raise QueueFull(wait)
 
     def _prefill_locally(self, request: RoutingRequest, now: float) -> Placement | None:

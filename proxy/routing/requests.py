@@ -108,6 +108,7 @@ class RoutingRequest:
     session: int = 0  # The `session_key` of its conversation, if the client has named that.
     share: Share = NO_TENANT
     arrived: float | None = None  # When it reached the proxy, if that was before routing.
+    is_repeat: bool = False  # Its client says that it has sent it before.
     attempts: int = 0  # How often it has been booked.
     preemptions: int = 0
     siblings: Siblings | None = None  # If its request has several sequences.

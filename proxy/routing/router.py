@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from random import Random
 
 from controlplane.feeds.cache import CacheChanges
+from controlplane.feeds.demand import Demand
 from controlplane.registry.view import Update
 from controlplane.workers import Worker
 from proxy.routing.bookings import BookingLedger, Placement, Runtime
@@ -77,6 +78,9 @@ class Router:
     @property
     def queued(self) -> int:
         return sum(len(each.queue) for each in self.models.values())
+
+    def demand(self) -> Demand:
+        return Demand(models={model: each.demand() for model, each in self.models.items()})
 
     def apply(self, update: Update) -> None:
         self.revision = update.revision

@@ -8,5 +8,6 @@
 - `costs` learns how long a rank's steps and prefills take, by the least squares of `fits`. `steps`
   takes the samples of the steps.
 - `answers` learns how long answers are, and how late they begin.
+- `demand` counts what is asked of the model, for the planner of the cluster's size.
 - `tuning` has the constants, each with its reason.
 """

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from controlplane.feeds.load import BatchLoad
 from proxy.routing.goodput.answers import RecentAnswers
 from proxy.routing.goodput.ceiling import Ceiling
-from proxy.routing.goodput.costs import Costs
+from proxy.routing.goodput.costs import Costs, Throughput
 from proxy.routing.goodput.legs import NO_LIMIT, Limits, Prefill, Progress, Stream
 from proxy.routing.goodput.steps import Mark, StepTimer
 from proxy.routing.goodput.tuning import (
@@ -48,6 +48,7 @@ _summed = attrgetter(*_SUMMED)
 class BatchEstimator:
     def __init__(self) -> None:
         self.costs = Costs()
+        self.throughput = Throughput()
         self.own = BatchLoad()
         self.total = BatchLoad()
         self.ceiling = Ceiling()
@@ -145,6 +146,7 @@ class BatchEstimator:
         late_at = due_at + max(latency, WAITING_SHARE * limits.ttft)
         prefill = Prefill(tokens, context, seen, now, step, waited, seconds, due_at, late_at)
         self.prefills[prefill] = None
+        self.throughput.note(self.total.prefills > 0, 0, now)
         self._extend(seconds, costs.stall(tokens, context), now)
         for load in (self.own, self.total):
             load.prefills += 1
@@ -159,6 +161,7 @@ class BatchEstimator:
         if prefill not in self.prefills:
             return
         del self.prefills[prefill]
+        self.throughput.note(True, prefill.tokens, now)
         for load in (self.own, self.total):
             load.prefills -= 1
             load.backlog -= prefill.tokens
@@ -231,6 +234,8 @@ class BatchEstimator:
         if (start := self._unseen.pop(stream, None)) and stream.progress:
             self._learn_from_whole(stream, start, stream.progress, now)
         del self.streams[stream]
+        if stream.on_end is not None:
+            stream.on_end(stream)
         for load in (self.own, self.total):
             load.streams -= 1
             load.planned -= stream.planned
@@ -269,9 +274,11 @@ class BatchEstimator:
         before = before or BatchLoad(sent=load.sent - load.backlog)
         if (sent := load.sent - before.sent) > 0:
             self._extend(max(0.0, load.work - before.work), self.costs.stall(sent), now)
+        ended = sent - load.backlog + before.backlog
+        self.throughput.note(self.total.prefills > 0, ended, now)
         self._peers[replica] = load  # Its slack has allowed for its own prefills.
         self._sum_up()
-        if (ended := sent - load.backlog + before.backlog) > 0:
+        if ended > 0:
             self._timer.prefilled += ended
             self._free_at, self._late_since = now + self.total.work, inf
         if load.learned is not None:

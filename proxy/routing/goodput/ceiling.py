@@ -15,32 +15,33 @@ CLEARLY_PASSED = 1.2  # Replicas hear late of each other's streams ending, so co
 
 
 class Ceiling:
-    __slots__ = ("_met_at", "_most", "_running", "streams")
+    __slots__ = ("_met_at", "most", "running", "streams")
 
     def __init__(self) -> None:
         self.streams = inf  # That the rank may be given.
-        self._met_at = self._running = inf
-        self._most = 0  # That it has ever run.
+        self.running = inf  # That it runs at once.
+        self._met_at = inf
+        self.most = 0  # That it has ever run.
 
     def review(self, load: BatchLoad, turnover: float) -> None:
         """`turnover` is the share of the streams that end while a new one is on its way."""
         running = load.running
-        self._most = max(self._most, running)
+        self.most = max(self.most, running)
         # A stream is also late if it waits behind a prefill.
-        is_explained = load.prefills and running < self._most - 1
+        is_explained = load.prefills and running < self.most - 1
         if load.waiting and running and not is_explained:
-            self._met_at = self._running = running
+            self._met_at = self.running = running
         elif running > CLEARLY_PASSED * self._met_at:
-            self._met_at = self._running = inf
-        self._running = max(self._running, running)
-        self.streams = self._running * (1 + turnover) + 1
+            self._met_at = self.running = inf
+        self.running = max(self.running, running)
+        self.streams = self.running * (1 + turnover) + 1
 
 
 def lend(ceilings: list[Ceiling]) -> None:
     """Engines are mostly started alike. So spare the others from running into the same limit."""
-    highest = max((each._running for each in ceilings if each._running < inf), default=0)
-    if highest and all(each._most <= CLEARLY_PASSED * highest for each in ceilings):
+    highest = max((each.running for each in ceilings if each.running < inf), default=0)
+    if highest and all(each.most <= CLEARLY_PASSED * highest for each in ceilings):
         for each in ceilings:
-            if each._running == inf:
-                each._met_at = each._running = highest
+            if each.running == inf:
+                each._met_at = each.running = highest
                 each.streams = highest + 1

@@ -17,7 +17,14 @@ from math import inf
 
 from controlplane.feeds.load import Learned
 from proxy.routing.goodput.fits import Fit
-from proxy.routing.goodput.tuning import EAGER_SAMPLES, REST_SECONDS, SETTLED_SAMPLES, STALE_SAMPLES
+from proxy.routing.goodput.tuning import (
+    EAGER_SAMPLES,
+    FEW_PREFILLS,
+    REST_SECONDS,
+    SETTLED_SAMPLES,
+    STALE_SAMPLES,
+    THROUGHPUT_KEPT,
+)
 from proxy.routing.tuning import ASSUMED_SECONDS_PER_TOKEN
 
 # How much of a sample each term may explain. A step is mostly its fixed cost, or engines would not
@@ -138,6 +145,31 @@ class Costs:
             return False
         self._idle_since = self._samples, most_samples
         return is_idle and own == self._samples
+
+
+class Throughput:
+    """The time for which each token of all replicas' prefills has lately kept a rank busy.
+
+    The fits predict one request's latency, and cannot tell how much of that a batch would share.
+    This needs no model, and so it is what the cluster's size is planned by.
+    """
+
+    __slots__ = ("_ends", "_noted_at", "_seconds", "_tokens")
+
+    def __init__(self) -> None:
+        self._ends = self._tokens = self._seconds = self._noted_at = 0.0
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        return self._seconds / self._tokens if self._ends >= FEW_PREFILLS else None
+
+    def note(self, was_busy: bool, ended_tokens: int, now: float) -> None:
+        self._seconds += was_busy * (now - self._noted_at)
+        self._noted_at = now
+        if ended_tokens > 0:
+            self._ends += 1
+            self._tokens = THROUGHPUT_KEPT * (self._tokens + ended_tokens)
+            self._seconds *= THROUGHPUT_KEPT
 
 
 def lend(ranks: dict[Costs, bool]) -> None:

@@ -1,5 +1,6 @@
 """What routing by targets keeps of a leg that this replica has sent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
@@ -59,6 +60,7 @@ class Stream:
     began_step: float = 0.0  # The rank's count of steps then.
     planned: int = 0  # Its part of the rank's load, like `kv_tokens`.
     kv_tokens: int = 0
+    on_end: Callable[["Stream"], None] | None = None
 
     @property
     def events(self) -> int:
@@ -67,6 +69,13 @@ class Stream:
     @property
     def shown_tokens(self) -> float:
         return self.events * self.answers.tokens_per_event
+
+    @property
+    def generated(self) -> float:
+        """Its tokens so far: by the engine's count, or as they have shown, or as predicted."""
+        if self.progress and self.progress.output_tokens and not self.earlier_events:
+            return self.progress.output_tokens
+        return self.shown_tokens if self.seen else max(0, self.kv_tokens - self.prompt)
 
     @property
     def last_token(self) -> float:

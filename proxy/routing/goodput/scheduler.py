@@ -24,6 +24,7 @@ from proxy.routing.bookings import BookingLedger
 from proxy.routing.errors import Refusal
 from proxy.routing.goodput import ceiling, costs
 from proxy.routing.goodput.answers import RecentAnswers
+from proxy.routing.goodput.demand import DemandMeter
 from proxy.routing.goodput.legs import NO_LIMIT, Limits, Stream
 from proxy.routing.goodput.planner import Need, Plan, Planner
 from proxy.routing.goodput.spare import SpareCapacity
@@ -66,8 +67,10 @@ class GoodputScheduler:
         queue: RequestQueue,
         ledger: BookingLedger,
         ranks: ModelRanks,
+        meter: DemandMeter,
     ) -> None:
         self.queue = queue
+        self._meter = meter
         itl = targets.itl or NO_LIMIT
         self._limits = Limits(targets.ttft or min(first_token_timeout, ITLS_PER_TTFT * itl), itl)
         period = min(REVIEW_STEPS * self._limits.itl, self._limits.ttft / REVIEWS_PER_TTFT)
@@ -77,7 +80,8 @@ class GoodputScheduler:
         self._policy = policy
         self._ledger = ledger
         self._ranks = ranks
-        self._admission = Admission(queue, TTFT_SHARE * (targets.ttft or first_token_timeout))
+        budget = TTFT_SHARE * (targets.ttft or first_token_timeout)
+        self._admission = Admission(queue, budget, meter.note_refusal)
         self._turn_patience = TURN_WAIT_SHARE * self._limits.ttft
         self._answers = RecentAnswers()
         self._review_at, self._reviews = 0.0, 0
@@ -99,6 +103,8 @@ class GoodputScheduler:
         )
         queued = self.queue.entry(request, arrived_at, now, preferred, uncached, by_turn=True)
         if request.share.tier is not Tier.FLEX:
+            if not request.attempts:
+                self._meter.note_arrival(request)
             self._set_expiry(queued, request, latency, now)
         self.queue.add(queued)
         if len(self.queue.lane_of(queued).requests) == 1:
@@ -291,6 +297,9 @@ class GoodputScheduler:
         self._watched.update((plan.prefill, plan.decode))
         if queued.tier is Tier.FLEX:
             self._spare.note_sent(request, placement)
+        else:
+            hit = (placement.prefill or placement.decode).predicted_hit
+            self._meter.note_sent(stream, prompt - hit)
         self.queue.resolve(queued, placement)
 
     def _review_if_due(self, now: float) -> None:

@@ -66,6 +66,12 @@ REST_SECONDS = 0.5
 STALE_SAMPLES = 32
 # Ranks that lack samples borrow another's fits once in this many reviews.
 REVIEWS_PER_LOAN = 4
+# A rank's throughput is known after this many prefills. Each keeps this share of the earlier ones'
+# weight, so that some 200 make the average, which is then good to a few percent.
+FEW_PREFILLS = 3
+THROUGHPUT_KEPT = 0.995
+# Its own fit is trusted for a full batch once it has run this share of the fullest rank's streams.
+TRIED_SHARE = 0.5
 # Streams are looked at every this many ITL targets, or without one this often in a TTFT target.
 REVIEW_STEPS = 2.0
 REVIEWS_PER_TTFT = 20.0
