@@ -67,11 +67,13 @@ bench-scale: setup ## 100 and 1,000 workers, 10,000 streams, large bodies
 	$(BIN)/python -m benchmarks.registry --stock
 	$(BIN)/python -m benchmarks.clients
 
-bench-routing: setup ## TTFT and cache hits; TRACE=path adds a trace in Mooncake's format
-	$(if $(TRACE),,@echo "Skipping the trace, since no TRACE=path was given")
+TRACES = $(if $(TRACE),--trace "$(TRACE)") $(if $(AGENTS),--agents "$(AGENTS)")
+bench-routing: setup ## TTFT and cache hits; TRACE= (in Mooncake's format) and AGENTS= add traces by path
+	$(if $(TRACE),,@echo "Skipping Mooncake's trace, since no TRACE=path was given")
+	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
 	@mkdir -p $(RESULTS)
-	$(BIN)/python -m benchmarks.routing simulate $(if $(TRACE),--trace "$(TRACE)")
-	$(BIN)/python -m benchmarks.routing replay $(if $(TRACE),--trace "$(TRACE)") --plot $(RESULTS)/routing.png
+	$(BIN)/python -m benchmarks.routing simulate $(TRACES)
+	$(BIN)/python -m benchmarks.routing replay $(TRACES) --plot $(RESULTS)/routing.png
 
 AZURE = $(if $(and $(AZURE_CODE),$(AZURE_CONV)),--azure-code "$(AZURE_CODE)" --azure-conv "$(AZURE_CONV)")
 bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGENTS= add traces by path

@@ -6,22 +6,22 @@ hit. So no router carries a load of 1, and phases of very different requests are
 """
 
 import csv
-import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import accumulate, count, cycle
+from itertools import count, cycle, takewhile
 from math import log
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
+from benchmarks import agent_sessions
 from devengine.core.batching import StepCosts
 from proxy.routing.requests import NO_TENANT, Share, Tier
 from proxy.routing.settings import Targets
 
 WORKERS = 8
-BLOCK_TOKENS = 512
+BLOCK_TOKENS = agent_sessions.BLOCK_TOKENS
 PHASES = 4  # Of traffic that shifts.
 
 
@@ -175,7 +175,6 @@ AGENT_TURNS = 10
 AGENT_CONTEXT = 100_000
 AGENT_OUTPUT = 1000
 AGENT_PAUSE = 5.0
-TRACE_BLOCK_TOKENS = 64
 
 
 def agents(
@@ -189,45 +188,33 @@ def agents(
     random, conversations, ids = Random(seed), _conversations(trace), count(1)
     works = []
     for turns in conversations:
-        known: set[int] = set(turns[0].blocks) & set(range(-AGENT_CONTEXT, 0))
+        known = set(turns[0].blocks(1)) & set(turns[0].blocks(2))  # What all conversations share.
         for turn in turns:
-            cached = len(known.intersection(turn.blocks)) * BLOCK_TOKENS
-            works.append(hardware.work(turn.tokens, turn.output, cached))
-            known.update(turn.blocks)
+            cached = len(known.intersection(blocks := turn.blocks(1))) * BLOCK_TOKENS
+            works.append(hardware.work(turn.tokens, _output(turn), cached))
+            known.update(blocks)
     rate = load * WORKERS * len(conversations) / sum(works)
     requests, at = [], 0.0
     while (at := at + random.expovariate(rate)) < seconds:
         copy, then = next(ids), None
         for turn in reversed(random.choice(conversations)):
-            blocks = tuple(-block if block < 0 else copy << 32 | block for block in turn.blocks)
-            then = replace(turn, blocks=blocks, then=then)
+            pause = min(turn.think, AGENT_PAUSE)
+            then = Request(pause, turn.tokens, _output(turn), turn.blocks(copy), then)
         requests.append(replace(then, at=at))
     return Workload("agents", hardware, seconds, requests)
 
 
 @cache
-def _conversations(trace: Path) -> list[list[Request]]:
-    """Blocks that all conversations share have negative ids."""
-    conversations = []
-    for line in trace.read_text().splitlines():
-        entry, turns = json.loads(line), []
-        shared = entry["shared_tokens"] // BLOCK_TOKENS
-        for turn in entry["requests"][:AGENT_TURNS]:
-            if turn["in"] > AGENT_CONTEXT:
-                break
-            small = [each for first, last in turn["blocks"] for each in range(first, last + 1)]
-            ends = small[
-                BLOCK_TOKENS // TRACE_BLOCK_TOKENS - 1 :: BLOCK_TOKENS // TRACE_BLOCK_TOKENS
-            ]
-            chained = accumulate(ends, lambda before, block: hash((before, block)) % 2**32)
-            blocks = tuple(
-                -1 - depth if depth < shared else block for depth, block in enumerate(chained)
-            )
-            pause, output = min(turn["think"] or 0.0, AGENT_PAUSE), min(turn["out"], AGENT_OUTPUT)
-            turns.append(Request(pause, turn["in"], max(1, output), blocks))
-        if turns:
-            conversations.append(turns)
-    return conversations
+def _conversations(trace: Path) -> list[list[agent_sessions.Turn]]:
+    beginnings = (
+        list(takewhile(lambda turn: turn.tokens <= AGENT_CONTEXT, turns[:AGENT_TURNS]))
+        for turns in agent_sessions.conversations(trace)
+    )
+    return list(filter(None, beginnings))
+
+
+def _output(turn: agent_sessions.Turn) -> int:
+    return max(1, min(turn.output, AGENT_OUTPUT))
 
 
 def documents(like: Workload, at: float, number: int = 500, seed: int = 0) -> Workload:

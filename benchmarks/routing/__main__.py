@@ -18,7 +18,12 @@ trace_option = click.option(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     envvar="MOONCAKE_TRACE",
     show_envvar=True,
-    help="A trace in Mooncake's format. Without one, only generated workloads run.",
+    help="A trace in Mooncake's format. Without it, that workload is left out.",
+)
+agents_option = click.option(
+    "--agents",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A trace of coding agents' conversations. Without it, that workload is left out.",
 )
 
 
@@ -29,6 +34,7 @@ def main():
 
 @main.command("replay")
 @trace_option
+@agents_option
 @click.option("--workload", "names", multiple=True, type=click.Choice(workloads.NAMES))
 @click.option("--setting", "settings", multiple=True, type=click.Choice(_SETTINGS))
 @click.option("--replicas", "counts", multiple=True, type=click.IntRange(1), default=(1, 4))
@@ -36,9 +42,9 @@ def main():
 @click.option("--parallel", type=click.IntRange(1), default=2, help="Clusters to run at once.")
 @click.option("--results", type=_FILE, help="Keeps each run. Those already there are not repeated.")
 @click.option("--plot", type=_FILE)
-def replay_command(trace, names, settings, counts, speed_up, parallel, results, plot):
+def replay_command(trace, agents, names, settings, counts, speed_up, parallel, results, plot):
     """Replay workloads over HTTP through Muster, smg and vllm-router."""
-    loads = [each.sped_up(speed_up) for each in workloads.standard(trace)]
+    loads = [each.sped_up(speed_up) for each in workloads.standard(trace, agents)]
     runs = report.read(results)
     wanted = [
         (workload, contestant, replicas)
@@ -59,9 +65,10 @@ def replay_command(trace, names, settings, counts, speed_up, parallel, results, 
 
 @main.command()
 @trace_option
-def simulate(trace):
+@agents_option
+def simulate(trace, agents):
     """Run the routing code in virtual time, over time scales, loads, engines and replicas."""
-    for line in sweep(workloads.standard(trace)):
+    for line in sweep(workloads.standard(trace, agents)):
         click.echo(line)
 
 

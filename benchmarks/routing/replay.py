@@ -38,9 +38,10 @@ async def _send_all(workload: Workload, urls: list[str], ids: bool) -> list[tupl
     start = time.monotonic()
     deadline = asyncio.get_running_loop().time() + workload.requests[-1].at * (1 + GRACE)
     sending = []
-    for number, (request, body) in enumerate(zip(workload.requests, bodies, strict=True)):
+    replicas = workload.balanced(len(urls))
+    for request, body, replica in zip(workload.requests, bodies, replicas, strict=True):
         await asyncio.sleep(start + request.at - time.monotonic())
-        sending.append(asyncio.create_task(_send(urls[number % len(urls)], body, deadline)))
+        sending.append(asyncio.create_task(_send(urls[replica], body, deadline)))
     return await asyncio.gather(*sending)
 
 

@@ -100,9 +100,9 @@ class Simulation:
 
     def run(self) -> Outcome:
         timeline = self.timeline
-        for number, request in enumerate(self.workload.requests):
-            replica = self.replicas[number % len(self.replicas)]
-            arrive = partial(self._arrive, replica, request)
+        numbers = self.workload.balanced(len(self.replicas))
+        for number, request in zip(numbers, self.workload.requests, strict=True):
+            arrive = partial(self._arrive, self.replicas[number], request)
             timeline.at(timeline.now + request.at, partial(timeline.after_hop, arrive))
         timeline.run()
         cached = sum(engine.cached_tokens for engine in self.engines.values())

@@ -2,21 +2,26 @@
 
 import json
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, takewhile
 from math import ceil
 from pathlib import Path
 from random import Random
 
-NAMES = ("conversation", "agents", "mixed")
+from benchmarks import agent_sessions
+
+NAMES = ("conversation", "agents", "mixed", "coding-agents")
 BLOCK_TOKENS = 16
 TRACE_BLOCK_TOKENS = 512
 EQUAL_WORKERS = (1.0,) * 8
 MIXED_WORKERS = (2.0, 2.0, 1.0, 1.0, 1.0, 1.0, 0.5, 0.5)
 # These hit so often that at 75% a router with a few more misses never catches up at all.
 GENERATED_BUSY = 0.5
+AGENT_CONTEXT = 200_000  # A conversation of the trace ends when it outgrows a usual model.
+AGENT_PAUSE = 60.0  # A longer gap between turns is cut to this, since some last for hours.
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,10 @@ class Workload:
         total = sum(self.pooled_uncached) / self.requests[-1].at / self.busy
         return [total * speed / sum(self.relative_speeds) for speed in self.relative_speeds]
 
+    def balanced(self, replicas: int, seed: int = 0) -> list[int]:
+        """The replica that each request is sent to. It is at random, as from an L4 balancer."""
+        return Random(seed).choices(range(replicas), k=len(self.requests))
+
     def sped_up(self, factor: float) -> "Workload":
         requests = [replace(request, at=request.at / factor) for request in self.requests]
         return replace(self, requests=requests)
@@ -119,12 +128,36 @@ def conversation(trace: Path, start: float = 0.0, seconds: float = 700.0) -> Wor
         entry = json.loads(line)
         at = entry["timestamp"] / 1000 - start
         if 0 <= at < seconds:
-            tokens = ceil(entry["input_length"] * BLOCK_TOKENS / TRACE_BLOCK_TOKENS)
-            blocks = tuple(entry["hash_ids"][: tokens // BLOCK_TOKENS])
-            requests.append(Request(at, blocks, tokens))
+            requests.append(_scaled_down(at, entry["hash_ids"], entry["input_length"]))
     if not requests:
         raise ValueError(f"{trace} has no request between {start:g} s and {start + seconds:g} s")
     return Workload("conversation", requests, cache_blocks=1500)
+
+
+def coding_agents(
+    trace: Path, seed: int = 0, seconds: float = 600.0, per_second: float = 0.25
+) -> Workload:
+    """Real conversations, which begin at random times and then keep their own pace."""
+    sessions, requests = _Sessions(Random(seed), seconds), []
+    conversations = list(agent_sessions.conversations(trace))
+    if not conversations:
+        raise ValueError(f"{trace} has no conversation")
+    for copy, at in enumerate(sessions.arrivals(per_second), 1):
+        turns, before = sessions.random.choice(conversations), 0.0
+        for turn in takewhile(lambda turn: turn.tokens <= AGENT_CONTEXT, turns):
+            at, before = at + min(turn.at - before, AGENT_PAUSE), turn.at
+            if at >= seconds:
+                break
+            requests.append(_scaled_down(at, turn.blocks(copy), turn.tokens))
+    requests.sort(key=lambda request: request.at)
+    return Workload("coding-agents", requests, cache_blocks=4000, busy=0.4)
+
+
+def _scaled_down(at: float, blocks: Sequence[int], trace_tokens: int) -> Request:
+    tokens = ceil(trace_tokens * BLOCK_TOKENS / TRACE_BLOCK_TOKENS)
+    blocks = tuple(blocks[: tokens // BLOCK_TOKENS])
+    # A trace may give no id for a last block that rounding has filled.
+    return Request(at, blocks, min(tokens, (len(blocks) + 1) * BLOCK_TOKENS - 1))
 
 
 def agents(seed: int = 0, seconds: float = 300.0) -> Workload:
@@ -177,5 +210,6 @@ class _Sessions:
         return sorted(self._requests, key=lambda request: request.at)
 
 
-def standard(trace: Path | None) -> list[Workload]:
-    return [conversation(trace), agents(), mixed()] if trace else [agents(), mixed()]
+def standard(trace: Path | None, sessions: Path | None = None) -> list[Workload]:
+    first = [conversation(trace)] if trace else []
+    return [*first, agents(), mixed(), *([coding_agents(sessions)] if sessions else [])]
