@@ -10,7 +10,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
-.PHONY: test-mooncake bench-overhead bench-apis bench-scale bench-routing bench-goodput bench-costmodel
+.PHONY: test-mooncake bench-overhead bench-release bench-apis bench-scale bench-routing bench-goodput bench-costmodel
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -52,12 +52,15 @@ lint: .venv/.dev ## Check style, types and the import rules
 chaos: setup ## Soak a cluster while its parts fail; ARGS="--seed 2 --engine sglang"
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: bench-overhead bench-scale bench-routing bench-goodput ## Reproduce the measured figures, in about two hours
+bench: bench-overhead bench-release bench-apis bench-scale bench-routing bench-goodput ## Reproduce the measured figures, in about two hours
 
-bench-overhead: setup bench-apis ## CPU and added latency, beside the Rust routers
-	$(BIN)/python -m benchmarks.overhead --out $(RESULTS)
+bench-overhead: setup ## CPU and added latency, beside the Rust routers; ARGS="--only CASE" picks cases
+	$(BIN)/python -m benchmarks.overhead --out $(RESULTS) $(ARGS)
 
-bench-apis: setup ## Only its CPU for Messages and Responses; ARGS="--beside COMMIT" compares chat
+bench-release: setup ## The same beside release 0.1.0, which has no policy and no Messages
+	$(BIN)/python -m benchmarks.overhead --out $(RESULTS) --beside 0ae26c8 --no-policy $(addprefix --only=,2kb 80kb token chat turn ttft)
+
+bench-apis: setup ## The CPU for Messages and Responses; ARGS="--beside COMMIT" compares chat
 	$(BIN)/python -m benchmarks.overhead.apis --out $(RESULTS) $(ARGS)
 
 bench-scale: setup ## 100 and 1,000 workers, 10,000 streams, large bodies

@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import click
+
 NAME = "muster-0.1.0"
 COMMIT = "0ae26c8"
 MOST_DEARER = 1.05
@@ -20,3 +22,13 @@ def unpacked(commit: str = COMMIT) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
+
+
+def source_option(
+    _context: click.Context, _flag: click.Parameter, commit: str | None
+) -> Path | None:
+    """The callback of a flag that names a commit."""
+    try:
+        return unpacked(commit) if commit else None
+    except subprocess.CalledProcessError:
+        raise click.BadParameter(f"this repository has no commit {commit!r}") from None

@@ -23,8 +23,8 @@ import httpx
 
 from benchmarks.overhead import report, routers
 from benchmarks.overhead.cases import Figures, Run, measure
-from controlplane.store import EtcdSettings, Put, connect, keys
-from controlplane.tenancy import changes, records
+from benchmarks.overhead.requests import KEY
+from controlplane.tenancy import changes
 from controlplane.tenancy.policy import Policy, TenantPolicy
 from tests.harness import Cluster
 from tests.harness.process import clean_up_on_sigterm
@@ -48,25 +48,6 @@ CPU_CASES = {
     "2 KB request, round robin": (False, 5000, {}),
     "2 KB stream of one token, round robin": (False, 4000, {"stream": True, "max_tokens": 1}),
 }
-
-
-def set_up(cluster: Cluster, policy: Policy, owners: dict[str, str]) -> None:
-    """`owners` has each key's tenant. The keys are written a hundred at a time."""
-
-    async def write() -> None:
-        async with connect(EtcdSettings.parse(cluster.etcd.url)) as store:
-            await changes.apply_policy(store, policy)
-            puts = [
-                (
-                    keys.API_KEYS + records.digest_of(key.encode()),
-                    Put(records.encode(records.KeyRecord(tenant=tenant, created=time.time()))),
-                )
-                for key, tenant in owners.items()
-            ]
-            for start in range(0, len(puts), 100):
-                await store.commit(dict(puts[start : start + 100]))
-
-    asyncio.run(write())
 
 
 async def offer(urls: Sequence[str], key: str) -> list[tuple[float, int]]:
@@ -101,7 +82,7 @@ def rates(logs: Path) -> dict[int, tuple[float, float]]:
         for count in REPLICAS:
             cluster = stack.enter_context(Cluster(logs))
             cluster.add_worker("aggregated", flags=("--decode-seconds-per-token", 0.01))
-            set_up(cluster, policy, {key: "a"})
+            routers.set_up(cluster, policy, {key: "a"})
             urls.append([cluster.add_proxy().url for _ in range(count)])
 
         async def offer_all() -> list[list[tuple[float, int]]]:
@@ -121,8 +102,7 @@ async def keyed(run: Run, *, api_keys: Sequence[str], count: int, fields: dict) 
     requests = []
     for key in random.Random(0).choices(api_keys, k=count):
         request = run.writer.completion(2000, **fields)
-        line = f"\r\nauthorization: Bearer {key}\r\n".encode()
-        requests.append(replace(request, wire=request.wire.replace(b"\r\n", line, 1)))
+        requests.append(replace(request, wire=request.wire.replace(KEY.encode(), key.encode(), 1)))
     return await run.cpu_per_request(requests)
 
 
@@ -132,7 +112,9 @@ def costs(logs: Path, repeats: int) -> dict[str, dict[str, list[float]]]:
     made = (changes.KEY_PREFIX + secrets.token_hex(32) for _ in range(KEYS))
     owners = dict(zip(made, cycle(names)))
     setups = {NO_TENANTS: lambda _cluster: None} | {
-        title: partial(set_up, policy=Policy(tenants=dict.fromkeys(names, each)), owners=owners)
+        title: partial(
+            routers.set_up, policy=Policy(tenants=dict.fromkeys(names, each)), owners=owners
+        )
         for title, each in POLICIES.items()
     }
     results = {case: {title: [] for title in setups} for case in CPU_CASES}

@@ -16,10 +16,10 @@ import uvloop
 
 from benchmarks.goodput.capacity import Layout
 from benchmarks.goodput.contestants import ENGINES, MUSTER, SETTINGS, Contestant
-from benchmarks.goodput.limits import set_up
 from benchmarks.goodput.outcomes import Outcome
 from benchmarks.goodput.replay import Replay
 from benchmarks.goodput.workloads import Hardware, Workload
+from benchmarks.overhead.routers import set_up
 from benchmarks.peers import PEERS
 from controlplane.tenancy.policy import Policy, TenantPolicy
 from tests.harness import Cluster, Process

@@ -6,7 +6,6 @@ machine's speed drifts by more than the gaps that matter here.
 
 import json
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
@@ -90,17 +89,15 @@ CASES = {
 }
 
 
-def _source(_context: click.Context, _flag: click.Parameter, commit: str | None) -> Path | None:
-    try:
-        return release.unpacked(commit) if commit else None
-    except subprocess.CalledProcessError:
-        raise click.BadParameter(f"this repository has no commit {commit!r}") from None
-
-
 @click.command()
 @click.option("--only", multiple=True, type=click.Choice(list(CASES)), help="Cases. [default: all]")
 @click.option("--api", "apis", multiple=True, type=click.Choice(list(APIS)), help="[default: all]")
-@click.option("--beside", metavar="COMMIT", callback=_source, help="Compare chat with this one's.")
+@click.option(
+    "--beside",
+    metavar="COMMIT",
+    callback=release.source_option,
+    help="Compare chat with this one's.",
+)
 @click.option("--repeats", type=click.IntRange(min=1), default=3, show_default=True)
 @click.option("--out", type=Path, help="A folder for apis.json.")
 def main(

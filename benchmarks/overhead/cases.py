@@ -4,14 +4,15 @@ import asyncio
 import gc
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import uvloop
 
 from benchmarks.overhead.client import Client, Exchange
+from benchmarks.overhead.conversations import TEMPLATE, Conversation
 from benchmarks.overhead.requests import Request, Writer
 from benchmarks.overhead.routers import Pools, Router
 from benchmarks.overhead.workers import TOKEN_INTERVAL
@@ -25,6 +26,10 @@ CHAT_MESSAGES = 41
 CHAT_TURNS = 20
 CHAT_CHARACTERS = 62_800  # 12,000 tokens of this prose, by SmolLM2's tokenizer.
 TURN_CHARACTERS = 200  # Of the answer and of the next question: about 40 tokens each.
+AGENTS = 8
+AGENT_TOOLS = 30
+AGENT_ROUNDS = 280  # Of a call and its result. With the tools, that makes 100,000 tokens.
+AGENT_TURNS = 25
 LATENCY_SECONDS = 2.5
 
 Figures = dict[str, float]  # In microseconds.
@@ -51,6 +56,15 @@ class Run:
     async def cpu_per_request(self, requests: Sequence[Request]) -> Figures:
         requests = await self.warm_up(requests)
         return await self.cpu_each(len(requests), self.client.closed_loop(requests, CONCURRENCY))
+
+    async def cpu_per_turn(self, turns: Sequence[Sequence[Request]]) -> Figures:
+        """Each item has one turn of every conversation."""
+
+        async def converse() -> None:
+            for turn in turns:
+                await self.client.closed_loop(turn, CONCURRENCY)
+
+        return await self.cpu_each(sum(map(len, turns)), converse())
 
     async def cpu_per_token(self, streams: Sequence[Request], tokens_each: int) -> Figures:
         # Starts are spread over ten token intervals, so that tokens do not arrive in lockstep.
@@ -88,6 +102,11 @@ class Case:
     target: float  # The most that Muster may cost, as a multiple of the best peer.
     measure: Load
     cache_aware: bool = False
+    record: Mapping[str, object] = field(default_factory=dict)  # What else Muster's workers say.
+    for_peers: Load | None = None  # If they lack the route that `measure` calls.
+
+    def load_of(self, router: str) -> Load:
+        return self.measure if router == "muster" else self.for_peers or self.measure
 
 
 async def completions(run: Run, *, size: int, count: int) -> Figures:
@@ -96,7 +115,7 @@ async def completions(run: Run, *, size: int, count: int) -> Figures:
 
 async def new_chats(run: Run) -> Figures:
     writer = run.writer
-    return await run.cpu_per_request([writer.chat([writer.text(2000)]) for _ in range(5000)])
+    return await run.cpu_per_request([writer.chat([writer.text(2000)]) for _ in range(3000)])
 
 
 async def next_turns(run: Run) -> Figures:
@@ -108,12 +127,20 @@ async def next_turns(run: Run) -> Figures:
     for _ in range(CHAT_TURNS):
         chats = [[*chat, text(TURN_CHARACTERS), text(TURN_CHARACTERS)] for chat in chats]
         turns.append([run.writer.chat(chat) for chat in chats])
+    return await run.cpu_per_turn(turns)
 
-    async def converse() -> None:
-        for turn in turns:
-            await run.client.closed_loop(turn, CONCURRENCY)
 
-    return await run.cpu_each(CHATS * CHAT_TURNS, converse())
+async def long_agents(run: Run, *, api: str) -> Figures:
+    """Each has had one task, and every turn adds a call and its result."""
+    writer = run.writer
+    agent = Conversation.of_agent(writer, tools=AGENT_TOOLS)
+    tasks = (replace(agent, question=writer.text(200)) for _ in range(AGENTS))
+    agents, turns = [task.after(AGENT_ROUNDS, writer) for task in tasks], []
+    for _ in range(1 + AGENT_TURNS):
+        turns.append([each.request(api, 16) for each in agents])
+        agents = [each.after(1, writer) for each in agents]
+    await run.client.closed_loop(turns[0], CONCURRENCY)
+    return await run.cpu_per_turn(turns[1:])
 
 
 async def relayed_tokens(run: Run) -> Figures:
@@ -149,11 +176,20 @@ def _percentile(exchanges: list[Exchange], rank: int) -> float:
     return statistics.quantiles(delays, n=100)[rank - 1]
 
 
+def _agent_case(title: str, api: str) -> Case:
+    ours, theirs = partial(long_agents, api=api), partial(long_agents, api="chat")
+    return Case(title, 1.0, ours, True, {"chat_template": TEMPLATE}, theirs)
+
+
 CASES = {
-    "2kb": Case("2 KB request", 0.7, partial(completions, size=2000, count=8000)),
+    "2kb": Case("2 KB request", 0.7, partial(completions, size=2000, count=6000)),
     "80kb": Case("80 KB request", 0.7, partial(completions, size=80_000, count=2500)),
     "token": Case("Relayed token", 1.0, relayed_tokens),
+    # Round robin only judges answers by the targets. The default policy also reviews its streams.
+    "token-routed": Case("Relayed token, cache-aware", 1.0, relayed_tokens, cache_aware=True),
     "chat": Case("2 KB chat, cache-aware", 1.5, new_chats, cache_aware=True),
-    "turn": Case("Next turn of 12,000 tokens", 1.5, next_turns, cache_aware=True),
+    "turn": Case("Next turn of 12,000 tokens", 1.0, next_turns, cache_aware=True),
+    "agent": _agent_case("Next turn of 100,000 tokens with 30 tools", "chat"),
+    "agent-messages": _agent_case("The same on Messages, against the peers' chat", "messages"),
     "ttft": Case("Added TTFT", 1.0, added_ttft),
 }

@@ -16,6 +16,25 @@ SYSTEM_CHARACTERS = 12_000
 TOOLS = 12
 RESULT_CHARACTERS = 1200
 
+# The small model's own template shows no tools and no calls. This one does, as agents' models do.
+TEMPLATE = """\
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{{ message.content }}
+{% if loop.first and tools %}
+{% for tool in tools %}
+{{ tool | tojson }}
+{% endfor %}
+{% endif %}
+{% for call in message.tool_calls or [] %}
+<tool_call>{{ call.function | tojson }}</tool_call>
+{% endfor %}
+<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+
 
 @dataclass(frozen=True)
 class Round:
@@ -35,7 +54,7 @@ class Conversation:
     rounds: tuple[Round, ...] = ()
 
     @classmethod
-    def of_agent(cls, writer: Writer, *, thinks: bool = False) -> Self:
+    def of_agent(cls, writer: Writer, *, thinks: bool = False, tools: int = TOOLS) -> Self:
         def tool(number: int) -> Json:
             names = ("cmd", "path", "reason", "pattern")
             fields = {name: {"type": "string", "description": writer.text(80)} for name in names}
@@ -43,7 +62,7 @@ class Conversation:
             return {"name": f"tool_{number}", "description": writer.text(400), "parameters": schema}
 
         system = THINK * thinks + writer.text(SYSTEM_CHARACTERS)
-        return cls(writer.text(200), system, tuple(map(tool, range(TOOLS))))
+        return cls(writer.text(200), system, tuple(map(tool, range(tools))))
 
     def after(self, rounds: int, writer: Writer) -> Self:
         text, first = writer.text, len(self.rounds)

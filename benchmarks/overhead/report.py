@@ -8,6 +8,7 @@ from benchmarks import release
 from benchmarks.overhead.cases import CASES, Figures
 
 Results = dict[str, dict[str, list[Figures]]]  # By case, then by router; one entry a repeat.
+EARLIER = "earlier"
 COMPARED = {"cpu": "CPU", "p50": "p50", "p99": "p99"}
 
 
@@ -58,13 +59,11 @@ def table(results: Results) -> str:
     return markdown(lines)
 
 
-def release_table(results: Results) -> str:
-    """The same for Muster beside its last release, judged by the median of the repeats' ratios."""
-    lines = [["Microseconds", "muster", release.NAME, "Muster / last release"], ["---"] * 4]
+def beside_table(results: Results) -> str:
+    """The same for Muster beside an earlier commit, judged by the median of the repeats' ratios."""
+    lines = [["Microseconds", "muster", EARLIER, f"Muster / {EARLIER}"], ["---"] * 4]
     for row in rows(results):
-        verdict = paired_verdict(
-            row.samples["muster"], row.samples[release.NAME], release.MOST_DEARER
-        )
+        verdict = paired_verdict(row.samples["muster"], row.samples[EARLIER], release.MOST_DEARER)
         lines.append([row.title, *(f"{median:.1f}" for median in row.medians.values()), verdict])
     return markdown(lines)
 

@@ -10,6 +10,7 @@ import msgspec
 from benchmarks.overhead.workers import MODEL, answer
 
 PROSE = " ".join(word for page in topics.values() for word in page.split() if word.isalpha())
+KEY = "sk-overhead"  # Every router is sent it, as the SDKs always send one.
 PASSAGE = 200  # Characters copied from one place in the prose: too few for prompts to share blocks.
 
 
@@ -50,6 +51,6 @@ def post(path: str, fields: dict[str, Any]) -> bytes:
     body = msgspec.json.encode({"model": MODEL, "temperature": 0} | fields)
     head = (
         f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
-        f"content-length: {len(body)}\r\n\r\n"
+        f"authorization: Bearer {KEY}\r\ncontent-length: {len(body)}\r\n\r\n"
     )
     return head.encode() + body

@@ -1,6 +1,8 @@
 """Starting each router in front of the same workers."""
 
+import asyncio
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,9 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import release
+from benchmarks.overhead.requests import KEY
 from benchmarks.overhead.workers import MODEL
 from benchmarks.peers import PEERS
+from controlplane.store import EtcdSettings, Put, connect, keys
+from controlplane.tenancy import changes, records
+from controlplane.tenancy.policy import ModelPolicy, Policy, TenantPolicy
 from devengine import DEFAULT_MODEL
 from devengine.download import download
 from tests.harness import Cluster, Process, Service, free_ports, wait_until
@@ -18,6 +23,10 @@ from tests.harness import Cluster, Process, Service, free_ports, wait_until
 NAMES = ("muster", *PEERS)
 WORKERS_PER_ROLE = 4
 BOOTSTRAP_PORT = 8998  # Passed along, never dialled.
+POLICY = Policy(
+    tenants={"ours": TenantPolicy(weight=2.0), "theirs": TenantPolicy()},
+    models={MODEL: ModelPolicy(ttft_target=5.0, itl_target=0.05)},
+)
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,19 @@ class Pools:
 
 @contextmanager
 def start(
-    name: str, pools: Pools, logs: Path, *, cache_aware: bool, one_thread: bool = True
+    name: str,
+    pools: Pools,
+    logs: Path,
+    *,
+    cache_aware: bool,
+    one_thread: bool = True,
+    record: Mapping = {},
 ) -> Iterator[Router]:
     """A router on its cache-aware policy, which is Muster's default, or else on round robin."""
-    if name not in PEERS:
-        source = release.unpacked() if name == release.NAME else None
-        with start_muster(pools, logs, source, cache_aware=cache_aware) as router:
+    if name == "muster":
+        with start_muster(
+            pools, logs, None, cache_aware=cache_aware, record=record, prepare=with_policy
+        ) as router:
             yield router
         return
     process, url = PEERS[name].start(
@@ -95,3 +111,27 @@ def start_muster(
         # Resuming needs it under every policy, and loading it is no request's cost.
         wait_until(lambda: proxy.state()["routing"]["models"][MODEL]["tokenizer"])
         yield Router(proxy)
+
+
+def with_policy(cluster: Cluster) -> None:
+    """Give it targets, tenants and a key. Metrics and resume are on by default."""
+    set_up(cluster, POLICY, {KEY: "ours"})
+
+
+def set_up(cluster: Cluster, policy: Policy, owners: dict[str, str]) -> None:
+    """`owners` has each key's tenant. The keys are written a hundred at a time."""
+
+    async def write() -> None:
+        async with connect(EtcdSettings.parse(cluster.etcd.url)) as store:
+            await changes.apply_policy(store, policy)
+            puts = [
+                (
+                    keys.API_KEYS + records.digest_of(key.encode()),
+                    Put(records.encode(records.KeyRecord(tenant=tenant, created=time.time()))),
+                )
+                for key, tenant in owners.items()
+            ]
+            for start in range(0, len(puts), 100):
+                await store.commit(dict(puts[start : start + 100]))
+
+    asyncio.run(write())

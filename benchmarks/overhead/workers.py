@@ -117,12 +117,8 @@ class Worker(asyncio.Protocol):
         pieces = (
             turn(texts, count) if request.tools else [("content", t) for t in answer(texts, count)]
         )
-        prompt_tokens = sum(map(len, texts)) // 4
-        usage = {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": count,
-            "total_tokens": prompt_tokens + count,
-        }
+        # Counting the prompt would be work. A guess would set Muster to doubt its own tokenizer.
+        usage = {"prompt_tokens": 0, "completion_tokens": count, "total_tokens": count}
         if request.stream:
             events = _events(request, pieces, usage)
             return self._stream(events, count, _STREAM, asyncio.get_running_loop().time())
