@@ -58,6 +58,8 @@ class Worker(msgspec.Struct, frozen=True, kw_only=True):
     omitted_names: int = 0  # How many more names it has, for which the record had no room.
     engine: Engine = Engine.TRTLLM
     state: State = State.SERVING
+    # The seconds that its drain had left when this was written, since hosts share no clock.
+    drain_within: float | None = None
     source: Source = Source.AGENT
     version: str = ""  # The engine's.
     pairing: str = ""  # Workers of one engine exchange KV blocks only if this is equal.
@@ -149,3 +151,4 @@ class Replica(msgspec.Struct, frozen=True, kw_only=True):
     admin_url: str  # The load feed, metrics and admin routes.
     probes: bool = False  # Whether it gives second opinions, which release 0.1.0 does not.
     tenants: bool = False  # Whether it obeys the policy and the keys, and has a feed of limits.
+    moves: bool = False  # Whether it moves requests to meet a drain's deadline.

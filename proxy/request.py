@@ -12,7 +12,7 @@ from proxy.budget import Account
 from proxy.placement import Model, RoutingRequest
 from proxy.protocol.fields import Fields
 from proxy.routing.requests import UNREAD
-from proxy.upstream.faults import Cause, WorkerFault
+from proxy.upstream.faults import OUR_DOING, Cause, WorkerFault
 
 CLIENT_LEFT = 499  # As nginx logs it.
 MAX_FAULTS = 12  # Enough for every resume. Only a long wait for a restart meets more.
@@ -93,6 +93,10 @@ class Sequence(Struct):
         probe.routing.avoid = set(self.routing.avoid)
         return probe
 
+    def forked(self, timeline: "Timeline") -> Self:
+        """The same sequence, for a move that may come to nothing and must then leave no trace."""
+        return structs.replace(self, routing=replace(self.routing), timeline=timeline)
+
     def hedged(self, stuck_on: set[str]) -> Self:
         """The same sequence, to run beside this one on workers other than these."""
         return structs.replace(
@@ -130,14 +134,15 @@ class Timeline(Struct):
     retries: int = 0
     resumes: int = 0
     preemptions: int = 0
+    moves: int = 0  # Off workers whose drain had a deadline.
     faults: list[WorkerFault] = field(default_factory=list)
     status: int = CLIENT_LEFT  # Until it ends with 200, or with an error's.
     error_code: str | None = None  # The error's, which tells the cause of a refusal.
 
     @property
     def workers_faults(self) -> list[WorkerFault]:
-        """Without the preemptions, which are the proxy's own doing."""
-        return [fault for fault in self.faults if fault.cause is not Cause.PREEMPTED]
+        """Without the preemptions and moves, which are the proxy's own doing."""
+        return [fault for fault in self.faults if fault.cause not in OUR_DOING]
 
     def note_fault(self, fault: WorkerFault) -> None:
         self.preemptions += fault.cause is Cause.PREEMPTED

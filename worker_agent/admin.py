@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from controlplane.feeds.cache import CACHE_FEED_PATH
 from controlplane.net.exposition import metrics_route
+from controlplane.registry.registration import seconds_until
 from controlplane.store import StoreRefusal
 from controlplane.store.write_check import writes_failing_metric
 from controlplane.workers import State
@@ -45,13 +46,13 @@ class Admin:
         return self._agent.cache.feed.response()
 
     async def _drain(self, request: Request) -> Response:
-        wait = _wait(request)
+        wait = _seconds(request, "wait") or 0.0
         if request.method == "POST":
-            self._agent.drain_controller.drain()
+            self._agent.drain_controller.drain(_seconds(request, "within"))
         return await self._status(wait)
 
     async def _undrain(self, request: Request) -> Response:
-        wait = _wait(request)
+        wait = _seconds(request, "wait") or 0.0
         if self._agent.leaving:
             raise HTTPException(409, "the agent is shutting down")
         self._agent.drain_controller.undrain()
@@ -60,19 +61,23 @@ class Admin:
     async def _status(self, wait: float) -> Response:
         settled = await self._agent.drain_controller.settled(wait)
         body = msgspec.to_builtins(self._agent.drain_controller.status)
+        if (within := seconds_until(self._agent.drain_controller.deadline)) is not None:
+            body["within"] = within
         registration = self._agent.registration
         if not settled and registration and isinstance(registration.write_error, StoreRefusal):
             body["refusal"] = str(registration.write_error)
         return JSONResponse(body, 200 if settled else 202)
 
 
-def _wait(request: Request) -> float:
+def _seconds(request: Request, name: str) -> float | None:
+    if name not in request.query_params:
+        return None
     try:
-        seconds = float(request.query_params.get("wait", 0))
+        seconds = float(request.query_params[name])
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise HTTPException(400, "wait must be a number of seconds")
+        raise HTTPException(400, f"{name} must be a number of seconds")
     return seconds
 
 

@@ -2,7 +2,8 @@
 
 `Agent.run` repeats three steps:
 
-- Wait until the engine is well, and learn what it serves. The `EngineLink` does this.
+- Wait until the engine is well, and learn what it serves. The `EngineLink` does this. The first
+  time, a key in the store tells the planner that a worker is starting.
 - Register it under a new id, as one incarnation of the worker. If an operator drained this address
   before, it starts parked.
 - Keep the record in the store until a monitor evicts the worker or the engine fails. On a failure
@@ -17,6 +18,7 @@ deregisters it, and only then stops the engine if it started it.
 import asyncio
 import logging
 import secrets
+import time
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NoReturn
@@ -32,8 +34,14 @@ from controlplane.kv_events import CacheRelay
 from controlplane.net.serving import advertised_host, is_loopback
 from controlplane.net.urls import authority, host_and_port
 from controlplane.registry import parking
-from controlplane.registry.drain import ORDER_WAIT, last_of_their_role, until_unused
-from controlplane.registry.registration import Registration
+from controlplane.registry.drain import (
+    ORDER_WAIT,
+    deadline_warning,
+    last_of_their_role,
+    until_unused,
+)
+from controlplane.registry.records import Starting
+from controlplane.registry.registration import Registration, announce_starting
 from controlplane.registry.roster import read_roster
 from controlplane.store import Store, StoreError
 from controlplane.store.recovery import keep_trying
@@ -74,24 +82,31 @@ class Agent:
         self._link = link
         self._events = EventReader(client, settings.worker_api_key, self.cache, open_cluster_view)
         self._open_cluster_view = open_cluster_view
+        self._started = time.monotonic()
+        self._startup_seconds: float | None = None
+        self._has_been_ready = asyncio.Event()
 
     async def run(self) -> NoReturn:
         """Keep the engine registered whenever it is well. Deregisters it when cancelled."""
         backoff = Backoff(*RETURN_PAUSES)
-        async with alongside(self._events.run()):
+        async with alongside(self._events.run(), self._announce_start()):
             while True:
-                await self._serve(await self._link.up())
+                ready = await self._link.up()
+                if self._startup_seconds is None:
+                    self._startup_seconds = round(time.monotonic() - self._started, 3)
+                    self._has_been_ready.set()
+                await self._serve(ready)
                 await asyncio.sleep(backoff.next_delay())
 
     async def prepare_to_leave(self) -> None:
         """Drain the worker before the agent exits, for at most the drain timeout."""
         self.leaving = True
         was_serving = self.drain_controller.status.state is State.SERVING
-        self.drain_controller.wind_down()
-        timeout = self._settings.drain_timeout
+        timeout, within = self._settings.drain_timeout, self._settings.drain_within
+        self.drain_controller.wind_down(timeout if within is None else within)
         log.info("Draining for up to %g s before leaving", timeout)
         if was_serving and self.registration:
-            await self._warn_if_last(self.registration.worker)
+            await self._warn_of_leaving(self.registration.worker)
         try:
             async with asyncio.timeout(timeout):
                 await self._until_drained()
@@ -100,12 +115,22 @@ class Agent:
                 "Waiting no longer for %s", "; ".join(self.drain_controller.status.waiting_for)
             )
 
-    async def _warn_if_last(self, worker: Worker) -> None:
+    async def _announce_start(self) -> None:
+        settings = self._settings
+        role = ANY_ROLE if settings.any_role else settings.role or ""
+        starting = Starting(model=str(settings.overrides.get("model", "")), role=role)
+        async with alongside(announce_starting(self._store, starting)):
+            await self._has_been_ready.wait()
+
+    async def _warn_of_leaving(self, worker: Worker) -> None:
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(WARNING_TIMEOUT):
                 # Others may be leaving at this moment too.
                 await self.drain_controller.settled(ORDER_WAIT)
-                workers = (await read_roster(self._store)).workers
+                roster = await read_roster(self._store)
+            if warning := deadline_warning(roster.replicas.values()):
+                log.warning("%s", warning)
+            workers = roster.workers
             # The store has it as draining by now.
             workers[worker.id] = msgspec.structs.replace(worker, state=State.SERVING)
             if warning := last_of_their_role(workers.values()).get(worker.id):
@@ -207,6 +232,7 @@ class Agent:
             agent_url=self._url,
             feed_url=self._url + CACHE_FEED_PATH if with_events else None,
             labels=dict(settings.labels),
+            startup_seconds=self._startup_seconds,
         )
 
     def _reachable(self, url: str) -> str:

@@ -5,11 +5,15 @@ is registered, `keep` carries out the latest order and cancels any before it. Fo
 the record as draining, waits until no proxy holds a request on the worker, and writes it as parked.
 `status.waiting_for` says what is still awaited, and is empty when the order is done. An order for a
 worker that is not registered is done at once, since no proxy routes to it.
+
+A drain's deadline is kept here, on this host's clock. A later order can only bring it forward.
 """
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
+from math import inf
 from typing import NoReturn
 
 from controlplane.registry.drain import AWAITING_STORE, DrainStatus, until_idle
@@ -29,24 +33,29 @@ class DrainController:
 
     def __init__(self, open_cluster_view: OpenClusterView) -> None:
         self.status = DrainStatus(State.SERVING)
+        self.deadline: float | None = None  # Of the drain that is under way, if it has one.
         self._open_cluster_view = open_cluster_view
         self._stay_parked: bool | None = None  # Whether an operator wants it parked, once we know.
         self._registered = False
         self._ordered = asyncio.Event()
         self._advanced = asyncio.Event()
 
-    def drain(self) -> None:
+    def drain(self, within: float | None = None) -> None:
         """Drain on an operator's order, which holds for later agents at this address too."""
         self._stay_parked = True
-        self.wind_down()
+        self.wind_down(within)
 
-    def wind_down(self) -> None:
+    def wind_down(self, within: float | None = None) -> None:
         """Drain because this agent is leaving. That does not keep the next agent parked."""
-        if self.status.state is State.SERVING:
+        deadline = inf if within is None else time.monotonic() + within
+        is_sooner = deadline < (self.deadline or inf) and self.status.state is not State.PARKED
+        if is_sooner:
+            self.deadline = deadline
+        if is_sooner or self.status.state is State.SERVING:
             self._order(State.DRAINING)
 
     def undrain(self) -> None:
-        self._stay_parked = False
+        self._stay_parked, self.deadline = False, None
         if self.status.state is not State.SERVING:
             self._order(State.SERVING)
 
@@ -102,14 +111,16 @@ class DrainController:
 
     async def _write(self, registration: Registration, state: State) -> int:
         registration.keep_parked(bool(self._stay_parked))
-        return await registration.set_state(state)
+        return await registration.set_state(
+            state, self.deadline if state is State.DRAINING else None
+        )
 
     def _note_waiting(self, waiting_for: list[str]) -> None:
         if not self._ordered.is_set():  # A newer order stands, and is about to cancel this one.
             self._advance(DrainStatus(State.DRAINING, waiting_for))
 
     def _settle(self) -> None:
-        serving = self.status.state is State.SERVING
+        serving, self.deadline = self.status.state is State.SERVING, None
         self._advance(DrainStatus(State.SERVING if serving else State.PARKED))
 
     def _advance(self, status: DrainStatus) -> None:

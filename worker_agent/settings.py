@@ -47,6 +47,7 @@ class AgentSettings:
     kv_replay_endpoint: str | None = None
 
     drain_timeout: float = DRAIN_TIMEOUT
+    drain_within: float | None = None  # The deadline of SIGTERM's drain, if not the timeout.
 
     @property
     def hints(self) -> Hints:

@@ -7,10 +7,16 @@ more can arrive, and the worker is marked as parked. The engine is never asked.
 
 A worker's agent carries out these steps itself, and `DrainClient` only gives the order and polls
 its progress. For a worker without an agent, `DrainClient` carries them out.
+
+A drain may have a deadline. The same write then gives the seconds that are left, and each proxy
+counts them down on its own clock and moves the requests that would not end in time. The steps here
+stay the same: a request that cannot move is waited for, however late that makes the drain.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +29,11 @@ from controlplane.net.urls import base_url
 from controlplane.registry import parking
 from controlplane.registry.cluster_view import ClusterView, open_cluster_view
 from controlplane.registry.registration import set_agentless_state
-from controlplane.registry.roster import Address, address_of
-from controlplane.store import Store
-from controlplane.workers import Role, State, Worker
+from controlplane.registry.roster import Address, address_of, read_roster
+from controlplane.store import Store, StoreError
+from controlplane.workers import Replica, Role, State, Worker
+
+log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT = 300.0  # Outlasts all but the longest answers.
 STATUS_WAIT = 1.0  # How long an agent holds a request for its status, unless the worker is parked.
@@ -54,6 +62,7 @@ class DrainStatus(msgspec.Struct, frozen=True):
 
 class _AgentReply(DrainStatus, frozen=True):
     refusal: str | None = None  # What the store said, while it will not take the new state.
+    within: float | None = None  # The seconds until its deadline. Release 0.1.0 knows of none.
 
 
 def find_worker(workers: Iterable[Worker], name: str) -> Worker:
@@ -94,6 +103,17 @@ def last_of_their_role(workers: Iterable[Worker]) -> dict[str, str]:
     return warnings
 
 
+def deadline_warning(replicas: Iterable[Replica]) -> str | None:
+    """For an operator, if some proxies would ignore a drain's deadline."""
+    if not (old := sorted(replica.id for replica in replicas if not replica.moves)):
+        return None
+    more = f" and {len(old) - MAX_NAMED} more" if len(old) > MAX_NAMED else ""
+    return (
+        "These proxies are too old to honour a deadline, and will move no request: "
+        f"{', '.join(old[:MAX_NAMED])}{more}."
+    )
+
+
 async def until_idle(view: ClusterView, worker_id: str, revision: int, report: OnProgress) -> None:
     """Wait until every replica has applied `revision` and holds nothing on the worker."""
     report(AWAITING_STORE)
@@ -132,13 +152,25 @@ class DrainClient:
         report: OnProgress = lambda _waiting_for: None,
         *,
         within: float | None = None,
+        warn: Callable[[str], None] = log.warning,
     ) -> None:
-        """Returns once the worker is parked. If this is cancelled, the worker goes on draining."""
+        """Returns once the worker is parked. If this is cancelled, the worker goes on draining.
+
+        Proxies move the requests that would not end `within` that many seconds. Those that cannot
+        move are still waited for, so a caller that must not be late needs a timeout of its own.
+        """
         if worker.agent_url is None:
-            await self._drain_agentless(worker, report)
+            await self._drain_agentless(worker, report, within, warn)
             return
+        order = {} if within is None else {"within": within}
         async with control_client(self.secret) as client:
-            status = await _call(client, "POST", worker, "/drain", wait=ORDER_WAIT)
+            status = await _call(client, "POST", worker, "/drain", wait=ORDER_WAIT, **order)
+            if within is not None and status.state is State.DRAINING:
+                if status.within is None:
+                    old = f"The agent of {worker.id} is too old to pass a deadline on"
+                    warn(f"{old}, so no request will be moved.")
+                else:
+                    await self._warn_of_old_proxies(warn)
             while status.state is State.DRAINING:
                 report(status.waiting_for)
                 status = await _call(client, "GET", worker, "/drain", wait=STATUS_WAIT)
@@ -157,8 +189,17 @@ class DrainClient:
         """Unpark an address whose agent or engine is down. False if it was not parked."""
         return _address(name) is not None and await parking.unpark(self.store, base_url(name))
 
-    async def _drain_agentless(self, worker: Worker, report: OnProgress) -> None:
-        revision = await set_agentless_state(self.store, worker.id, State.DRAINING)
+    async def _warn_of_old_proxies(self, warn: Callable[[str], None]) -> None:
+        with suppress(StoreError):  # The drain goes on, and says that it waits for the store.
+            if warning := deadline_warning((await read_roster(self.store)).replicas.values()):
+                warn(warning)
+
+    async def _drain_agentless(
+        self, worker: Worker, report: OnProgress, within: float | None, warn: Callable[[str], None]
+    ) -> None:
+        revision = await set_agentless_state(self.store, worker.id, State.DRAINING, within)
+        if within is not None:
+            await self._warn_of_old_proxies(warn)
         async with open_cluster_view(self.store, self.secret, self.cluster_name) as view:
             states = view.membership.roster.states
 
@@ -194,7 +235,7 @@ def _obstacles(view: ClusterView, worker_id: str, revision: int) -> list[str]:
 
 async def _call(
     client: httpx.AsyncClient, method: str, worker: Worker, path: str, **query: Any
-) -> DrainStatus:
+) -> _AgentReply:
     agent = f"the agent of {worker.id} at {worker.agent_url}"
     try:
         reply = await client.request(

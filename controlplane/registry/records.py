@@ -64,6 +64,7 @@ class StateRecord(msgspec.Struct, frozen=True):
     """The drain state of a worker that has no agent to put it in its record."""
 
     state: State
+    drain_within: float | None = None  # As in a worker's record.
 
 
 class ParkingRecord(msgspec.Struct, frozen=True):

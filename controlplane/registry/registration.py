@@ -8,14 +8,16 @@ agent has no lease, and others write its keys for it.
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from controlplane.registry import parking, records
-from controlplane.registry.records import Eviction, Malformed, StateRecord
+from controlplane.registry.records import Eviction, Malformed, Starting, StateRecord
 from controlplane.store import Changes, Entry, Put, Store, StoreError, StoreFull, keys
 from controlplane.store.recovery import Lease, Watch, keep_trying
 from controlplane.tasks import alongside
@@ -30,6 +32,8 @@ NOTICE_TTL = 300
 
 # A process that is leaving does not wait longer for the store. Its lease runs out by itself.
 LEAVE_TIMEOUT = 3.0
+# The same for the key of a worker that is starting. A store that is well answers far sooner.
+RELEASE_TIMEOUT = 0.25
 
 
 class _LeasedKey:
@@ -85,6 +89,13 @@ class _LeasedKey:
                 await self._swap(notice_key, notice)
         except (StoreError, TimeoutError) as error:
             log.warning("Leaving %s to expire: %s", self.key, str(error) or "the store is silent")
+
+    async def release(self) -> None:
+        """Remove the key without a notice, or else leave it to expire."""
+        self._wanted = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RELEASE_TIMEOUT):
+                await self._lease.release()
 
     async def _swap(self, notice_key: str, notice: bytes) -> None:
         try:
@@ -175,17 +186,23 @@ class Registration:
 
     def update(self, worker: Worker) -> None:
         """Rewrite the record of the same worker, as soon as the store allows. Its state stays."""
-        self.worker = records.fitted(replace(worker, state=self.worker.state))
+        state, within = self.worker.state, self.worker.drain_within
+        self.worker = records.fitted(replace(worker, state=state, drain_within=within))
         self._record.change(records.encode_worker(self.worker))
 
-    async def set_state(self, state: State) -> int:
+    async def set_state(self, state: State, deadline: float | None = None) -> int:
         """Wait until the store has the new state, and return the revision from which it does.
 
-        Returns 0 at once for a worker that is not registered, since no proxy routes to it.
+        Returns 0 at once for a worker that is not registered, since no proxy routes to it. A
+        drain's `deadline` is on the monotonic clock.
         """
-        self.worker = replace(self.worker, state=state)
-        self._record.value = records.encode_worker(self.worker)
-        return await keep_trying(f"mark {self.worker.id} {state}", self._record.write) or 0
+
+        async def write() -> int | None:
+            self.worker = replace(self.worker, state=state, drain_within=seconds_until(deadline))
+            self._record.value = records.encode_worker(self.worker)
+            return await self._record.write()
+
+        return await keep_trying(f"mark {self.worker.id} {state}", write) or 0
 
     async def deregister(self) -> None:
         """Leave on purpose. Proxies let the worker finish what it has."""
@@ -211,19 +228,36 @@ async def announce(store: Store, replica: Replica, ttl: int = LEASE_TTL) -> NoRe
         await record.end(keys.LEFT + key, records.LEAVE_NOTICE)
 
 
+async def announce_starting(store: Store, starting: Starting, ttl: int = LEASE_TTL) -> NoReturn:
+    """Tell the planner of a worker that is on its way, until cancelled."""
+    key = keys.STARTING + secrets.token_hex(6)
+    record = _LeasedKey(store, key, records.encode(starting), ttl, barred_by=keys.LEFT + key)
+    try:
+        while True:
+            await record.keep()
+    finally:
+        await record.release()
+
+
+def seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else round(max(0.0, deadline - time.monotonic()), 3)
+
+
 async def register_agentless(store: Store, worker: Worker) -> None:
     """Add a worker that a flag or a file names. A monitor evicts and restores it from then on."""
     record = records.encode_worker(records.fitted(worker))
     await store.commit({keys.WORKERS + worker.id: Put(record)})
 
 
-async def set_agentless_state(store: Store, worker_id: str, state: State) -> int:
+async def set_agentless_state(
+    store: Store, worker_id: str, state: State, within: float | None = None
+) -> int:
     """Drain, park or undrain a worker, and return the revision from which that holds.
 
     The state has a key of its own, since a stock record may be signed, or on its worker's lease.
     """
     revision = await store.commit(
-        {keys.STATES + worker_id: Put(records.encode(StateRecord(state)))}
+        {keys.STATES + worker_id: Put(records.encode(StateRecord(state, within)))}
     )
     assert revision is not None  # Nothing was expected.
     return revision

@@ -74,6 +74,7 @@ class Roster:
         self.store_copy = StoreCopy()
         self._ids_at: dict[Address, set[str]] = {}
         self._active_at: dict[Address, str] = {}
+        self._drain_within: dict[str, float] = {}  # Goes with `states`.
         self._feeds_url: str | None = None
         self._just_left: set[str] = set()
         self._pending = _PendingUpdate()
@@ -173,6 +174,7 @@ class Roster:
 
     def _note_state(self, worker_id: str, state_record: StateRecord | None) -> None:
         _assign(self.states, worker_id, state_record.state if state_record else None)
+        _assign(self._drain_within, worker_id, state_record.drain_within if state_record else None)
         self._mark_changed(worker_id)
 
     def _note_name(self, name: ServedName, change: Entry | Absence) -> None:
@@ -279,7 +281,9 @@ class Roster:
         if self._feeds_url and is_read_by_leader(worker):
             feed_url = f"{self._feeds_url}{CACHE_FEED_PATH}/{quote(worker.id, safe='')}"
             worker = replace(worker, feed_url=feed_url)
-        return replace(worker, state=self.states.get(worker.id, worker.state))
+        state = self.states.get(worker.id, worker.state)
+        within = self._drain_within.get(worker.id, worker.drain_within)
+        return replace(worker, state=state, drain_within=within)
 
 
 async def read_roster(store: Store, cluster_name: str | None = None) -> Roster:

@@ -18,6 +18,7 @@ from controlplane.workers import ANY_ROLE, Role
 from muster.flags.bridge import bridge_flags, take_bridge_settings
 from muster.flags.groups import ETCD_ACCESS, LOGS, MAIN, GroupedCommand
 from muster.flags.shared import (
+    drain_flag,
     flag,
     flags,
     listen_flags,
@@ -102,7 +103,8 @@ _OVERRIDES = {
 GROUPS = {
     MAIN: "--url --role --etcd --host --cluster-secret",
     "Reaching the engine and the cluster": """
-        --advertise-url --worker-api-key --store --port --advertise-host --drain-timeout""",
+        --advertise-url --worker-api-key --store --port --advertise-host --drain-timeout
+        --drain-within""",
     "Describing the engine": """
         --engine --model --tokenizer --max-model-len --cache-tokens --dp-ranks --kv-connector
         --bootstrap-port --pairing --chat-template --default-chat-template-kwargs --label""",
@@ -152,12 +154,13 @@ GROUPS = {
     help="SGLang's or vLLM's `endpoint`, as in its own --kv-events-config.",
 )
 @flag("--kv-replay-endpoint", type=endpoint, help="The `replay_endpoint` that goes with it.")
-@flag(
-    "--drain-timeout",
-    type=click.FloatRange(0, 86_400),
-    metavar="SECONDS",
-    default=DRAIN_TIMEOUT,
-    help="How long SIGTERM waits for requests to finish.",
+@drain_flag(
+    "--drain-timeout", default=DRAIN_TIMEOUT, help="How long SIGTERM waits for requests to finish."
+)
+@drain_flag(
+    "--drain-within",
+    show_default="--drain-timeout",
+    help="After SIGTERM, requests that would not finish in this time move to other workers.",
 )
 @bridge_flags
 @log_flags
@@ -169,6 +172,10 @@ def command(store: StoreSettings, labels: list[tuple[str, str]], **options: Any)
     """
     if options["kv_replay_endpoint"] and not options["kv_events_endpoint"]:
         raise click.UsageError("--kv-replay-endpoint needs --kv-events-endpoint.")
+    if (options["drain_within"] or 0) > options["drain_timeout"]:
+        raise click.UsageError(
+            "--drain-within is beyond --drain-timeout, at which the agent exits."
+        )
     overrides = {name: value for name in _OVERRIDES if (value := options.pop(name)) is not None}
     bridge = take_bridge_settings(options)
     if options["role"] == ANY_ROLE:

@@ -17,10 +17,19 @@ from controlplane.registry.roster import read_roster
 from controlplane.store import StoreError, StoreSettings, connect
 from controlplane.tasks import alongside
 from controlplane.workers import Worker
-from muster.flags.shared import SECONDS, flag, flags, log_flags, secret_flag, store_flags
+from muster.flags.shared import (
+    SECONDS,
+    drain_flag,
+    flag,
+    flags,
+    log_flags,
+    secret_flag,
+    store_flags,
+)
 from muster.logs import escape
 
 REPORT_PERIOD = 0.5  # Counts change with every request.
+DEADLINE_GRACE = 2.0  # For the last moves to end, and for the news of that to get here.
 
 worker_flags = flags(
     click.argument("worker"),
@@ -33,30 +42,42 @@ worker_flags = flags(
 
 @click.command()
 @worker_flags
-@flag("--timeout", type=SECONDS, default=DRAIN_TIMEOUT, help="Seconds to wait for it to be idle.")
+@drain_flag("--within", help="Requests that would not finish in this time move to other workers.")
+@flag(
+    "--timeout",
+    type=SECONDS,
+    show_default=f"{DRAIN_TIMEOUT:g}, or {DEADLINE_GRACE:g} more than --within",
+    help="Seconds to wait for it to be idle.",
+)
 def command(
     worker: str,
     store: StoreSettings,
     cluster_secret: str | None,
     cluster_name: str | None,
-    timeout: float,
+    within: float | None,
+    timeout: float | None,
 ) -> None:
     """Stop new work for WORKER, wait for what it has, and leave it parked.
 
     WORKER is an id, the start of one, or an address.
     """
+    patience = timeout or (DRAIN_TIMEOUT if within is None else within + DEADLINE_GRACE)
 
     async def drain(drain_client: DrainClient, workers: Collection[Worker]) -> None:
         chosen = find_worker(workers, worker)
         if warning := last_of_their_role(workers).get(chosen.id):
-            click.echo(f"Warning: {escape(warning)}", err=True)
+            _warn(warning)
         click.echo(f"Draining {chosen.id} at {chosen.url}")
         progress = _Progress()
-        async with alongside(progress.show(), progress.give_up(chosen, timeout)):
-            await drain_client.drain(chosen, progress.report)
+        async with alongside(progress.show(), progress.give_up(chosen, patience, within)):
+            await drain_client.drain(chosen, progress.report, within=within, warn=_warn)
         click.echo(f"{chosen.id} is parked")
 
     run_with_cluster(store, cluster_secret, cluster_name, drain)
+
+
+def _warn(warning: str) -> None:
+    click.echo(f"Warning: {escape(warning)}", err=True)
 
 
 def run_with_cluster(
@@ -95,9 +116,13 @@ class _Progress:
                 shown = self._latest
                 click.echo(f"Waiting for {shown}")
 
-    async def give_up(self, worker: Worker, timeout: float) -> NoReturn:
+    async def give_up(self, worker: Worker, timeout: float, within: float | None) -> NoReturn:
         await self._begun.wait()  # However short the timeout, the drain itself is ordered.
         await asyncio.sleep(timeout)
-        raise DrainError(
-            f"{worker.id} is still draining after {timeout:g} s, waiting for {self._latest}"
-        )
+        message = f"{worker.id} is still draining after {timeout:g} s, waiting for {self._latest}"
+        if within is not None and timeout >= within:
+            message += (
+                f". It has missed its deadline of {within:g} s. What could not move runs on where "
+                "it is, and the proxies' logs say why"
+            )
+        raise DrainError(message)

@@ -1,5 +1,6 @@
 """Flags that several commands share, each with its `MUSTER_` environment variable."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -16,6 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 SECONDS = click.FloatRange(min=0, min_open=True)
+MAX_DRAIN_SECONDS = 86_400  # More than a day is a mistake in units.
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -36,6 +38,18 @@ def flags(*options: Decorator) -> Decorator:
         return command
 
     return decorate
+
+
+def _a_number(_context: click.Context, _flag: click.Parameter, given: float | None) -> float | None:
+    if given is not None and math.isnan(given):  # It passes every range.
+        raise click.BadParameter("it must be a number of seconds")
+    return given
+
+
+def drain_flag(name: str, **attributes: Any) -> Decorator:
+    """A drain's timeout or deadline, which may be 0."""
+    seconds = click.FloatRange(0, MAX_DRAIN_SECONDS)
+    return flag(name, type=seconds, metavar="SECONDS", callback=_a_number, **attributes)
 
 
 def _header_safe(_context: click.Context, _flag: click.Parameter, secret: str | None) -> str | None:

@@ -113,7 +113,9 @@ class Discovery:
         static = [self._static.run(self._await_restore)] if self._static else []
         parts = (self.membership, self._namer, self._names, self._tenancy, *optional)
         async with alongside(*(part.run() for part in parts if part), *static):
-            await announce(self._store, replace(self._replica, probes=True, tenants=True))
+            await announce(
+                self._store, replace(self._replica, probes=True, tenants=True, moves=True)
+            )
 
     async def _await_restore(self) -> None:
         """An empty etcd may just have been wiped. With workers in it, we would serve anyone."""

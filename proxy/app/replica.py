@@ -34,6 +34,7 @@ from proxy.engines.tokenizer import EngineTokenizer
 from proxy.http.cors import Cors
 from proxy.http.server import Server
 from proxy.lifecycle.dispatcher import Dispatcher
+from proxy.lifecycle.moves.deadlines import DrainDeadlines
 from proxy.lifecycle.watchdog import Watchdog
 from proxy.placement import Placer
 from proxy.routing.settings import Targets
@@ -122,7 +123,9 @@ class _Process:
         front_ends.append(TrtllmServeApi(self._perf, stats, discovery.storage_routes(to_peers)))
         front_ends.append(IndexApi(front_ends))
         on_end = self._perf.after(stats.note_sequence)
-        dispatch = traced(Dispatcher(placer, pools, settings.retries, on_end).run, replica.id)
+        dispatcher = Dispatcher(placer, pools, settings.retries, on_end)
+        self._deadlines = DrainDeadlines(pools, placer, dispatcher.mover)
+        dispatch = traced(dispatcher.run, replica.id)
         total_timeout = settings.clients.total_timeout
         api = PublicApi(
             front_ends,
@@ -160,6 +163,7 @@ class _Process:
             self._placer.run(),
             self._pools.run(),
             self._watchdog.run(),
+            self._deadlines.run(),
             self._perf.run(),
             self._discovery.run(),
             self._allowances.run(),
@@ -203,6 +207,7 @@ class _Process:
     def _apply(self, update: Update) -> None:
         self._placer.apply(update)
         self._pools.apply(update)
+        self._deadlines.apply(update)
         self._stats.note_update(update)
         self._perf.apply(update)
         if update.replicas is not None:

@@ -12,7 +12,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from time import monotonic
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import quote
 
 from proxy.engines import ADAPTERS, lora
@@ -28,6 +28,9 @@ from proxy.upstream.connection import Connection
 from proxy.upstream.exchange import Exchange
 from proxy.upstream.faults import Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
+
+if TYPE_CHECKING:
+    from proxy.lifecycle.relays import Relay
 
 # After success a leg may still owe a few bytes. Waiting for them keeps its connection reusable.
 TAIL_SECONDS = 2.0
@@ -45,6 +48,7 @@ class Attempt:
         "on_abandon",
         "placement",
         "pools",
+        "relay",
         "rescue_after",
         "sequence",
         "start_hedge",
@@ -52,15 +56,21 @@ class Attempt:
     )
 
     def __init__(
-        self, sequence: Sequence, placement: Placement, pools: WorkerPools, start_hedge: StartHedge
+        self,
+        sequence: Sequence,
+        relay: "Relay",
+        placement: Placement,
+        pools: WorkerPools,
+        start_hedge: StartHedge,
     ) -> None:
         self.sequence = sequence
+        self.relay = relay
         self.placement = placement
         self.pools = pools
         self.state: StreamState = PREFILLING  # Only `advance` changes it.
         self.on_abandon: Callable[[], None] | None = None  # Runs unless the attempt succeeds.
         self.start_hedge = start_hedge
-        self.hedge: asyncio.Task[bool] | None = None  # Its result is True if it succeeds.
+        self.hedge: asyncio.Task[bool] | None = None  # Or a move. It gives True if it succeeds.
         self.can_move: Callable[[], bool] | None = None  # Whether its stream could go on elsewhere.
         self.rescue_after = 0.0  # If it is stuck, a rescue is not tried again before then.
         self._exchanges: list[Exchange] = []
@@ -84,8 +94,7 @@ class Attempt:
         self.placement.release()
         self._failure = self.can_move = None
         if self.hedge is not None and not (failure and issubclass(failure, WorkerFault)):
-            self.hedge.cancel()  # After a fault it runs on, and the dispatcher waits for it.
-            self.hedge = None
+            self.drop_hedge()  # After a fault it runs on, and the dispatcher waits for it.
         on_abandon, self.on_abandon = self.on_abandon, None
         if failure is None:
             if self.placement.prefill is not None and self.state < DECODING:
@@ -122,6 +131,10 @@ class Attempt:
             if not timeline.first_token:
                 timeline.prefilled = monotonic()
         if before < DECODING <= after:
+            if self.hedge is not None:  # A move, and the first token decides which of us goes on.
+                if self._failure is not None:
+                    raise self._failure
+                self.drop_hedge()
             timeline.first_token = timeline.first_token or monotonic()
             if placement.prefill is not None:
                 placement.prefill.release()
@@ -134,6 +147,11 @@ class Attempt:
         for exchange in self._exchanges:
             if not exchange.done:
                 exchange.fail(failure)
+
+    def drop_hedge(self) -> None:
+        if self.hedge is not None:
+            self.hedge.cancel()
+            self.hedge = None
 
     def _preempt(self) -> bool:
         """Give way to other requests, unless that would cost the client its answer."""

@@ -18,15 +18,16 @@ then goes round for the next way to ask.
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import inf
 from time import monotonic
 from typing import Any
 
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.engines.tokenizer import EngineTokenizer
-from proxy.lifecycle.attempt import Attempt, StartHedge
+from proxy.lifecycle.attempt import Attempt
 from proxy.lifecycle.hedges import Hedges
+from proxy.lifecycle.moves.move import Mover
 from proxy.lifecycle.relays import ProbeRelay, Relay
 from proxy.lifecycle.resume.safety import CannotResume, WentAstray
 from proxy.lifecycle.resume.witnesses import Witnesses
@@ -45,7 +46,7 @@ from proxy.protocol.errors import ApiError, detach
 from proxy.request import Sequence, Timeline
 from proxy.routing.errors import Overloaded, QueueFull, Refusal, UnknownModel, Unservable
 from proxy.routing.lengths import assumed
-from proxy.upstream.faults import Cause, WorkerFault
+from proxy.upstream.faults import OUR_DOING, Cause, WorkerFault
 from proxy.upstream.pools import WorkerPools
 
 log = logging.getLogger(__name__)
@@ -68,11 +69,13 @@ class Dispatcher:
         self._pools = pools
         self._settings = settings
         self._budget_of = lru_cache(MAX_MODELS)(lambda _model: RetryBudget(monotonic()))
-        self._hedges = Hedges(settings, pools.settings.silence_timeout, self._try_until_done)
+        hedges = Hedges(settings, pools.settings.silence_timeout, self._try_until_done)
+        self._start_hedge = hedges.start
         self._on_end = on_end
         self._audit = TokenAudit(pools)
         placer.engine_tokens = self._audit.engine_tokens
         self._witnesses = Witnesses(placer, EngineTokenizer(pools), self._probe)
+        self.mover = Mover(settings, self._witnesses, self._try_until_done)
 
     async def run(self, sequence: Sequence, relay: Relay) -> None:
         """Raises `ApiError` if the sequence cannot be generated."""
@@ -98,7 +101,6 @@ class Dispatcher:
         self, sequence: Sequence | None, relay: Relay, retry_state: RetryState | None = None
     ) -> None:
         """Most sequences never fail, so `retry_state` is made at the first failure."""
-        start_hedge = partial(self._hedges.start, relay)
         while sequence is not None:
             request, attempt = sequence.request, None
             try:
@@ -107,7 +109,7 @@ class Dispatcher:
                 )
                 if retry_state is not None and await _turn_down(placement, sequence, retry_state):
                     continue
-                with (attempt := self._attempt(sequence, placement, start_hedge, retry_state)):
+                with (attempt := self._attempt(sequence, relay, placement, retry_state)):
                     await relay.carry(attempt, await attempt.hand_off())
                 break
             except Refusal as refusal:
@@ -146,13 +148,9 @@ class Dispatcher:
             detach(error)
 
     def _attempt(
-        self,
-        sequence: Sequence,
-        placement: Placement,
-        start_hedge: StartHedge,
-        retry_state: RetryState | None,
+        self, sequence: Sequence, relay: Relay, placement: Placement, retry_state: RetryState | None
     ) -> Attempt:
-        attempt = Attempt(sequence, placement, self._pools, start_hedge)
+        attempt = Attempt(sequence, relay, placement, self._pools, self._start_hedge)
         if self._settings.max_retries <= (retry_state.tries if retry_state else 0):
             attempt.rescue_after = inf  # No other try could follow this one.
         return attempt
@@ -237,7 +235,7 @@ async def _recover(
     timeline = attempt.sequence.timeline
     pause = retry_state.after_fault(fault, attempt, monotonic())
     try:
-        sequence = await relay.remainder(attempt, witnesses, retry_state.deadline)
+        sequence = await relay.remainder(attempt.sequence, witnesses, retry_state.deadline)
     except CannotResume as reason:
         raise _not_resumed(fault, reason) from None
     except ApiError as error:  # No worker came that could be asked about its tokens.
@@ -268,6 +266,6 @@ def _began_on_longer(refused: Attempt) -> bool:
 def _record(fault: WorkerFault, timeline: Timeline) -> None:
     """A stream that waits for a restart meets the same fault every second, and logs it once."""
     repeated = timeline.faults and str(timeline.faults[-1]) == str(fault)
-    quiet = repeated or fault.cause in (Cause.STALE, Cause.PREEMPTED)
+    quiet = repeated or fault.cause is Cause.STALE or fault.cause in OUR_DOING
     log.log(logging.DEBUG if quiet else logging.WARNING, "The %s", fault)
     timeline.note_fault(fault)

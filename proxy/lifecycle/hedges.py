@@ -31,7 +31,7 @@ class Hedges:
         # Stuck requests ask again and again, which must not use up the retries of the others.
         self._budget = RetryBudget(monotonic())
 
-    def start(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
+    def start(self, original: Attempt, fault: WorkerFault) -> bool:
         """A hedge counts as a retry. False if the replica has no room for one yet."""
         sequence = original.sequence
         if sequence.timeline.retries >= self._settings.max_retries:
@@ -43,16 +43,16 @@ class Hedges:
             room.close()
             return False
         sequence.timeline.retries += 1
-        original.hedge = asyncio.create_task(self._run(relay, original, fault))
+        original.hedge = asyncio.create_task(self._run(original, fault))
         original.hedge.add_done_callback(lambda _: room.close())
         return True
 
-    async def _run(self, relay: Relay, original: Attempt, fault: WorkerFault) -> bool:
+    async def _run(self, original: Attempt, fault: WorkerFault) -> bool:
         sequence = original.sequence
         hedge = sequence.hedged(original.awaited_workers)
         retry_state = RetryState(self._settings, self._budget, lambda: False, monotonic())
         try:
-            await self._try_until_done(hedge, relay, retry_state)
+            await self._try_until_done(hedge, original.relay, retry_state)
         except ApiError as error:
             detach(error)
             # A hedge that was only turned away has cost no worker anything, and so is no retry.

@@ -26,6 +26,7 @@ from proxy.engines.transcript import (
 )
 from proxy.lifecycle.attempt import TAIL_SECONDS, Attempt
 from proxy.lifecycle.holdback import Holdback
+from proxy.lifecycle.moves.standby import Standby
 from proxy.lifecycle.resume.breaks import Resumption
 from proxy.lifecycle.resume.safety import CannotResume, WentAstray, can_move
 from proxy.lifecycle.sink import EventSink
@@ -50,7 +51,6 @@ class EventPump:
         "_charged",
         "_event_deadline",
         "_exchange",
-        "_has_prompt_ids",
         "_outgoing",
         "_resumption",
         "_rewrite",
@@ -58,10 +58,11 @@ class EventPump:
         "_scanner",
         "_silence",
         "_sink",
-        "_transcript",
         "_uncharged",
         "has_lost_output",
         "holdback",
+        "prompt_ids",
+        "transcript",
     )
 
     def __init__(
@@ -75,11 +76,11 @@ class EventPump:
         self._attempt = attempt
         self._exchange = response.exchange
         self._rewrite = response.rewrite
-        self._transcript = transcript
+        self.transcript = transcript
         self._sink = sink
         self._resumption = resumption
         self._rewrites = bool(response.rewrite or resumption or sink.writer.rewrites_events)
-        self._has_prompt_ids = response.prompt_ids is not None or resumption is not None
+        self.prompt_ids = response.prompt_ids
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
         self.holdback = Holdback(attempt, transcript)
@@ -98,7 +99,7 @@ class EventPump:
             await exchange.wait()
         finally:
             if self._charged:  # Only a resume keeps anything, and only the transcript.
-                kept = self._transcript.held_bytes if self._attempt.has_output else 0
+                kept = self.transcript.held_bytes if self._attempt.has_output else 0
                 self._charge(min(self._charged, kept))
         exchange.result()
         if self.holdback.events:
@@ -106,6 +107,11 @@ class EventPump:
             self._flush()
         if self._attempt.state < FINISHED:
             raise WorkerFault(exchange.worker, Cause.ERROR, "did not finish its stream")
+
+    def stand_by(self) -> Standby:
+        """Send the client nothing more until the result is told to `go_on`."""
+        account = self._attempt.sequence.request.account
+        return Standby(self._exchange, account, self._feed, self._read_on)
 
     def _feed(self, data: bytes) -> None:
         try:
@@ -141,12 +147,12 @@ class EventPump:
         if not data:
             self._pass_comment(event)
             return False
-        kind, attempt = self._transcript.note(data), self._attempt
+        kind, attempt = self.transcript.note(data), self._attempt
         if kind in _TOKENS and attempt.state is DECODING:  # Nearly every event goes this way.
             attempt.sequence.timeline.output_events += 1
         else:
             self._advance(kind)
-        if self.holdback.events or self._transcript.has_calls or attempt.state < DECODING:
+        if self.holdback.events or self.transcript.has_calls or attempt.state < DECODING:
             if attempt.has_output:
                 self._outgoing.append(b"")  # Its worker is alive, even if the client gets nothing.
             ready = self.holdback.take(event)
@@ -186,7 +192,7 @@ class EventPump:
         """Move the attempt's state. The client's stream begins when that reaches DECODING."""
         attempt, had_output = self._attempt, self._attempt.has_output
         # Usage that the client has not asked for is taken out. It is mostly in one last event.
-        if self._sink.hides_usage and (self._transcript.usage or not self._transcript.resumable):
+        if self._sink.hides_usage and (self.transcript.usage or not self.transcript.resumable):
             self._rewrites = True
         if self.holdback.advance(kind) in (NO_OUTPUT, USAGE):
             return
@@ -199,7 +205,7 @@ class EventPump:
 
     def _end_at_done(self) -> None:
         """`[DONE]` stands in for a finish reason only where we cannot count on seeing one."""
-        transcript = self._transcript
+        transcript = self.transcript
         if self._attempt.state is DECODING and transcript.ends_at_done:
             reads_reasons = transcript.resumable and transcript.worker.engine.can.send_finish_reason
             if not reads_reasons:
@@ -233,7 +239,7 @@ class EventPump:
             raise self._lose_output(UNKNOWN_SHAPE, "sent a malformed event") from None
 
     def _lose_output(self, why: str, detail: str) -> WorkerFault:
-        self._transcript.give_up(why)
+        self.transcript.give_up(why)
         self.has_lost_output = True
         return WorkerFault(self._exchange.worker, Cause.ERROR, detail)
 
@@ -252,8 +258,8 @@ class EventPump:
         self._exchange.resume_reading()
 
     def _can_move(self, is_queued: bool = True) -> bool:
-        attempt, has_ids = self._attempt, self._has_prompt_ids
-        return can_move(attempt, self._transcript, has_prompt_ids=has_ids, is_queued=is_queued)
+        has_ids = self.prompt_ids is not None or self._resumption is not None
+        return can_move(self._attempt, self.transcript, has_prompt_ids=has_ids, is_queued=is_queued)
 
     def _on_silence(self, now: float) -> None:
         attempt, exchange = self._attempt, self._exchange
@@ -274,7 +280,7 @@ class EventPump:
         """Raise unless there is room for a large event's data, its copy to send, and decoding."""
         account, copies = self._attempt.sequence.request.account, 2 * len(event)
         account.afford(copies)  # Measuring the rest takes as much.
-        measure = outline.decoded_size if self._rewrites else self._transcript.size_of_noting
+        measure = outline.decoded_size if self._rewrites else self.transcript.size_of_noting
         account.afford(copies + measure(data_of(event)))
 
     def _count_memory(self) -> None:
@@ -285,7 +291,7 @@ class EventPump:
             buffered += sum(map(len, self.holdback.events))
         needed = buffered + self._sink.writer.held_bytes()
         call_bytes = self.holdback.call_bytes
-        kept = self._transcript.held_bytes + call_bytes
+        kept = self.transcript.held_bytes + call_bytes
         account = self._attempt.sequence.request.account
         if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
@@ -296,7 +302,7 @@ class EventPump:
             except NoRoom:
                 if kept < buffered:
                     raise
-        self._transcript.give_up("the proxy had no memory to keep its text")
+        self.transcript.give_up("the proxy had no memory to keep its text")
         self.holdback.forget_calls()
         self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 

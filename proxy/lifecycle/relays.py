@@ -4,9 +4,9 @@ A relay lasts as long as its sequence, across as many attempts as that takes. So
 knows how much the client already has when an attempt fails.
 """
 
+from math import inf
+from time import monotonic
 from typing import Protocol
-
-from msgspec import Raw
 
 from proxy.budget import SMALL_BUFFER_BYTES
 from proxy.engines.adapter import WorkerResponse
@@ -37,7 +37,7 @@ class Relay(Protocol):
         """Deliver the attempt's answer."""
 
     async def remainder(
-        self, failed: Attempt, witnesses: Witnesses, deadline: float
+        self, sequence: Sequence, witnesses: Witnesses, deadline: float
     ) -> Sequence | None:
         """What is still to generate after a failure, or None. It may wait until `deadline`."""
 
@@ -76,9 +76,9 @@ class WholeRelay:
         self.body, self.route_header = body, attempt.route_header
 
     async def remainder(
-        self, failed: Attempt, witnesses: Witnesses, deadline: float
+        self, sequence: Sequence, witnesses: Witnesses, deadline: float
     ) -> Sequence | None:
-        return failed.sequence  # The client has seen nothing, so all of it is still to do.
+        return sequence  # The client has seen nothing, so all of it is still to do.
 
 
 class ProbeRelay(WholeRelay):
@@ -92,63 +92,73 @@ class ProbeRelay(WholeRelay):
 class StreamRelay:
     """Passes events on as they come, and joins the attempts' streams into one."""
 
-    __slots__ = ("_break", "_has_all", "_resumption", "_sink", "_transcript_type", "transcript")
+    __slots__ = (
+        "_break",
+        "_earlier_events",
+        "_has_all",
+        "_resumption",
+        "_transcript_type",
+        "pump",
+        "sink",
+        "transcript",
+    )
 
     def __init__(self, transcript_type: type[Transcript], sink: EventSink) -> None:
         self._transcript_type = transcript_type
-        self._sink = sink
+        self.sink = sink
         self._resumption: Resumption | None = None  # From the first break on.
         self._break: Break | None = None
+        self._earlier_events = 0  # Those of the attempts that broke.
+        self.pump: EventPump | None = None  # While an attempt's stream is open.
         self._has_all = False  # Whether the client got the failed attempt's whole answer.
         self.transcript: Transcript | None = None  # The client has this much of a failed attempt.
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._sink.reply.status)
+        return bool(self.sink.reply.status)
 
     async def carry(self, attempt: Attempt, response: WorkerResponse) -> None:
         transcript, resumption = self._transcript_type(response.exchange.worker), self._resumption
         if resumption is not None and isinstance(transcript, OpenAiTranscript):
             resumption.follow(transcript)
-        pump = EventPump(attempt, response, transcript, self._sink, resumption)
+        pump = self.pump = EventPump(attempt, response, transcript, self.sink, resumption)
         try:
             await pump.run()
         except WentAstray:
             raise
         except BaseException:
             if attempt.has_output:
-                self._note_break(attempt, transcript, pump, response.prompt_ids)
+                self._note_break(attempt, pump)
             raise
         finally:
-            timeline = attempt.sequence.timeline
+            timeline, self.pump = attempt.sequence.timeline, None
             if usage := transcript.usage:
                 timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
             if attempt.has_output:
                 timeline.output_tokens += transcript.output_tokens
         if resumption is not None and isinstance(transcript, OpenAiTranscript):
-            self._sink.send(resumption.conclude(transcript, attempt.state))
+            self.sink.send(resumption.conclude(transcript, attempt.state))
             self._note_total(attempt.sequence.timeline)
 
     def _note_total(self, timeline: Timeline) -> None:
         """A broken attempt tells no counts, so only the resume knows those of the whole answer."""
-        if total := self._sink.total:
+        if total := self.sink.total:
             timeline.counted_tokens = timeline.counted_tokens or total.prompt_tokens
             timeline.output_tokens = total.completion_tokens or timeline.output_tokens
 
-    def _note_break(
-        self, attempt: Attempt, transcript: Transcript, pump: EventPump, prompt_ids: Raw | None
-    ) -> None:
-        self.transcript = transcript
+    def _note_break(self, attempt: Attempt, pump: EventPump) -> None:
+        self.transcript = transcript = pump.transcript
+        self._earlier_events = attempt.sequence.timeline.output_events
         self._has_all = attempt.state >= FINISHED and not pump.has_lost_output
         if isinstance(transcript, OpenAiTranscript):
             calls = pump.holdback.calls
             sent, held = ([], calls) if attempt.holds_calls else (calls, [])
-            self._break = Break(transcript, attempt.state, sent, held, prompt_ids)
+            self._break = Break(transcript, attempt.state, sent, held, pump.prompt_ids)
 
     async def remainder(
-        self, failed: Attempt, witnesses: Witnesses, deadline: float
+        self, sequence: Sequence, witnesses: Witnesses, deadline: float
     ) -> Sequence | None:
-        sequence, broken = failed.sequence, self._break
+        broken = self._break
         if self.transcript is None:
             return sequence
         if not self._has_all and (why := why_not_resumable(sequence.fields, self.transcript)):
@@ -162,7 +172,49 @@ class StreamRelay:
             await text.begin(broken, deadline)
         self.transcript = self._break = None
         rest, events = await self._resumption.after(broken)
-        self._sink.send(events)
+        self.sink.send(events)
         if rest is None:
             self._note_total(sequence.timeline)
         return rest
+
+    # For a move. `attempt` is the one that is running.
+
+    def fork(
+        self, attempt: Attempt, sink: EventSink, timeline: Timeline
+    ) -> "tuple[StreamRelay, Sequence]":
+        """Copies of the relay and the sequence, as they would be if the attempt broke now."""
+        twin, sequence = StreamRelay(self._transcript_type, sink), attempt.sequence.forked(timeline)
+        twin._earlier_events = self._earlier_events
+        refund = int(attempt.has_output)  # A move uses up no resume.
+        sequence.resumes_left += refund
+        if self._resumption is not None:
+            twin._resumption = sequence.continuation = self._resumption.fork(timeline, refund)
+        if attempt.has_output and self.pump is not None:
+            twin._note_break(attempt, self.pump)
+            timeline.output_tokens += self.pump.transcript.output_tokens
+        return twin, sequence
+
+    def seconds_left(self, attempt: Attempt) -> float:
+        """Until the stream reaches its token limit, at its pace so far. It may well end sooner."""
+        timeline, now = attempt.sequence.timeline, monotonic()
+        events = timeline.output_events - self._earlier_events
+        if self.pump is None or events < 2:
+            return inf
+        gap = (now - timeline.first_token) / (timeline.output_events - 1)
+        tokens = max(events, self.pump.transcript.output_tokens)
+        to_come = (attempt.sequence.routing.output_limit - tokens) * events / tokens
+        # A stream that has paused may pause as long again.
+        return to_come * gap + now - timeline.last_token
+
+    @property
+    def is_continuing(self) -> bool:
+        """Whether its next attempt goes on from output that the client has."""
+        return self._resumption is not None or self.transcript is not None
+
+    @property
+    def held_calls_fit(self) -> bool:
+        """Whether a continuation has got as far as its calls, and will be let through with them."""
+        pump, resumption = self.pump, self._resumption
+        if pump is None or not pump.holdback.calls or not isinstance(resumption, TurnResumption):
+            return False
+        return resumption.would_take(pump.holdback.calls[0])

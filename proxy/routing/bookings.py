@@ -254,6 +254,10 @@ class Booking:
             self._ledger.breakers.failed(self.leg, reason, self._ledger.runtime.now())
 
     @property
+    def is_held(self) -> bool:
+        return self._held
+
+    @property
     def leg(self) -> LegInfo:
         return LegInfo(self.worker.id, self.pair, self._started)
 

@@ -25,7 +25,7 @@ from proxy.placement.status import WorkerStatus
 from proxy.routing.breakers import BreakerState
 from proxy.telemetry.goodput import Outcome, RefusalCause
 from proxy.telemetry.stats import LEGS, ProxyStats, outcomes_of
-from proxy.upstream.faults import Cause
+from proxy.upstream.faults import OUR_DOING, Cause
 
 PREFIX = "muster_proxy_"
 
@@ -34,6 +34,7 @@ _MODEL_COUNTERS = (
     ("retries", "retries", "Further attempts before the first token."),
     ("resumes", "resumes", "Streams that were moved to another worker."),
     ("preemptions", "preemptions", "Times that batch work gave way to other requests."),
+    ("moves", "moves", "Requests that left a worker to meet the deadline of its drain."),
     ("output_events", "output_events", "Streamed events with output, usually a token each."),
     ("prompt_tokens", "prompt_tokens", "Prompt tokens, as routing counted or estimated them."),
     ("predicted_cached_tokens", "predicted_tokens", "Those that routing expected to be cached."),
@@ -191,7 +192,7 @@ def _traffic(stats: ProxyStats) -> Iterator[Metric]:
 
 def _troubles(stats: ProxyStats) -> Iterator[Metric]:
     """Every series starts at 0, or `increase` would miss the first of these rare events."""
-    causes = [cause for cause in Cause if cause is not Cause.PREEMPTED]
+    causes = [cause for cause in Cause if cause not in OUR_DOING]
     faults = ((labels, stats.faults[labels]) for labels in product(Role, causes))
     yield _counter(
         "worker_faults", "Times that a worker failed a request.", ["role", "cause"], faults

@@ -100,6 +100,8 @@ def _outcome(timeline: Timeline) -> dict[str, AttributeValue]:
         attributes["muster.faults"] = [f"{f.worker.id}: {f.cause}" for f in faults]
     if timeline.preemptions:
         attributes["muster.preemptions"] = timeline.preemptions
+    if timeline.moves:
+        attributes["muster.moves"] = timeline.moves
     return attributes
 
 

@@ -39,6 +39,7 @@ class ModelStats:
     retries: int = 0
     resumes: int = 0
     preemptions: int = 0
+    moves: int = 0
     output_events: int = 0
     prompt_tokens: int = 0
     predicted_tokens: int = 0
@@ -136,6 +137,7 @@ class ProxyStats:
         model.retries += timeline.retries
         model.resumes += timeline.resumes
         model.preemptions += timeline.preemptions
+        model.moves += timeline.moves
         faults = timeline.workers_faults
         self.faults.update((fault.role, fault.cause) for fault in faults)
         retried = faults if timeline.status < 500 else faults[:-1]

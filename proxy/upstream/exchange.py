@@ -89,6 +89,10 @@ class Exchange:
         exchange.receive(body)
         return exchange
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     async def wait(self) -> None:
         """Until the response has ended, for whatever reason."""
         if not self.done:

@@ -20,8 +20,10 @@ class Cause(StrEnum):
     ERROR = "error"  # It answered, but not with what was asked for.
     DISPUTED = "disputed"  # It blames the client, and may well be wrong.
     PREEMPTED = "preempted"  # It is sound. The proxy took batch work back from it.
+    MOVED = "moved"  # It is sound, but has to leave before the request would end.
 
 
+OUR_DOING = frozenset({Cause.PREEMPTED, Cause.MOVED})
 _STATUSES = {Cause.SILENT: 504, Cause.LATE: 504, Cause.BUSY: 503}
 
 

@@ -54,10 +54,13 @@ class ConnectionPool:
         return len(self._connections)
 
     @property
+    def exchanges(self) -> list[Exchange]:
+        return [each.exchange for each in self._connections if each.exchange]
+
+    @property
     def awaited(self) -> list[Exchange]:
         """What the worker owes us. One that we have paused waits for its client instead."""
-        exchanges = (connection.exchange for connection in self._connections)
-        return [exchange for exchange in exchanges if exchange and not exchange.paused]
+        return [exchange for exchange in self.exchanges if not exchange.paused]
 
     async def connect(self) -> Connection:
         """A connection to `send` on, or else to `give_back`."""

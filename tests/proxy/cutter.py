@@ -42,12 +42,16 @@ class _Handler(BaseHTTPRequestHandler):
         for line in filter(None, reply.iter_lines()):
             if len(passed) == limit:
                 cutter.made += 1
-                raise ConnectionAbortedError
+                cutter.at_cut()
             passed.append(line)
             yield f"{line}\n\n".encode()
 
     def log_message(self, *_):
         pass
+
+
+def _hang_up():
+    raise ConnectionAbortedError
 
 
 class Cutter(ThreadingHTTPServer):
@@ -61,8 +65,12 @@ class Cutter(ThreadingHTTPServer):
         self.tokenizer_faults = 0  # So many requests to tokenize or detokenize will fail.
         self.cut_after()
 
-    def cut_after(self, *events):
-        """Cut the next streams, each after that many events, and start a new record."""
+    def cut_after(self, *events, instead=_hang_up):
+        """Cut the next streams, each after that many events, and start a new record.
+
+        With `instead`, a stream is only held up there for as long as that call takes.
+        """
+        self.at_cut = instead
         self.cuts = deque(events)
         self.made = 0  # A stream that is shorter than its cut is not counted.
         self.streams = []  # The events that each has passed.

@@ -6,16 +6,19 @@ import re
 import signal
 
 import pytest
+from click.testing import CliRunner
 from starlette.applications import Starlette
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from controlplane.feeds import Feed
 from controlplane.feeds.load import LOAD_FEED_PATH, LoadReport, WorkerLoad
 from controlplane.net.serving import bind, http_url, serve
-from controlplane.registry.drain import DrainError, find_worker, last_of_their_role
+from controlplane.registry.drain import DrainClient, DrainError, find_worker, last_of_their_role
+from controlplane.store.memory import MemoryStore
 from controlplane.tasks import alongside
 from controlplane.workers import Role, State, Worker
+from muster.cli import main
 from tests.harness import Cluster, eventually, muster
 from tests.worker_agent.observing import eviction_reason, records_at, registered, waiting_for
 
@@ -127,6 +130,70 @@ async def test_a_drain_that_runs_out_of_time_goes_on_and_survives_a_restart(
     worker.process.start()
     assert registered(cluster.etcd, worker.url, other_than=worker.id)["state"] == "parked"
     assert worker.agent.post("/undrain?wait=30").json() == {"state": "serving", "waiting_for": []}
+
+
+def seconds_left(etcd, worker):
+    marking = etcd.get(f"muster/states/{worker.id}") or etcd.get(worker.key)
+    return json.loads(marking).get("drain_within")
+
+
+@pytest.mark.parametrize("agent", [True, False])
+async def test_a_missed_deadline_and_a_proxy_that_ignores_it_are_reported(
+    cluster, replica, operate, agent
+):
+    worker = cluster.add_worker("generation", agent=agent)
+    drain = operate("drain", worker.id, "--within", 0.2, "--timeout", 0.3)
+    assert await exit_status(drain) == 1
+    assert "too old to honour a deadline, and will move no request: p1." in drain.log
+    assert "It has missed its deadline of 0.2 s" in drain.log
+    assert state_of(cluster.etcd, worker) == "draining"
+    assert 0 <= seconds_left(cluster.etcd, worker) <= 0.2
+
+
+async def test_a_later_order_can_only_bring_the_deadline_forward(cluster, replica):
+    worker = cluster.add_worker("generation", agent=True)
+
+    def order(query):
+        return worker.agent.post(f"/drain?{query}").json().get("within")
+
+    for bad in ("-1", "nan", "inf", "soon", ""):
+        assert worker.agent.post(f"/drain?within={bad}").status_code == 400
+    assert order("") is None
+    assert 400 < order("within=500") <= 500
+    await eventually(lambda: 400 < (seconds_left(cluster.etcd, worker) or 0) <= 500)
+    assert max(order("within=100"), order("within=900"), order("")) <= 100
+    await eventually(lambda: seconds_left(cluster.etcd, worker) <= 100)
+    worker.agent.post("/undrain?wait=30")
+    assert seconds_left(cluster.etcd, worker) is order("") is None
+
+
+async def test_an_agent_that_knows_no_deadlines_is_reported():
+    states, warnings, sock = ["draining", "parked"], [], bind("127.0.0.1", 0)
+    url = http_url(*sock.getsockname())
+
+    async def drain(_):
+        return JSONResponse({"state": states.pop(0), "waiting_for": []})
+
+    app = Starlette(routes=[Route("/drain", drain, methods=["GET", "POST"])])
+    async with alongside(serve(app, sock, secret=None)), MemoryStore() as store:
+        worker = Worker(id="w", url=url, role=Role.DECODE, agent_url=url)
+        await DrainClient(store, None).drain(worker, within=5, warn=warnings.append)
+    assert warnings == [
+        "The agent of w is too old to pass a deadline on, so no request will be moved."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("drain w --within nan", "must be a number of seconds"),
+        ("drain w --within -1", "not in the range"),
+        ("agent --url http://127.0.0.1:1 --drain-within 301", "beyond --drain-timeout"),
+    ],
+)
+def test_a_deadline_that_makes_no_sense_is_refused(arguments, complaint):
+    result = CliRunner().invoke(main, arguments.split())
+    assert (result.exit_code, complaint in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("ending", ["idle", "second signal"])

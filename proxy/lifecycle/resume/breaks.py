@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.states import StreamState
 from proxy.protocol.chunks import Json
-from proxy.request import Sequence
+from proxy.request import Continues, Sequence, Timeline
 
 
 class Break(Struct):
@@ -27,7 +27,7 @@ class Break(Struct):
         return first, msgspec.json.decode(self.prompt_ids) if self.prompt_ids else told
 
 
-class Resumption(Protocol):
+class Resumption(Continues, Protocol):
     """What is known of a stream that has broken at least once. Events are given as their data."""
 
     @property
@@ -36,6 +36,9 @@ class Resumption(Protocol):
 
     async def after(self, broken: Break) -> tuple[Sequence | None, list[bytes]]:
         """Take in a failed attempt. Gives what is left to generate, and events to send at once."""
+
+    def fork(self, timeline: Timeline, more_resumes: int) -> "Resumption":
+        """A copy that can go on without changing this one, which may yet be needed."""
 
     def follow(self, transcript: OpenAiTranscript) -> None:
         """A continuation's stream begins. Its transcript sees each event before `splice` does."""

@@ -1,6 +1,7 @@
 """Resumes a stream of plain text: a completion, or a chat that no parser or grammar touches."""
 
 import asyncio
+from copy import copy
 from time import monotonic
 
 from controlplane.workers import Worker
@@ -20,7 +21,7 @@ from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, COMPLETIONS, Json, envelope_of, wants_usage
 from proxy.protocol.errors import NoRoom
 from proxy.protocol.fields import Fields, encode, given, parse_answer
-from proxy.request import Sequence
+from proxy.request import Sequence, Timeline
 
 
 class TextResumption:
@@ -101,6 +102,14 @@ class TextResumption:
         rest = sequence.resumed(COMPLETIONS, fields, continuation.max_tokens, self)
         rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, events
+
+    def fork(self, timeline: Timeline, more_resumes: int) -> "TextResumption":
+        twin = copy(self)
+        twin._sequence = self._sequence.forked(timeline)
+        twin._sequence.resumes_left += more_resumes
+        twin._output, twin._stops = copy(self._output), copy(self._stops)
+        twin._continuation = copy(self._continuation)
+        return twin
 
     # The dispatcher's side, which `Continues` describes
 

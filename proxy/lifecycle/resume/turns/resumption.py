@@ -1,6 +1,7 @@
 """Follows a broken turn through its attempts, and decides after each how it is to go on."""
 
 import asyncio
+from copy import copy, deepcopy
 from math import inf
 from time import monotonic
 
@@ -22,7 +23,7 @@ from proxy.prompts.tokenizer import SCRATCH_BYTES
 from proxy.protocol.chunks import CHAT, Json, wants_usage
 from proxy.protocol.errors import NoRoom
 from proxy.protocol.fields import Fields
-from proxy.request import Sequence
+from proxy.request import Sequence, Timeline
 
 # A worker's death sends all of its streams to the others' tokenizers at once, and one that is slow
 # is left alone for a while. A turn that needs one asks again, for this long.
@@ -65,6 +66,18 @@ class TurnResumption:
         rest = sequence.resumed(sequence.path, sequence.fields, self._limit, self)
         rest.routing.other_weights = self._authority.workers_with_other_weights()
         return rest, []
+
+    def fork(self, timeline: Timeline, more_resumes: int) -> "TurnResumption":
+        twin = copy(self)
+        twin._sequence = self._sequence.forked(timeline)
+        twin._sequence.resumes_left += more_resumes
+        twin._client, twin._tried, twin._plans = deepcopy(self._client), set(self._tried), []
+        twin._splicer = self._splicer and self._splicer.without_unchecked()
+        return twin
+
+    def would_take(self, first_call: bytes) -> bool:
+        """Whether the continuation will pass its seam, when the calls that are held are let go."""
+        return self._splicer is not None and self._splicer.would_take(first_call)
 
     def _is_exhausted(self, transcript: OpenAiTranscript) -> bool:
         """Whether the client has every token that it may have, and lacks only the finish reason."""

@@ -1,10 +1,12 @@
 """Makes a continuation's chunks part of the client's stream."""
 
 from collections.abc import Iterator
+from copy import copy, deepcopy
 
 from proxy.engines.openai_transcript import OpenAiTranscript
 from proxy.lifecycle.resume import translation
 from proxy.lifecycle.resume.breaks import Break
+from proxy.lifecycle.resume.safety import WentAstray
 from proxy.lifecycle.resume.stops import stops_in
 from proxy.lifecycle.resume.turns.seams import (
     Join,
@@ -14,9 +16,9 @@ from proxy.lifecycle.resume.turns.seams import (
     TokenCount,
     check_json,
 )
-from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Turn, pieces_of
+from proxy.lifecycle.resume.turns.turn import REASONING, TEXT, Piece, Turn, pieces_of
 from proxy.lifecycle.resume.turns.ways import Plan, Way
-from proxy.protocol.chunks import Json, envelope_of
+from proxy.protocol.chunks import MALFORMED, Json, envelope_of
 from proxy.protocol.fields import Fields, encode, given, parse_answer, read
 from proxy.protocol.sse import data_of
 from proxy.request import Sequence
@@ -75,6 +77,7 @@ class Splicer:
         self._sequence = sequence
         self._client = client
         self._plan = plan
+        self._transcript = transcript
         self._pieces_before = client.turn.pieces
         self._seam: Seam
         self._stops: SplitStops | None = None
@@ -124,6 +127,26 @@ class Splicer:
         chunks, self._unchecked, self._unchecked_bytes = self._unchecked, [], 0
         return chunks
 
+    def without_unchecked(self) -> "Splicer":
+        twin = copy(self)
+        twin._unchecked, twin._unchecked_bytes = [], 0
+        return twin
+
+    def would_take(self, first_call: bytes) -> bool:
+        """Try the checks that are left on a call's first event, without changing anything."""
+        if self._awaits_json:
+            return False
+        seam = deepcopy(self._seam, {id(self._transcript): self._transcript})
+        try:
+            for choice in _choices_in([first_call]):
+                seam.fit(choice)
+            seam.close()
+            if self._stops is not None:
+                self._stops.check(_pieces_in(self._unchecked))
+        except (WentAstray, *MALFORMED):
+            return False
+        return True
+
     def _fit(self, choice: Json) -> bool:
         """Whether anything is left of the choice for the client."""
         client = self._client
@@ -141,7 +164,7 @@ class Splicer:
 
     def _checked(self) -> list[bytes]:
         chunks = self.take_unchecked()
-        added = [p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c)]
+        added = _pieces_in(chunks)
         if self._stops is not None:
             self._stops.check(added)
         if self._awaits_json:
@@ -150,6 +173,10 @@ class Splicer:
             check_json(self._client.turn.text_of(TEXT) + rest, response_format)
         self._stops, self._awaits_json = None, False
         return list(map(self._client.add, chunks))
+
+
+def _pieces_in(chunks: list[Json]) -> list[Piece]:
+    return [p for chunk in chunks for c in chunk.get("choices") or () for p in pieces_of(c)]
 
 
 def _choices_in(events: list[bytes]) -> Iterator[Json]:
