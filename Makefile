@@ -1,6 +1,8 @@
 PYTHON ?= $(firstword $(shell command -v python3.11) python3)
 # More than the cores of a small machine, since the tests mostly wait on other processes.
 JOBS ?= 3
+# Some of Dynamo's sockets listen on every address, so it runs where there is only loopback.
+BESIDE_DYNAMO = $(BIN)/python -m benchmarks.peers && scripts/loopback-only $(BIN)/python -m
 # Where the benchmarks leave their JSON and plots.
 RESULTS ?= .results
 
@@ -76,14 +78,14 @@ bench-routing: setup ## TTFT and cache hits; TRACE= (in Mooncake's format) and A
 	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
 	@mkdir -p $(RESULTS)
 	$(BIN)/python -m benchmarks.routing simulate $(TRACES)
-	$(BIN)/python -m benchmarks.routing replay $(TRACES) --plot $(RESULTS)/routing.png
+	$(BESIDE_DYNAMO) benchmarks.routing replay $(TRACES) --plot $(RESULTS)/routing.png $(ARGS)
 
 AZURE = $(if $(and $(AZURE_CODE),$(AZURE_CONV)),--azure-code "$(AZURE_CODE)" --azure-conv "$(AZURE_CONV)")
 bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGENTS= add traces by path
 	$(if $(AZURE),,@echo "Skipping Azure's traces, since AZURE_CODE=path and AZURE_CONV=path were not both given")
 	$(if $(AGENTS),,@echo "Skipping the coding agents' trace, since no AGENTS=path was given")
 	$(BIN)/python -m benchmarks.goodput simulate --out $(RESULTS) $(AZURE) $(if $(AGENTS),--agents "$(AGENTS)")
-	$(BIN)/python -m benchmarks.goodput replay --out $(RESULTS) $(AZURE) --workload shifting $(if $(AZURE),--workload azure-shifting) $(ARGS)
+	$(BESIDE_DYNAMO) benchmarks.goodput replay --out $(RESULTS) $(AZURE) --workload shifting $(if $(AZURE),--workload azure-shifting) $(ARGS)
 	$(BIN)/python -m benchmarks.goodput teams
 	$(BIN)/python -m benchmarks.goodput.limits --out $(RESULTS)
 

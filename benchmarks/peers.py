@@ -1,4 +1,7 @@
-"""The Rust routers that Muster is measured against, each from PyPI in an environment of its own."""
+"""The routers that Muster is measured against, each from PyPI in an environment of its own.
+
+`python -m benchmarks.peers` installs them all, for benchmarks that then run without a network.
+"""
 
 import subprocess
 import sys
@@ -6,13 +9,46 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 import httpx
+import psutil
 
 from tests.harness import Process, free_port
 
 ENVIRONMENTS = Path(__file__).parents[1] / ".peers"
 # Each defaults to a runtime thread for every core, and spends less CPU on a request with one.
 ONE_THREAD = {"TOKIO_WORKER_THREADS": "1"}
+
+DYNAMO = "1.6.1"
+# Its full list of requirements has a package that is not published.
+_DYNAMO_NEEDS = (
+    *("aiohttp", "certifi", "msgspec", "numpy", "packaging", "prometheus-client"),
+    *("pydantic<=2.13.5", "pyyaml", "pyzmq", "tqdm", "typing-extensions", "uvloop", "zstandard"),
+)
+
+
+def _install(folder: Path, *steps: Sequence[str]):
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+    for arguments in steps:
+        subprocess.run([*uv, "pip", "install", "--python", folder, *arguments], check=True)
+
+
+def install_dynamo() -> Path:
+    """NVIDIA Dynamo's environment, installed first if need be."""
+    folder = ENVIRONMENTS / f"dynamo-{DYNAMO}"
+    if not any(folder.glob("lib/*/site-packages/dynamo/frontend")):
+        own = "--no-deps", f"ai-dynamo=={DYNAMO}", f"ai-dynamo-runtime=={DYNAMO}"
+        _install(folder, _DYNAMO_NEEDS, own)
+    return folder
+
+
+def require_loopback_only():
+    if {name for name, stats in psutil.net_if_stats().items() if stats.isup} != {"lo"}:
+        raise click.ClickException(
+            "Some of Dynamo's sockets listen on every address. Install the peers with `python -m"
+            " benchmarks.peers`, then run this command under scripts/loopback-only."
+        )
 
 
 @dataclass(frozen=True)
@@ -27,10 +63,7 @@ class Peer:
         folder = ENVIRONMENTS / f"{self.name}-{self.version}"
         executable = folder / "bin" / self.name
         if not executable.exists():
-            uv = [sys.executable, "-m", "uv", "--quiet"]
-            subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-            requirement = f"{self.name}=={self.version}"
-            subprocess.run([*uv, "pip", "install", "--python", folder, requirement], check=True)
+            _install(folder, [f"{self.name}=={self.version}"])
         return executable
 
     def start(
@@ -71,3 +104,8 @@ PEERS = {
         Peer("vllm-router", "0.1.17", ("--log-level=error",), "--vllm-pd-disaggregation"),
     )
 }
+
+if __name__ == "__main__":
+    for peer in PEERS.values():
+        peer.install()
+    install_dynamo()

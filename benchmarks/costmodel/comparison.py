@@ -1,8 +1,6 @@
 """Plays the same scenarios on the model and on another engine, and fits the model's costs."""
 
 import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.peers import ENVIRONMENTS
+from benchmarks.peers import install_dynamo
 from devengine import DEFAULT_MODEL
 from devengine.core.batching import Batch, Job, StepCosts
 from devengine.download import download
@@ -22,9 +20,6 @@ BLOCK_TOKENS = 32  # The smallest that vLLM has on the CPU.
 REPEATS = 3  # Of the timed scenarios. A step's least time counts.
 TIMEOUT = 1800
 ISOLATED = Path(__file__).parents[2] / "scripts/loopback-only"
-DYNAMO = "1.6.1"
-# Its full list of requirements has a package that is not published.
-DYNAMO_NEEDS = ("pydantic<=2.13.5", "typing-extensions")
 
 
 class Scenario(NamedTuple):
@@ -177,12 +172,7 @@ def _on_vllm(weights: Path, kv_tokens: int, scenarios: list[Scenario]) -> list:
 
 
 def _on_mocker(kv_tokens: int, scenarios: list[Scenario]) -> list:
-    folder = ENVIRONMENTS / f"dynamo-{DYNAMO}"
-    if not any(folder.glob("lib/*/site-packages/dynamo")):
-        uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        for what in (DYNAMO_NEEDS, ("--no-deps", f"ai-dynamo-runtime=={DYNAMO}")):
-            subprocess.run([*uv, "pip", "install", "--python", folder, *what], check=True)
+    folder = install_dynamo()
     # Some of Dynamo's sockets bind every address.
     command = [ISOLATED, folder / "bin/python", Path(__file__).with_name("on_mocker.py")]
     return _play(command, {}, kv_tokens=kv_tokens, scenarios=scenarios)

@@ -9,11 +9,12 @@ import click
 
 from benchmarks.goodput import report, study, teams, workloads
 from benchmarks.goodput.capacity import ANY, FIXED
-from benchmarks.goodput.contestants import MUSTER, SETTINGS, WITH_TARGETS, Contestant
+from benchmarks.goodput.contestants import DYNAMO, MUSTER, SETTINGS, WITH_TARGETS, Contestant
 from benchmarks.goodput.scaling import Scale, shrunk
 from benchmarks.goodput.simulation import Simulation
 from benchmarks.goodput.stage import Stage
 from benchmarks.goodput.study import Findings, Study
+from benchmarks.peers import require_loopback_only
 from benchmarks.routing.report import header, row
 from tests.harness.process import clean_up_on_sigterm
 
@@ -93,10 +94,20 @@ def _simulate(name, maker) -> Findings:
 @with_workloads("shifting")
 @with_scale
 @click.option("--router", "routers", type=_ROUTERS, multiple=True, default=_ROUTERS.choices)
+@click.option(
+    "--only",
+    type=(_ROUTERS, str, click.Choice(list(_LAYOUTS)), _POSITIVE),
+    multiple=True,
+    metavar="ROUTER SETTING LAYOUT LOAD",
+    help="Search just this contestant, from this load, in place of every setting of each --router.",
+)
 @click.option("--resume", is_flag=True, help="Keep the last study's runs, unless they are spoiled.")
 @out_option
-def replay(makers, scale, routers, resume, out):
+def replay(makers, scale, routers, only, resume, out):
     """Find each router's capacity over HTTP, and overload it."""
+    starts = {_contestant(*names): load for *names, load in only}
+    if DYNAMO in ([each.router for each in starts] or routers):
+        require_loopback_only()
     findings, path = Findings(_method(scale)), out / "goodput-http.json"
     if resume and path.exists():
         earlier = Findings.read(path)
@@ -106,8 +117,24 @@ def replay(makers, scale, routers, resume, out):
     out.mkdir(parents=True, exist_ok=True)
     with closing(Stage()) as stage:
         for name, maker in makers.items():
-            study.over_http(Study(name, scale.apply(maker), stage.run, findings, path), routers)
+            runs = Study(name, scale.apply(maker), stage.run, findings, path)
+            if starts:
+                study.of_chosen(runs, starts)
+            else:
+                study.over_http(runs, routers)
     _conclude(findings, path)
+
+
+def _settings(router: str) -> list[str]:
+    return list(SETTINGS.get(router, [WITH_TARGETS]))
+
+
+def _contestant(router: str, setting: str, layout: str) -> Contestant:
+    if setting not in _settings(router):
+        raise click.UsageError(f"{router} has the settings {', '.join(_settings(router))}")
+    if router != MUSTER and _LAYOUTS[layout] == ANY:
+        raise click.UsageError(f"{router} has no workers of any role")
+    return Contestant(router, setting, _LAYOUTS[layout])
 
 
 @main.command()
@@ -119,17 +146,14 @@ def replay(makers, scale, routers, resume, out):
 @click.option("--load", "loads", type=_POSITIVE, multiple=True, required=True)
 def run(makers, scale, router, setting, layout, loads):
     """Make single runs over HTTP."""
-    settings = list(SETTINGS.get(router, [WITH_TARGETS]))
-    if setting and setting not in settings:
-        raise click.BadParameter(f"{router} has {', '.join(settings)}", param_hint="--setting")
-    if router != MUSTER and _LAYOUTS[layout] == ANY:
-        raise click.BadParameter(f"{router} has no workers of any role", param_hint="--layout")
+    settings = [setting] if setting else _settings(router)
+    contestants = [_contestant(router, each, layout) for each in settings]
     with closing(Stage()) as stage:
         for name, maker in makers.items():
             runs = Study(name, scale.apply(maker), stage.run, Findings(_method(scale)))
-            for each in [setting] if setting else settings:
+            for contestant in contestants:
                 for load in loads:
-                    click.echo(runs.run(Contestant(router, each, _LAYOUTS[layout]), load))
+                    click.echo(runs.run(contestant, load))
 
 
 @main.command("teams")

@@ -14,8 +14,10 @@ import msgspec
 import psutil
 import uvloop
 
+from benchmarks.dynamo.plan import Limits
+from benchmarks.dynamo.replicas import Replicas, member
 from benchmarks.goodput.capacity import Layout
-from benchmarks.goodput.contestants import ENGINES, MUSTER, SETTINGS, Contestant
+from benchmarks.goodput.contestants import DYNAMO, ENGINES, MUSTER, SETTINGS, Contestant
 from benchmarks.goodput.outcomes import Outcome
 from benchmarks.goodput.replay import Replay
 from benchmarks.goodput.workloads import Hardware, Workload
@@ -23,6 +25,7 @@ from benchmarks.overhead.routers import set_up
 from benchmarks.peers import PEERS
 from controlplane.tenancy.policy import Policy, TenantPolicy
 from tests.harness import Cluster, Process
+from tests.harness.handles import Worker
 
 KV_BLOCK_TOKENS = 16
 
@@ -42,6 +45,7 @@ class Conditions(msgspec.Struct):
     preemptions: int
     failed: int
     first_failure: str
+    shim_seconds: float = 0  # What Dynamo's shim added to a request. It is taken off each TTFT.
 
     @property
     def doubts(self) -> list[str]:
@@ -81,7 +85,12 @@ class Stage:
             policy = Policy(tenants={name: TenantPolicy(weight=weights[name]) for name in keys})
             set_up(self._cluster, policy, {key: tenant for tenant, key in keys.items()})
         with ExitStack() as stack:
-            routers = dict(self._start_routers(contestant, workload.hardware, stack))
+            dynamo = None
+            if contestant.router == DYNAMO:
+                dynamo = self._start_dynamo(contestant, workload.hardware, stack)
+                routers = {each.process: each.url for each in dynamo.services}
+            else:
+                routers = dict(self._start_routers(contestant, workload.hardware, stack))
             replay = Replay(workload, list(routers.values()), next(self._salts), keys)
             workers = self._cluster.workers
             parts = {
@@ -96,7 +105,10 @@ class Stage:
             gc.unfreeze()
             seconds, cpu = time.monotonic() - started, _cpu_seconds(parts)
             counts = {name: count - before[name] for name, count in self._counts().items()}
+            shim_seconds = dynamo.shim_seconds() if dynamo else 0
         results, targets = replay.results, workload.hardware.targets
+        for each in results:
+            each.ttft -= shim_seconds
         refused = sum(each.refused_after is not None for each in results)
         # At most: one that was still waiting when the run ended may have had its prefill too.
         wasted = counts["prefills"] - sum(each.ttft < float("inf") for each in results)
@@ -109,6 +121,7 @@ class Stage:
             preemptions=counts["preemptions"],
             failed=len(replay.failures),
             first_failure="".join(replay.failures[:1]),
+            shim_seconds=shim_seconds,
         )
         return Outcome(workload, results, max(0, wasted) if refused else 0), conditions
 
@@ -123,7 +136,7 @@ class Stage:
         self._cluster.add_pools(
             **dict(zip(("context", "generation", "aggregated", "any"), layout, strict=True)),
             engine=ENGINES[router],
-            flags=flags if router == MUSTER else [*flags, "--no-kv-events"],
+            flags=flags if router in (MUSTER, DYNAMO) else [*flags, "--no-kv-events"],
             agent=router == MUSTER,
             register=False,
         )
@@ -143,10 +156,26 @@ class Stage:
             proxy.process.wait_until(lambda proxy=proxy: proxy.is_informed(self._replicas))
         return [(proxy.process, proxy.url) for proxy in proxies]
 
-    def _start_peer(self, contestant: Contestant, stack: ExitStack) -> tuple[Process, str]:
-        def of(role):
-            return [each for each in self._cluster.workers if each.record["server_role"] == role]
+    def _workers_of(self, role: str) -> list[Worker]:
+        return [each for each in self._cluster.workers if each.record["server_role"] == role]
 
+    def _start_dynamo(self, contestant: Contestant, hardware: Hardware, stack: ExitStack):
+        def events_port(worker: Worker) -> int:
+            return int(worker.get("/kv_event_sources").json()["0"]["endpoint"].rpartition(":")[2])
+
+        roles = {"prefill": "CONTEXT", "decode": "GENERATION", "aggregated": "AGGREGATED"}
+        members = {
+            name: [member(each, events_port(each)) for each in workers]
+            for name, role in roles.items()
+            if (workers := self._workers_of(role))
+        }
+        blocks = hardware.kv_tokens // KV_BLOCK_TOKENS
+        limits = Limits(KV_BLOCK_TOKENS, blocks, hardware.costs.chunk_tokens)
+        tuning = SETTINGS[DYNAMO][contestant.setting]
+        return Replicas.start(self._cluster.logs, stack, members, limits, tuning, self._replicas)
+
+    def _start_peer(self, contestant: Contestant, stack: ExitStack) -> tuple[Process, str]:
+        of = self._workers_of
         policy, *flags = SETTINGS[contestant.router][contestant.setting]
         process, url = PEERS[contestant.router].start(
             self._cluster.logs,

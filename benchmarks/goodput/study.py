@@ -3,17 +3,23 @@
 A run over HTTP takes half a minute, so the simulation goes first. It names the layouts that are
 worth a run, and the load at which each search should start. For the peers it stands in with
 Muster's own `power_of_two`. Every figure that is reported as HTTP's comes from runs over HTTP.
+
+Two clusters at once would overload a small machine. So the routers' searches take turns, a run
+each, and a noisy stretch of minutes is shared between them.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from math import inf
 from pathlib import Path
+from typing import TypeVar
 
 import click
 import msgspec
 
 from benchmarks.goodput.capacity import AGGREGATED, ANY, FIXED, GOOD_ENOUGH, Layout, capacity
-from benchmarks.goodput.contestants import MUSTER, SETTINGS, WITH_TARGETS, Contestant
+from benchmarks.goodput.contestants import DYNAMO, MUSTER, SETTINGS, WITH_TARGETS, Contestant
 from benchmarks.goodput.outcomes import FILLING, Outcome
 from benchmarks.goodput.simulation import Simulation
 from benchmarks.goodput.stage import Conditions
@@ -23,6 +29,7 @@ from proxy.routing.settings import PolicyName
 OVERLOADS = (2, 5)  # Times capacity.
 STAND_IN = PolicyName.POWER_OF_TWO.value
 
+Found = TypeVar("Found")
 Runner = Callable[[Workload, Contestant], tuple[Outcome, Conditions | None]]
 
 
@@ -41,6 +48,8 @@ class Run(msgspec.Struct):
             line += f"\n  {conditions.prefills} prefills, {conditions.preemptions} preemptions."
             line += f" Cores: {cores}. Lateness as a share of the target: requests"
             line += f" {conditions.late_requests:.3f}, steps {conditions.late_steps:.3f}."
+            if conditions.shim_seconds:
+                line += f" The shim's {1000 * conditions.shim_seconds:.2f} ms are taken off TTFT."
             if conditions.failed:
                 line += f"\n  {conditions.failed} failed, the first with {conditions.first_failure}"
             if conditions.doubts:
@@ -87,6 +96,10 @@ def muster(layout: Layout, setting: str = WITH_TARGETS) -> Contestant:
     return Contestant(MUSTER, setting, layout)
 
 
+class _TurnOver(Exception):
+    pass
+
+
 class Study:
     """The runs of one workload. None is made twice, and `path` has each as soon as it is made."""
 
@@ -95,10 +108,28 @@ class Study:
     ):
         self.name, self.maker = name, maker
         self._runner, self._findings, self._path = runner, findings, path
+        self._runs_left = inf
+
+    def in_turns(self, searches: list[Callable[[], Found]]) -> list[Found]:
+        """What each search finds. One that has made its run is stopped, and on its next turn is
+        begun again: it gets back to the same place at once, since no run is made twice.
+        """
+        found: dict[int, Found] = {}
+        while len(found) < len(searches):
+            for number, search in enumerate(searches):
+                if number not in found:
+                    self._runs_left = 1
+                    with suppress(_TurnOver):
+                        found[number] = search()
+        self._runs_left = inf
+        return [found[number] for number in range(len(searches))]
 
     def run(self, contestant: Contestant, load: float) -> Run:
         if known := self._findings.run(self.name, contestant, load):
             return known
+        if not self._runs_left:
+            raise _TurnOver
+        self._runs_left -= 1
         load = round(load, 3)
         outcome, conditions = self._runner(self.maker(load), contestant)
         offered = len(outcome.settled) / ((1 - FILLING) * outcome.workload.seconds)
@@ -113,8 +144,11 @@ class Study:
         return self.run(contestant, load).figures["attainment"]
 
     def capacity(self, contestant: Contestant, start: float, halvings: int) -> Capacity:
-        load = capacity(partial(self.attainment, contestant), start, halvings=halvings)
         own = self.name, contestant
+        for known in self._findings.capacities:
+            if (known.workload, known.contestant) == own:
+                return known
+        load = capacity(partial(self.attainment, contestant), start, halvings=halvings)
         nearest = min(self._findings.runs_of(*own), key=lambda run: abs(run.load - load))
         found = Capacity(*own, load, nearest.figures["offered"] * load / nearest.load)
         self._findings.capacities.append(found)
@@ -162,28 +196,52 @@ def in_virtual_time(study: Study):
 
 def over_http(study: Study, routers: list[str]):
     rehearsal = Study(study.name, study.maker, simulate, Findings("rehearsal"))
+    searches = []
     if MUSTER in routers:
-        fixed = []
-        for guess in shortlist(rehearsal, WITH_TARGETS, halvings=1):
-            fixed.append(found := study.capacity(guess.contestant, guess.load or 0.3, halvings=0))
-            if found.contestant.layout != AGGREGATED:  # Only a split can waste a prefill.
-                study.overload(found)
-        # The search starts at the load that the best layout just carries, which the report needs.
-        carried = max(each.load for each in fixed) or 0.3
-        study.overload(study.capacity(muster(ANY), carried, halvings=0))
-    peers = [router for router in routers if router != MUSTER]
-    guesses = shortlist(rehearsal, STAND_IN, halvings=1) if peers else []
-    for router in peers:
-        load = guesses[0].load or 0.3
-        entries = [
-            Contestant(router, setting, guess.contestant.layout)
-            for guess in guesses
-            for setting in SETTINGS[router]
-        ]
-        found = best_of_peer(study, entries, load)
-        if MUSTER in routers:
-            study.run(found.contestant, carried)
-        study.run(found.contestant, OVERLOADS[0] * (found.load or load))
+        searches.append(partial(_of_muster, study, shortlist(rehearsal, WITH_TARGETS, halvings=1)))
+    if peers := [router for router in routers if router != MUSTER]:
+        guesses = shortlist(rehearsal, STAND_IN, halvings=1)
+        searches += [partial(_of_peer, study, router, guesses) for router in peers]
+    found = study.in_turns(searches)
+    if MUSTER in routers:
+        carried, *best_peers = found
+        for each in best_peers:
+            study.run(each.contestant, carried)
+
+
+def _of_muster(study: Study, guesses: list[Capacity]) -> float:
+    """Returns the load that the best fixed layout just carries."""
+    fixed = []
+    for guess in guesses:
+        fixed.append(found := study.capacity(guess.contestant, guess.load or 0.3, halvings=0))
+        if found.contestant.layout != AGGREGATED:  # Only a split can waste a prefill.
+            study.overload(found)
+    carried = max(each.load for each in fixed) or 0.3
+    # The search starts at that load, where the report needs a run.
+    study.overload(study.capacity(muster(ANY), carried, halvings=0))
+    return carried
+
+
+def _of_peer(study: Study, router: str, guesses: list[Capacity]) -> Capacity:
+    load = guesses[0].load or 0.3
+    layouts = [guess.contestant.layout for guess in guesses]
+    if router == DYNAMO:  # Its queue lets short prompts pass, so fewer prefill workers may do.
+        layouts += [Layout(n - 1, rest + 1) for n, rest, *_ in layouts if n > 1]
+    entries = [Contestant(router, each, layout) for layout in layouts for each in SETTINGS[router]]
+    found = best_of_peer(study, entries, load)
+    study.run(found.contestant, OVERLOADS[0] * (found.load or load))
+    return found
+
+
+def of_chosen(study: Study, starts: dict[Contestant, float]):
+    """Only these contestants, each searched from its own load and then overloaded once."""
+
+    def search(contestant: Contestant, start: float):
+        # A peer's search is the finer one, for the reason that `best_of_peer` gives.
+        found = study.capacity(contestant, start, halvings=int(contestant.router != MUSTER))
+        study.run(contestant, OVERLOADS[0] * (found.load or start))
+
+    study.in_turns([partial(search, *each) for each in starts.items()])
 
 
 def best_of_peer(study: Study, entries: list[Contestant], load: float) -> Capacity:

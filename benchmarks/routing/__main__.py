@@ -1,6 +1,5 @@
 """python -m benchmarks.routing {replay,simulate,scale}"""
 
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import click
 
 from benchmarks.routing import report, scale, workloads
 from benchmarks.routing.contestants import CONTESTANTS
-from benchmarks.routing.replay import replay
+from benchmarks.routing.replay import replay_rows
 from benchmarks.routing.sweep import sweep
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -39,11 +38,11 @@ def main():
 @click.option("--setting", "settings", multiple=True, type=click.Choice(_SETTINGS))
 @click.option("--replicas", "counts", multiple=True, type=click.IntRange(1), default=(1, 4))
 @click.option("--speed-up", type=click.FloatRange(0, min_open=True), default=10.0)
-@click.option("--parallel", type=click.IntRange(1), default=2, help="Clusters to run at once.")
+@click.option("--parallel", type=click.IntRange(1), default=6, help="Clusters to run at once.")
 @click.option("--results", type=_FILE, help="Keeps each run. Those already there are not repeated.")
 @click.option("--plot", type=_FILE)
 def replay_command(trace, agents, names, settings, counts, speed_up, parallel, results, plot):
-    """Replay workloads over HTTP through Muster, smg and vllm-router."""
+    """Replay workloads over HTTP through Muster, Dynamo, smg and vllm-router."""
     loads = [each.sped_up(speed_up) for each in workloads.standard(trace, agents)]
     runs = report.read(results)
     wanted = [
@@ -53,11 +52,10 @@ def replay_command(trace, agents, names, settings, counts, speed_up, parallel, r
         and contestant.setting in (settings or _SETTINGS)
         and not any(run.is_of(workload, contestant, replicas) for run in runs)
     ]
-    with ProcessPoolExecutor(parallel) as pool:
-        for case, outcome in [(case, pool.submit(replay, *case)) for case in wanted]:
-            runs.append(report.Run.of(*case, outcome.result()))
-            click.echo(runs[-1], err=True)
-            report.write(results, runs)
+    for case, outcome in replay_rows(wanted, parallel):
+        runs.append(report.Run.of(*case, outcome))
+        click.echo(runs[-1], err=True)
+        report.write(results, runs)
     click.echo(report.tables(runs, loads))
     if plot:
         report.plot(runs, loads, plot)

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from benchmarks.dynamo.plan import SHORTEST_FIRST, Limits, Tuning
+from benchmarks.dynamo.replicas import Replicas, member
 from benchmarks.peers import PEERS
 from benchmarks.routing.workloads import BLOCK_TOKENS, Workload
 from tests.harness import Cluster, free_ports
@@ -11,6 +13,17 @@ from tests.harness.handles import Worker
 # A queue that never refuses, and none of the features that need a real engine's load reports.
 _SMG = ("--disable-load-monitoring", "--worker-warmup-secs=0", "--worker-warmup-divert-every=0")
 _SMG_QUEUE = ("--prefill-queue-size=100000", "--prefill-queue-timeout-secs=600")
+# Dynamo's queue threshold is a share of this. It stands for a usual batch of 8,192 tokens.
+_BATCH_TOKENS = 256
+# It also counts on a prompt being cached from when it is routed, until the KV events can tell.
+_DYNAMO = SHORTEST_FIRST | {"predicted_ttl_secs": 2}
+
+
+@dataclass(frozen=True)
+class Started:
+    urls: list[str]  # Of the replicas.
+    prefill: list[Worker]
+    dynamo: Replicas | None = None
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,10 @@ class Contestant:
     setting: str
     policy: str = "cache_aware"
     flags: tuple[str, ...] = ()
+    tuning: Tuning | None = None  # Dynamo's.
+
+    def __str__(self) -> str:
+        return f"{self.router}, {self.setting}"
 
     @property
     def engine(self) -> str:
@@ -27,13 +44,13 @@ class Contestant:
     @property
     def needs_ids(self) -> bool:
         """Given text, this policy would pay for a call to a worker's `/tokenize`."""
-        return self.policy == "kv_aware"
+        return self.router == "vllm-router" and self.policy == "kv_aware"
 
     def start(
         self, cluster: Cluster, stack: ExitStack, workload: Workload, replicas: int
-    ) -> tuple[list[str], list[Worker]]:
-        """Starts workers and replicas. Returns the replicas' URLs and the prefill workers."""
-        prefill, sources = self._start_prefill_workers(cluster, workload)
+    ) -> Started:
+        """Starts workers and replicas."""
+        prefill, event_ports = self._start_prefill_workers(cluster, workload)
         flags = ["--block-size", BLOCK_TOKENS, "--no-kv-events"]
         decode = cluster.add_workers(
             "generation", 2, engine=self.engine, flags=flags, register=False
@@ -43,8 +60,17 @@ class Contestant:
             proxies = [cluster.add_proxy(*self.flags) for _ in range(replicas)]
             for proxy in proxies:
                 proxy.process.wait_until(lambda proxy=proxy: proxy.is_informed(replicas))
-            return [proxy.url for proxy in proxies], prefill
+            return Started([proxy.url for proxy in proxies], prefill)
+        if self.tuning:
+            members = {
+                "prefill": [member(worker, event_ports[worker]) for worker in prefill],
+                "decode": [member(worker) for worker in decode],
+            }
+            limits = Limits(BLOCK_TOKENS, workload.cache_blocks, _BATCH_TOKENS)
+            dynamo = Replicas.start(cluster.logs, stack, members, limits, self.tuning, replicas)
+            return Started([each.url for each in dynamo.services], prefill, dynamo)
         urls = []
+        sources = [f"--pd-kv-events={w.url}=tcp://127.0.0.1:{n}" for w, n in event_ports.items()]
         for _ in range(replicas):
             process, url = PEERS[self.router].start(
                 cluster.logs,
@@ -55,26 +81,26 @@ class Contestant:
             )
             stack.callback(process.close)
             urls.append(url)
-        return urls, prefill
+        return Started(urls, prefill)
 
     def _start_prefill_workers(self, cluster: Cluster, workload: Workload):
-        workers, sources = [], []
+        """Also the port of each one's KV events, if a peer is to subscribe to them."""
+        workers, event_ports = [], {}
         for speed in dict.fromkeys(workload.speeds):
             ports = free_ports(workload.speeds.count(speed))
             flags = ["--block-size", BLOCK_TOKENS, "--cache-blocks", workload.cache_blocks]
             flags += ["--prefill-tokens-per-second", speed]
             if self.policy == "kv_aware":
                 flags += ["--kv-events-endpoint", f"tcp://*:{ports[0]}"]
-                flags += ["--kv-events-topic="]  # It ignores events under any other.
+                flags += ["--kv-events-topic="]  # vllm-router ignores events under any other.
             elif self.router != "muster":
                 flags += ["--no-kv-events"]
             options = {"engine": self.engine, "flags": flags, "register": False}
             added = cluster.add_workers("context", len(ports), **options)
             workers += added
             if self.policy == "kv_aware":
-                for worker, port in zip(added, ports, strict=True):
-                    sources += ["--pd-kv-events", f"{worker.url}=tcp://127.0.0.1:{port}"]
-        return workers, sources
+                event_ports |= zip(added, ports, strict=True)
+        return workers, event_ports
 
 
 def _thresholds(absolute: int) -> tuple[str, ...]:
@@ -85,6 +111,17 @@ def _smg_queue(limit: int) -> tuple[str, ...]:
     return *_SMG, *_SMG_QUEUE, f"--prefill-max-inflight-requests-per-worker={limit}"
 
 
+def _dynamo(setting: str, tuning: Tuning) -> Contestant:
+    return Contestant("dynamo", setting, "kv_aware", tuning=tuning)
+
+
+def _two_tiers(spread: int) -> dict:
+    """The longest prefix wins, unless workers' requests differ by more than `spread`."""
+    policy = {"type": "dynamo-two-tier-cost-fn", "parameters": {"balance_abs_threshold": spread}}
+    roles = dict.fromkeys(("aggregated", "prefill", "decode"), "tiers")
+    return {"worker_selection": {"instances": [{"name": "tiers", **policy}], **roles}}
+
+
 CONTESTANTS = [
     Contestant("muster", "default", "predictive"),
     *(Contestant("smg", f"inflight-{n}", flags=_smg_queue(n)) for n in (1, 2, 3, 4)),
@@ -92,4 +129,10 @@ CONTESTANTS = [
     Contestant("smg", "balance-2", flags=(*_SMG, *_thresholds(2))),
     *(Contestant("vllm-router", f"balance-{n}", flags=_thresholds(n)) for n in (2, 8, 16, 64)),
     Contestant("vllm-router", "kv-aware", "kv_aware"),
+    _dynamo("stock", Tuning()),
+    *(
+        _dynamo(f"credit-{n}", Tuning(_DYNAMO | {"kv_overlap_score_credit": n}))
+        for n in (1, 1.4, 2, 3)
+    ),
+    _dynamo("two-tier", Tuning(_DYNAMO, policy=_two_tiers(16))),
 ]

@@ -9,7 +9,7 @@ from benchmarks.routing.contestants import Contestant
 from benchmarks.routing.outcomes import Outcome
 from benchmarks.routing.workloads import Workload
 
-ROUTERS = {"muster": "#1f6fb2", "smg": "#d9822b", "vllm-router": "#8a8f98"}
+ROUTERS = {"muster": "#1f6fb2", "dynamo": "#5b9a1e", "smg": "#d9822b", "vllm-router": "#8a8f98"}
 IDEAL = "one pooled cache, one queue"
 
 
@@ -118,17 +118,17 @@ def plot(runs: list[Run], workloads: list[Workload], path: Path):
     columns[0][0].set_ylabel("Mean TTFT, ms")
     columns[0][1].set_ylabel("Token hit rate")
     handles, labels = columns[0][0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def _bars(axes, runs: list[Run], measure, bound: float, layout: str):
     counts = sorted({run.replicas for run in runs})
-    for offset, (router, colour) in enumerate(ROUTERS.items(), -1):
+    for offset, (router, colour) in enumerate(ROUTERS.items()):
         own = [run for run in runs if run.router == router]
-        places = [counts.index(run.replicas) + 0.28 * offset for run in own]
+        places = [counts.index(run.replicas) + 0.22 * (offset - 1.5) for run in own]
         heights = [measure(run.outcome) for run in own]
-        bars = axes.bar(places, heights, 0.26, color=colour, label=router)
+        bars = axes.bar(places, heights, 0.2, color=colour, label=router)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
         axes.bar_label(bars, fmt=layout, fontsize=8, padding=3, bbox=backing)
     axes.axhline(bound, color="black", linestyle=":", label=IDEAL)

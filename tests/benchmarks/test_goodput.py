@@ -46,6 +46,16 @@ def test_a_peer_gets_its_best_setting_even_if_several_carry_the_first_load():
     assert found.load == pytest.approx(0.85, rel=0.06)
 
 
+def test_chosen_contestants_take_turns_and_are_each_searched_once():
+    capacities = {study.muster(ANY): 0.9, Contestant("dynamo", "stock", AGGREGATED): 0.55}
+    findings, runs = study_of(capacities)
+    study.of_chosen(runs, dict.fromkeys(capacities, 0.5))
+    assert [run.contestant for run in findings.runs[:8]] == [*capacities] * 4
+    assert len({(run.contestant, run.load) for run in findings.runs}) == len(findings.runs)
+    found = sorted(each.load for each in findings.capacities)
+    assert found == pytest.approx([0.55, 0.9], rel=0.12)
+
+
 def test_the_report_tells_what_was_measured_of_a_capacity_and_of_late_refusals():
     findings, runs = study_of({study.muster(ANY): 0.55})
     runs.overload(runs.capacity(study.muster(ANY), 0.52, halvings=0))
