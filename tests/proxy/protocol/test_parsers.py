@@ -77,6 +77,20 @@ def test_members_are_counted_exactly_wherever_a_slice_ends(members, slice_bytes)
         assert len(members) == 1 or outline.has_more_items(text, len(members) - 1)
 
 
+def depth_of(value):
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth_of, inner), default=0) if isinstance(value, list | dict) else 0
+
+
+@quick
+@given(st.lists(documents), st.integers(1, 9))
+def test_a_slice_that_was_seen_elsewhere_does_not_mislead_about_the_depth(members, slice_bytes):
+    text, depth = json.dumps(members).encode(), depth_of(members)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(outline, "_SLICE", slice_bytes)
+        assert outline.nests_deeper(text, depth - 1) and not outline.nests_deeper(text, depth)
+
+
 @quick
 @given(st.dictionaries(st.text('a"é'), documents))
 def test_a_large_body_is_sent_in_pieces_that_add_up_to_it(body):
