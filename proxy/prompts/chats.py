@@ -1,10 +1,12 @@
-"""Reads the next turn of a long chat without rendering all of the chat again.
+"""Reads the next turn of a long chat without parsing or rendering all of the chat again.
 
 Rendering costs more than everything else in such a request together. But what a template adds for
-new messages shows just as well on an abridged chat, which has only the first round and the last.
-So the abridged chat is rendered with and without the new messages, and the difference is applied to
-the prompt that is remembered from the chat's previous request. Each use checks that the abridged
-chat is the remembered one less a middle part. If it is not, the chat is rendered in full.
+new messages shows just as well on an abridged chat, which lacks the middle, and has one small tool
+in place of the real ones. So the abridged chat is rendered with and without the new messages, and
+the difference is applied to the prompt that is remembered from the chat's previous request. Each
+use checks that the abridged chat is the remembered one less a middle part, and that the difference
+has nothing to do with the tools. If that fails even with the real tools, the chat is rendered in
+full.
 
 That check cannot see a template that counts: some of Cohere's number each tool call by the calls
 before it. So some uses are also compared with a full rendering, and one difference ends the
@@ -13,43 +15,109 @@ shortcut for good.
 
 import logging
 import operator
-import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice, takewhile
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import takewhile
+from math import inf
+from typing import NamedTuple, Self
 
 import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from controlplane.tokens.chat_template import TEMPLATE_FIELDS, Fields, Untokenizable
-from proxy.prompts.turns import SEED, ChatPrompt, TurnCache, digest
+from proxy.prompts.beginnings import Beginnings
+from proxy.prompts.turns import SEED, ChatPrompt, Turn, TurnCache, digest
+from proxy.protocol.fields import NULL, raw
 
 log = logging.getLogger(__name__)
 
 MIN_BYTES = 8 << 10  # A shorter chat renders faster than two abridged ones.
 MIN_MESSAGES = 12  # With fewer, the first and last rounds are much of the chat.
+MAX_FIRST_ROUND = 8  # Messages. A longer one is an agent's first task, and is left out.
+MIN_TOOLS_BYTES = 1 << 10  # Fewer tools render about as fast as their stand-in.
 MAX_TOKENS = 8 << 20  # Mostly the very tokens that `TurnCache` holds, and at worst 60 MB more.
 FULL_BYTES = 128 << 20  # What the two caches take at their usual bounds.
 FIRST_CHECKS = 32  # A template that counts is wrong on nearly every chat that has what it counts.
-CHECK_EVERY = (
-    101  # Later checks cost 1% of rendering in full. A prime falls into no client's rhythm.
-)
+# Later checks cost 1% of rendering in full. A prime falls into no client's rhythm.
+CHECK_EVERY = 101
+
+_STAND_IN = "stand_in_for_tools"
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_FUNCTION = {"name": _STAND_IN, "description": _STAND_IN, "parameters": _NO_PARAMETERS}
+_STAND_IN_TOOLS = raw([{"type": "function", "function": _FUNCTION}])
+
+# The kinds of messages. A round begins with a user's, and a step is a call with its results.
+_USER, _CALL, _RESULT, _OTHER = "ucro"
+_STEPS = re.compile(f"(?:{_CALL}{_RESULT}+)+")
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: str = ""
+    tool_calls: Raw = NULL
+
+    @property
+    def kind(self) -> str:
+        if self.role == "assistant" and self.tool_calls != NULL:
+            return _CALL
+        return _USER if self.role == "user" else _RESULT if self.role == "tool" else _OTHER
+
 
 _split_messages = msgspec.json.Decoder(list[Raw]).decode
+_read_message = msgspec.json.Decoder(_Message).decode
+_digest_of = operator.attrgetter("digest")
+
+_Render = Callable[[Fields], list[str]]  # The segments of a request, with these fields replaced.
 
 
-class _Message(msgspec.Struct):
-    role: str = ""
+class TooMuchWork(Exception):
+    pass
 
 
-@dataclass(frozen=True, slots=True)
-class _Earlier:
-    """An earlier request of the same chat, and how many messages it had."""
+class _Outline(NamedTuple):
+    """Where a chat's messages are in its JSON."""
 
+    kinds: str = ""  # A letter for each.
+    starts: "array[int]" = array("Q")
+    end: int = 0  # Of the last.
+
+    def extended(self, text: memoryview) -> Self:
+        """For a chat that begins with these messages. Raises `ValueError` if it is malformed."""
+        rest = b"[0" + text[self.end :] if self.end else bytes(text)
+        skipped = 2 if self.end else 0
+        messages = _split_messages(rest)[bool(skipped) :]
+        kinds = "".join([_read_message(each).kind for each in messages])
+        starts, end = self.starts[:], skipped
+        for message in messages:
+            start = rest.index(b"{", end)
+            starts.append(self.end - skipped + start)
+            end = start + len(message)
+        return type(self)(self.kinds + kinds, starts, self.end - skipped + end)
+
+    def middle(self, new: str) -> tuple[int, int] | None:
+        """The bytes to leave out before messages of these kinds, if that halves the messages.
+
+        Templates treat the first round and the last specially. Many drop a round's reasoning once
+        it is over, so the last is needed whole, unless it only gains further steps.
+        """
+        kinds = self.kinds
+        first, last, step = kinds.find(_USER), kinds.rfind(_USER), kinds.rfind(_CALL)
+        if step > last and _STEPS.fullmatch(kinds[step:] + new):
+            head, tail = first + 1, step
+        else:
+            second = kinds.find(_USER, first + 1)
+            head, tail = second if first < second <= first + MAX_FIRST_ROUND else first, last
+        if first < 0 or 2 * (tail - head) < len(kinds):
+            return None
+        return self.starts[head], self.starts[tail]
+
+
+class _Chat(NamedTuple):
+    outline: _Outline
     prompt: ChatPrompt
-    messages: int
 
 
 class ChatCache:
@@ -58,119 +126,108 @@ class ChatCache:
     def __init__(self, turns: TurnCache, render: Callable[[Fields], str]) -> None:
         self._turns = turns
         self._render = render
-        self._latest: OrderedDict[int, ChatPrompt] = OrderedDict()  # By the hash of their messages.
-        self._tokens = 0
-        self._lock = threading.Lock()
+        self._latest: Beginnings[_Chat] | None = Beginnings()  # None once the shortcut has erred.
         self._uses: Counter[bool] = Counter()  # By whether the new messages have tool calls.
-        self._trusted = True
 
     def limit(self, size: int) -> None:
         self._turns.scale = min(1.0, size / FULL_BYTES)
 
-    def prompt(self, fields: Fields, root: int) -> ChatPrompt:
-        messages = _messages_if_long(fields) if self._trusted else []
-        if not messages:
-            return self._turns.prompt(self._render(fields), root)
-        hashes = _chat_hashes(messages, fields, root)
-        earlier = self._take(hashes)
-        prompt = earlier and self._extend(earlier, messages, fields, root)
-        if not (earlier and prompt) or self._is_check_due(messages[earlier.messages :]):
-            whole = self._turns.prompt(self._render(fields), root)
+    def prompt(self, fields: Fields, root: int, most_bytes: float = inf) -> ChatPrompt:
+        """Raises `TooMuchWork` if it would have to render more than `most_bytes` of JSON."""
+        text, latest = memoryview(fields["messages"]), self._latest
+        render = partial(self._segments, fields, most_bytes)
+        if latest is None or len(text) < MIN_BYTES:
+            return self._turns.extended([], render({}), root)
+        seed = _seed(fields, root)
+        found = latest.find(text, seed)
+        earlier = found[1] if found else None
+        known = earlier.outline if earlier else _Outline()
+        if len(text) - known.end > most_bytes:
+            raise TooMuchWork
+        try:
+            outline = known.extended(text)
+        except (ValueError, RecursionError):
+            outline = _Outline()
+        new = outline.kinds[len(known.kinds) :]
+        prompt = (
+            self._extend(earlier, new, fields, render, root) if earlier and outline.end else None
+        )
+        # Turns with tool calls are counted apart, lest plain ones use up their checks.
+        has_calls, is_abridged = _CALL in new or _RESULT in new, prompt is not None
+        if prompt is None or _is_check_due(self._uses[has_calls] + 1):
+            whole = self._turns.extended([], render({}), root)
             if prompt and prompt.turns[-1].chat_hash != whole.turns[-1].chat_hash:
-                self._give_up()
+                log.info("This chat template depends on a chat's middle, so all of it is rendered")
+                self._latest = None
             prompt = whole
-        self._keep(hashes[-1], prompt)
+        self._uses[has_calls] += is_abridged
+        if earlier:
+            latest.forget(text[: known.end], seed)
+        if len(outline.kinds) >= MIN_MESSAGES:
+            chat, limit = _Chat(outline, prompt), self._turns.scale * MAX_TOKENS
+            latest.keep(text[: outline.end], seed, chat, prompt.known_tokens, limit)
         return prompt
 
-    def _is_check_due(self, new: list[Raw]) -> bool:
-        """Turns with tool calls are counted apart, lest plain ones use up their checks."""
-        has_calls = any(b'"tool_call' in bytes(message) for message in new)
-        uses = self._uses[has_calls] = self._uses[has_calls] + 1
-        return uses <= FIRST_CHECKS or uses % CHECK_EVERY == 0
-
-    def _give_up(self) -> None:
-        log.info(
-            "This chat template depends on the middle of a chat, so chats are rendered in full"
-        )
-        with self._lock:
-            self._trusted, self._tokens = False, 0
-            self._latest.clear()
-
     def _extend(
-        self, earlier: _Earlier, messages: list[Raw], fields: Fields, root: int
+        self, earlier: _Chat, new: str, fields: Fields, render: _Render, root: int
     ) -> ChatPrompt | None:
         """Add the new messages to an earlier prompt. None means that it must be rendered anew."""
-        old, new = messages[: earlier.messages], messages[earlier.messages :]
-        try:
-            abridged = _first_and_last_round(old)
-            before, after = (
-                self._segments(abridged, fields),
-                self._segments(abridged + new, fields),
-            )
-        except (ValueError, Untokenizable):
+        if (middle := earlier.outline.middle(new)) is None:
             return None
-        if any(self._turns.separator.encode() in bytes(message) for message in abridged):
+        text, (start, end) = memoryview(fields["messages"]), middle
+        before = b"".join((text[:start], text[end : earlier.outline.end], b"]"))
+        after = b"".join((text[:start], text[end:]))
+        if self._turns.separator.encode() in before:
             return None  # A message in several segments could pass the check by its end alone.
-        turns, digests = earlier.prompt.turns, [digest(segment) for segment in before]
-        tail = _common_length(reversed(digests), (turn.digest for turn in reversed(turns)))
-        head = _common_length(digests, (turn.digest for turn in turns))
-        unchanged = _common_length(before, after)
-        changed = len(before) - unchanged
-        # The abridged chat must be the whole one less a middle part, and must change after that.
-        if head + tail < len(before) or changed >= tail or not unchanged:
-            return None
-        return self._turns.extended(turns[: len(turns) - changed], after[unchanged:], root)
-
-    def _segments(self, messages: list[Raw], fields: Fields) -> list[str]:
-        text = self._render({**fields, "messages": Raw(b"[%b]" % b",".join(messages))})
-        return text.split(self._turns.separator)
-
-    def _take(self, hashes: list[int]) -> _Earlier | None:
-        """Remove and return the latest request of which this one is a continuation."""
-        with self._lock:
-            for count in range(len(hashes), 0, -1):
-                if prompt := self._latest.pop(hashes[count - 1], None):
-                    self._tokens -= prompt.known_tokens
-                    return _Earlier(prompt, count)
+        has_many_tools = len(fields.get("tools", b"")) >= MIN_TOOLS_BYTES
+        for tools in ({"tools": _STAND_IN_TOOLS}, {}) if has_many_tools else ({},):
+            try:
+                segments = [render(tools | {"messages": Raw(each)}) for each in (before, after)]
+            except Untokenizable:
+                continue
+            if change := _change(earlier.prompt.turns, *segments):
+                return self._turns.extended(*change, root)
         return None
 
-    def _keep(self, chat_hash: int, prompt: ChatPrompt) -> None:
-        with self._lock:
-            if self._trusted and self._latest.setdefault(chat_hash, prompt) is prompt:
-                self._tokens += prompt.known_tokens
-            while self._tokens > self._turns.scale * MAX_TOKENS:
-                self._tokens -= self._latest.popitem(last=False)[1].known_tokens
+    def _segments(self, fields: Fields, most_bytes: float, changes: Fields) -> list[str]:
+        fields = {**fields, **changes}
+        if most_bytes < inf and sum(map(len, fields.values())) > most_bytes:
+            raise TooMuchWork
+        return self._render(fields).split(self._turns.separator)
 
 
-def _messages_if_long(fields: Fields) -> list[Raw]:
-    if len(fields["messages"]) < MIN_BYTES:
-        return []
-    try:
-        messages = _split_messages(fields["messages"])
-    except (ValueError, RecursionError):
-        return []
-    return messages if len(messages) >= MIN_MESSAGES else []
+def _change(
+    turns: list[Turn], before: list[str], after: list[str]
+) -> tuple[list[Turn], list[str]] | None:
+    """The whole chat's turns that stay, and the segments that follow, going by the abridged one."""
+    digests = [digest(segment) for segment in before]
+    tail = _common_length(reversed(digests), map(_digest_of, reversed(turns)))
+    # A segment that shows the stand-in is taken for the one that shows the tools.
+    alike = (
+        d == t.digest or _STAND_IN in s for d, t, s in zip(digests, turns, before, strict=False)
+    )
+    head = sum(takewhile(bool, alike))
+    unchanged = _common_length(before, after)
+    changed, added = len(before) - unchanged, after[unchanged:]
+    # The abridged chat must be the whole one less a middle part, and must change after that.
+    if head + tail < len(before) or changed >= tail or not unchanged:
+        return None
+    if any(_STAND_IN in segment for segment in added):
+        return None
+    return turns[: len(turns) - changed], added
 
 
-def _chat_hashes(messages: list[Raw], fields: Fields, root: int) -> list[int]:
-    """For each message, a hash of the request as it would be had the chat ended there."""
-    chat_hash = SEED ^ root
+def _is_check_due(uses: int) -> bool:
+    return uses <= FIRST_CHECKS or uses % CHECK_EVERY == 0
+
+
+def _seed(fields: Fields, root: int) -> int:
+    """A hash of all that the prompt depends on, beside the messages."""
+    seed = SEED ^ root
     for field in TEMPLATE_FIELDS:
-        chat_hash = xxh3_64_intdigest(fields.get(field, b""), chat_hash)
-    return [chat_hash := xxh3_64_intdigest(message, chat_hash) for message in messages]
-
-
-def _first_and_last_round(messages: list[Raw]) -> list[Raw]:
-    """A round begins with a user's message. Templates treat these two rounds specially."""
-
-    def starts(indexes: Iterable[int]) -> Iterator[int]:
-        return (
-            i for i in indexes if msgspec.json.decode(messages[i], type=_Message).role == "user"
-        )
-
-    _, second = islice(starts(range(len(messages))), 2)
-    last = next(starts(reversed(range(len(messages)))))
-    return messages[:second] + messages[last:]
+        if field in fields:
+            seed = xxh3_64_intdigest(fields[field], xxh3_64_intdigest(field.encode(), seed))
+    return seed
 
 
 def _common_length(one: Iterable[object], other: Iterable[object]) -> int:

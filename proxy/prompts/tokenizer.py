@@ -35,7 +35,7 @@ from controlplane.tokens.chat_template import (
 from controlplane.tokens.style import PLAIN_STYLE, ChatRenderer, ChatStyle
 from proxy.budget import SMALL_BUFFER_BYTES, Account
 from proxy.prompts import bodies
-from proxy.prompts.chats import ChatCache
+from proxy.prompts.chats import ChatCache, TooMuchWork
 from proxy.prompts.turns import TurnCache
 from proxy.protocol.errors import NoRoom, detach
 from proxy.protocol.fields import FALSE, only, raw
@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 # A body up to this size is read on the event loop. That takes a few milliseconds at worst, and far
 # less for a known chat.
 MAX_INLINE_BYTES = 128 << 10
+MAX_SEARCHED_BYTES = 2 << 20  # A larger one is too, up to this size, if it continues a known chat.
 MAX_TOKENIZED_BYTES = 8 << 20  # Two million tokens: past any context, so the engine will refuse it.
 # The memory that tokenizing needs for each byte of a prompt. Prose measures 7, and one endless
 # word 52.
@@ -188,6 +189,15 @@ class ChatTokenizer:
             return bodies.of_ids(self._pack_prompt(fields, self._pack_if_short), root)
         return self._chats.prompt(fields, root)
 
+    def read_next_turn(self, fields: Fields) -> Prompt | None:
+        """The same for a chat of any length, but only if all except a little of it is known."""
+        try:
+            if self._chats is not None and _is_plain_chat(fields):
+                return self._chats.prompt(fields, bodies.root_of(fields), MAX_INLINE_BYTES)
+        except (TooMuchWork, Untokenizable) as error:
+            detach(error)
+        return None
+
     def _pack_prompt(self, fields: Fields, pack: Callable[[str, bool], bytes]) -> bytes:
         name, value = bodies.prompt_field(fields)
         if name == "messages":
@@ -324,8 +334,10 @@ async def read_for_routing(
     fields: Fields, tokenizer: ChatTokenizer | None, account: Account | None
 ) -> Prompt:
     """`read_prompt`, charged to the request's account. If memory is short, only a length."""
-    if sum(map(len, fields.values())) <= MAX_INLINE_BYTES:
+    if (size := sum(map(len, fields.values()))) <= MAX_INLINE_BYTES:
         prompt = read_prompt(fields, tokenizer)
+    elif tokenizer and size <= MAX_SEARCHED_BYTES and (known := tokenizer.read_next_turn(fields)):
+        prompt = known
     else:
         prompt = await _read_in_thread(fields, tokenizer, account or Account.uncounted())
     if account is not None and prompt.tokens * KEPT_BYTES_PER_TOKEN > SMALL_BUFFER_BYTES:

@@ -72,9 +72,6 @@ class TurnCache:
         self._older: dict[int, Turn] = {}
         self._recent_tokens = 0
 
-    def prompt(self, text: str, root: int) -> ChatPrompt:
-        return self.extended([], text.split(self.separator), root)
-
     def extended(self, turns: list[Turn], segments: list[str], root: int) -> ChatPrompt:
         """The prompt of `turns` and then `segments`. It appends to the list, and keeps it."""
         chat_hash = turns[-1].chat_hash if turns else SEED ^ root

@@ -33,6 +33,16 @@ def requests():
                 messages += [CALLING | {"tool_calls": [call(number=turn)]}, result(number=turn)]
                 yield fields_of(chat(*messages, tools=tools))
             messages.append(REPLY | {"reasoning_content": "I have looked."})
+    for number in range(3):  # Agents, with a few tasks of many steps.
+        messages = [SYSTEM]
+        for step in range(45):
+            if step % 15 == 0:
+                messages += [REPLY] * bool(step) + [say("user", f"Task {step} of agent {number}")]
+                yield fields_of(chat(*messages, tools=TOOLS))
+            thought = {"reasoning_content": f"Step {step}."} if random.random() < 0.5 else {}
+            messages += [CALLING | thought | {"tool_calls": [call(number=step)]}]
+            messages += [result(number=step)]
+            yield fields_of(chat(*messages, tools=TOOLS))
 
 
 def misleads(renderer, rendered):
@@ -49,6 +59,7 @@ def misleads(renderer, rendered):
 @pytest.mark.parametrize("engine", [Engine.VLLM, Engine.SGLANG])
 def test_the_checks_catch_every_template_that_misleads_it(engine, monkeypatch):
     monkeypatch.setattr(chats, "MIN_BYTES", 0)
+    monkeypatch.setattr(chats, "MIN_TOOLS_BYTES", 0)
     checked, unchecked = [], []
     for name, source in public_templates().items():
         renderer, rendered = ChatRenderer({}, SPECIAL_TOKENS, ChatStyle(engine, source)), []
@@ -57,7 +68,7 @@ def test_the_checks_catch_every_template_that_misleads_it(engine, monkeypatch):
                 rendered.append((fields, renderer.render(fields).text))
         checked += [name] * misleads(renderer, rendered)
         with monkeypatch.context() as patch:
-            patch.setattr(chats.ChatCache, "_is_check_due", lambda *_: False)
+            patch.setattr(chats, "_is_check_due", lambda _: False)
             unchecked += [name] * misleads(renderer, rendered)
     print(f"{engine}: without the checks it is wrong on {unchecked}")
     assert unchecked and not checked

@@ -89,13 +89,13 @@ def test_remembered_turns_give_the_keys_of_the_whole_chat(texts, salt):
 def test_the_next_turn_tokenizes_only_what_is_new_and_old_turns_are_forgotten(monkeypatch):
     encoded = []
     cache = turns.TurnCache(lambda text: encoded.append(text) or text.encode("utf-32-le"), "|")
-    cache.prompt("|one|two", 0)
-    cache.prompt("|one|two|three", 0)
+    cache.extended([], ["", "one", "two"], 0)
+    cache.extended([], ["", "one", "two", "three"], 0)
     assert encoded == ["", "|one", "|two", "|three"]
     monkeypatch.setattr(turns, "HALF_CACHE_TOKENS", 1000)
     for number in range(100):
-        cache.prompt(f"|{number}", 0)
-    cache.prompt("|one", 0)
+        cache.extended([], f"|{number}".split("|"), 0)
+    cache.extended([], ["", "one"], 0)
     assert encoded.count("|one") == 2
 
 
