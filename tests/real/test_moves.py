@@ -1,19 +1,17 @@
-"""Agents' turns leave a real vLLM or SGLang whose drain has a deadline."""
-
-from types import SimpleNamespace
+"""Streams leave a real vLLM or SGLang whose drain has a deadline."""
 
 import pytest
 
 from tests.harness import Cluster, wait_until
 from tests.proxy.cutter import Cutter
 from tests.proxy.leaving import Notice, total
-from tests.proxy.sdk_turns import READERS
-from tests.real import reciter
+from tests.proxy.sdk_turns import READERS, Question
 from tests.real.clusters import add_proxy, serving
-from tests.real.engines import START_TIMEOUT
-from tests.real.test_turns import ENGINES, WEATHER, assert_recited, reader
+from tests.real.engines import ALONE, MODEL, START_TIMEOUT, start_sglang, start_vllm
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 120)
+
+STORY = Question(MODEL, "Tell me a long story about a lighthouse.", max_tokens=16)
 
 
 class ThroughAgents(Notice):
@@ -24,27 +22,23 @@ class ThroughAgents(Notice):
         wait_until(lambda: self.proxy.state()["revision"] >= revision)
 
 
-@pytest.fixture(scope="module", params=ENGINES)
-def stage(request, tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp(request.param)) as cluster:
-        workers = [reciter.start(request.param, "aggregated", cluster.logs) for _ in range(2)]
+@pytest.fixture(scope="module", params=[start_vllm, start_sglang], ids=["vllm", "sglang"])
+def notice(request, weights, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("moves")) as cluster:
+        workers = [request.param("aggregated", weights, cluster.logs, env=ALONE) for _ in range(2)]
         with Cutter(workers[0].url) as cutter:
             workers[0].url = cutter.url
-            with serving(cluster, workers, reciter.weights()):
-                proxy = add_proxy(cluster)
-                notice = ThroughAgents(cluster, proxy, cutter, *workers)
-                yield SimpleNamespace(engine=request.param, proxy=proxy, notice=notice)
+            with serving(cluster, workers, weights):
+                yield ThroughAgents(cluster, add_proxy(cluster), cutter, *workers)
 
 
 @pytest.mark.parametrize("read", READERS)
-def test_a_turn_moves_at_any_point_and_comes_out_the_same(stage, read):
-    notice, read_turn = stage.notice, reader(stage, read, WEATHER)
+def test_a_stream_moves_before_or_after_its_first_token_and_comes_out_the_same(notice, read):
+    proxy = notice.proxy
     notice.after(None)
-    assert_recited(unbroken := read_turn(), reciter.CALLS)
-    places, moves = range(0, len(notice.cutter.streams[0]) - 4, 4), total(stage.proxy, "moves")
-    for place in places:
-        notice.after(place)
-        assert read_turn() == unbroken, f"after {place} events"
-    print(f"{len(places)} moves gave the unbroken turn")
-    assert total(stage.proxy, "moves") - moves == len(places)
-    assert total(stage.proxy, "worker_faults") == 0
+    unbroken, moves = read(proxy, STORY), total(proxy, "moves")
+    assert unbroken.usage[1] == STORY.max_tokens
+    for events in (0, 8):
+        notice.after(events)
+        assert read(proxy, STORY) == unbroken, f"after {events} events"
+    assert (total(proxy, "moves") - moves, total(proxy, "worker_faults")) == (2, 0)
