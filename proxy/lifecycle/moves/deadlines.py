@@ -97,8 +97,8 @@ class DrainDeadlines:
         }
         leaving = {each: worker for each in sent_at if (worker := self._leaving_worker(each))}
         for attempt in self._tries.keys() - leaving.keys():
-            move = self._tries.pop(attempt).move
-            if move is not None and self._leaving_worker(attempt) is None:  # It was undrained.
+            # It has ended, or its worker is undrained, unless it is only between two legs.
+            if self._leaving_worker(attempt) is None and (move := self._tries.pop(attempt).move):
                 move.call_off()
         waiting: defaultdict[str, list[Attempt]] = defaultdict(list)
         for attempt, worker in leaving.items():
