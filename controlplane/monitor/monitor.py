@@ -12,6 +12,7 @@ workers are still evicted.
 import asyncio
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -34,6 +35,7 @@ from controlplane.monitor.history import History
 from controlplane.monitor.metrics import MonitorMetrics
 from controlplane.monitor.planning import Planning
 from controlplane.monitor.reachability import Reachability, TroubleReporter
+from controlplane.net.urls import authority, base_url, host_and_port
 from controlplane.planning.plan import PLAN_PATH
 from controlplane.registry.membership import Membership
 from controlplane.registry.names import NameKeeper
@@ -105,6 +107,7 @@ class Monitor:
             Route(CACHE_FEED_PATH + "/{worker_id:path}", self._caches.feed),
             Route("/events", self._events),
             Route(PLAN_PATH, self.planning.route),
+            Route("/agents", self._agents),
         ]
 
     async def run(self) -> NoReturn:
@@ -194,6 +197,17 @@ class Monitor:
         if update.replicas is not None:
             self.load.follow(update.replicas)
         self._changes.notify()
+
+    async def _agents(self, _: Request) -> Response:
+        """For Prometheus's HTTP service discovery, which keeps its last list after an error."""
+        if not self.membership.synced.is_set():
+            return Response("The registry has not been listed yet.", 503)
+        agents = set()
+        for worker in self._roster.workers.values():
+            with suppress(ValueError):  # It has no agent, or its record gives no usable address.
+                agents.add(authority(*host_and_port(base_url(worker.agent_url or ""))))
+        body = msgspec.json.encode([{"targets": sorted(agents)}])
+        return Response(body, media_type="application/json")
 
     async def _events(self, _: Request) -> Response:
         body = msgspec.json.encode({"events": list(self.history.events)})

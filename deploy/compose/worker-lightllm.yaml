@@ -3,6 +3,12 @@
 
 name: muster-worker
 
+# The roles that workers.py may start, each with the variables that it sets.
+x-roles:
+  prefill: { ROLE: prefill }
+  decode: { ROLE: decode }
+  aggregated: { ROLE: normal, BRIDGE_PORT: "" } # It needs no bridge.
+
 services:
   engine:
     extends: { file: node.yaml, service: gpu-engine }
@@ -18,7 +24,8 @@ services:
       - --tp=${TP:-1}
       - --run_mode=${ROLE:?set it in .env to prefill or decode}
       - --pd_master_ip=127.0.0.1 # The agent's bridge.
-      - --pd_master_port=1212
+      - --pd_master_port=${BRIDGE_PORT:-1212}
+      - --nccl_port=${NCCL_PORT:-28765} # Some versions also name their shared memory after it.
     volumes:
       - ${MODEL_DIR:?set it in .env to the folder that holds the model}:/model:ro
 
@@ -27,8 +34,8 @@ services:
     depends_on: [engine] # So it is stopped first, and drains while the engine still runs.
     environment:
       MUSTER_ENGINE: lightllm
-      MUSTER_BRIDGE_PORT: 1212
-      MUSTER_BRIDGE_HTTP_PORT: 8201
+      MUSTER_BRIDGE_PORT: ${BRIDGE_PORT-1212}
+      MUSTER_BRIDGE_HTTP_PORT: ${BRIDGE_HTTP_PORT:-8201}
       MUSTER_TOKENIZER: ${MODEL}
     volumes:
       - ${MODEL_DIR}:/model:ro # The bridge renders the model's chat template.

@@ -3,6 +3,12 @@
 
 name: muster-worker
 
+# The roles that workers.py may start, each with the variables that it sets.
+x-roles:
+  prefill: { ROLE: prefill }
+  decode: { ROLE: decode }
+  aggregated: { ROLE: "null" }
+
 services:
   engine:
     extends: { file: node.yaml, service: gpu-engine }
@@ -19,8 +25,9 @@ services:
       - --enable-cache-report # Or its answers do not tell their cache hits.
       - --disaggregation-mode=${ROLE:?set it in .env to prefill or decode}
       - --disaggregation-transfer-backend=nixl
-      - --disaggregation-bootstrap-port=8998
-      - '--kv-events-config={"publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}'
+      - --disaggregation-bootstrap-port=${BOOTSTRAP_PORT:-8998}
+      - --nccl-port=${NCCL_PORT:-28765} # Engines that start together could choose the same one.
+      - '--kv-events-config={"publisher": "zmq", "endpoint": "tcp://*:${KV_EVENTS_PORT:-5557}", "replay_endpoint": "tcp://*:${KV_REPLAY_PORT:-5657}"}'
     environment:
       SGLANG_HOST_IP: ${NODE_ADDRESS}
 

@@ -3,6 +3,13 @@
 
 name: muster-worker
 
+# The roles that workers.py may start, each with the variables that it sets.
+x-roles:
+  prefill: { ROLE: prefill }
+  decode: { ROLE: decode }
+  aggregated: { ROLE: aggregated }
+  any: { ROLE: any }
+
 services:
   engine:
     extends: { file: node.yaml, service: gpu-engine }

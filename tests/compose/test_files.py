@@ -1,4 +1,6 @@
-"""What `docker compose config` makes of each file. The GPU examples get no further check."""
+"""What `docker compose config` makes of each file."""
+
+import re
 
 import pytest
 import yaml
@@ -71,6 +73,20 @@ def test_a_gpu_example_is_valid_and_its_agent_finds_its_engine(engine, tmp_path)
     assert {"--host=127.0.0.7", "--port=8001"} <= set(services["engine"]["command"])
     assert settings["MUSTER_URL"] == "http://127.0.0.7:8001"
     assert set(settings) <= {option.envvar for option in agent_command.params}
+
+
+@pytest.mark.parametrize(
+    ("engine", "ports"),
+    [("sglang", {8998, 5557, 5657}), ("vllm", {5600, 5557, 5657}), ("lightllm", {1212, 8201})],
+)
+def test_a_single_worker_has_every_gpu_and_the_manuals_ports(engine, ports, tmp_path):
+    services = Stack(f"worker-{engine}.yaml", tmp_path, **WORKER_HOST).config()["services"]
+    [devices] = services["engine"]["deploy"]["resources"]["reservations"]["devices"]
+    told = str([(each["command"], each["environment"]) for each in services.values()])
+
+    assert devices["count"] == -1
+    assert "CUDA_VISIBLE_DEVICES" not in told
+    assert ports | {8001, 8200} <= set(map(int, re.findall(r"\d+", told)))
 
 
 @pytest.mark.parametrize("role", ["prefill", "context", "decode", "generation", "any"])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.harness import wait_until
+from tests.harness import Cluster, wait_until
 from tests.harness.scrapes import Scrape
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +44,7 @@ def names_in(query) -> tuple[set[str], set[str]]:
 def promtool(*arguments):
     result = subprocess.run(["promtool", *arguments], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +100,29 @@ def test_prometheus_accepts_the_configuration_and_every_panels_query(tmp_path):
     panels = tmp_path / "panels.yaml"
     panels.write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": rules}]}))
     promtool("check", "rules", panels, PROFILE / "alerts.yaml")
+
+
+@needs_promtool
+def test_on_several_hosts_prometheus_finds_the_agents_through_a_monitor(tmp_path):
+    with Cluster(tmp_path, secret="hush") as cluster:
+        workers = cluster.add_pair(agent=True)
+        cluster.add_worker("generation")
+        cluster.add_worker("generation", record={"agent_url": "http://[broken"})
+        monitor = cluster.add_monitor()
+        wait_until(lambda: monitor.get("/agents").is_success)
+        (tmp_path / "cluster-secret").write_text("hush")
+        (tmp_path / "alerts.yaml").touch()
+        text = (PROFILE / "prometheus-hosts.yaml").read_text()
+        text = re.sub(r"http://10\.0\.0\.\d:8300", monitor.url, text)
+        config = tmp_path / "prometheus.yaml"
+        config.write_text(text.replace("/run/prometheus", str(tmp_path)))
+
+        def found():
+            asked = ("check", "service-discovery", "--timeout=1s", config, "muster-agent")
+            return {target["labels"]["instance"] for target in json.loads(promtool(*asked)) or ()}
+
+        assert wait_until(found) == {worker.agent.url.removeprefix("http://") for worker in workers}
+        assert monitor.get("/agents", headers={}).status_code == 401
 
 
 @needs_promtool

@@ -99,9 +99,12 @@ class PagedFlow:
 
     async def _ring(self, agent_metadata: bytes, group: int) -> None:
         own_port = await self._worker.outbox.port()
+        # Decode pulls from the address that rang, so that must be the one on which we listen.
+        own_host = self._worker.settings.host
+        source = None if own_host in ("", "0.0.0.0", "::") else (own_host, 0)
         try:
             host, port = agent_metadata.decode().split()
-            _, writer = await asyncio.open_connection(host, int(port))
+            _, writer = await asyncio.open_connection(host, int(port), local_addr=source)
         except (OSError, ValueError) as error:
             raise TransferFailed("The decode worker cannot be reached") from error
         with closing(writer):
