@@ -13,6 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help up test test-local test-compose test-real test-upgrade lint chaos bench docs lock setup etcd
 .PHONY: test-mooncake bench-overhead bench-release bench-apis bench-scale bench-routing bench-goodput bench-costmodel
+.PHONY: bench-autoscale
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -54,7 +55,7 @@ lint: .venv/.dev ## Check style, types and the import rules
 chaos: setup ## Soak a cluster while its parts fail; ARGS="--seed 2 --engine sglang"
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: bench-overhead bench-release bench-apis bench-scale bench-routing bench-goodput ## Reproduce the measured figures, in about two hours
+bench: bench-overhead bench-release bench-apis bench-scale bench-routing bench-goodput bench-autoscale ## Reproduce the measured figures, in about two hours
 
 bench-overhead: setup ## CPU and added latency, beside the Rust routers; ARGS="--only CASE" picks cases
 	$(BIN)/python -m benchmarks.overhead --out $(RESULTS) $(ARGS)
@@ -88,6 +89,10 @@ bench-goodput: setup ## Capacity and overload; AZURE_CODE=, AZURE_CONV= and AGEN
 	$(BESIDE_DYNAMO) benchmarks.goodput replay --out $(RESULTS) $(AZURE) --workload shifting $(if $(AZURE),--workload azure-shifting) $(ARGS)
 	$(BIN)/python -m benchmarks.goodput teams
 	$(BIN)/python -m benchmarks.goodput.limits --out $(RESULTS)
+
+bench-autoscale: setup ## GPU-hours over a day; DAY=path is a CSV file of its request rates
+	$(if $(DAY),$(BIN)/python -m benchmarks.autoscale replay "$(DAY)" --out $(RESULTS) $(ARGS),@echo "Skipping the day, since no DAY=path was given")
+	$(BIN)/python -m benchmarks.autoscale check
 
 bench-costmodel: setup ## The devengine's batching against real vLLM and Dynamo's simulator; needs Linux
 	scripts/get-vllm

@@ -22,6 +22,7 @@ from controlplane.monitor import Monitor
 from controlplane.net.serving import control_client
 from controlplane.overview import Overview, gather
 from controlplane.overview.reports import ask_all
+from controlplane.planning.plan import NoPlan, Plan, fetch_plan
 from controlplane.registry.drain import DRAIN_TIMEOUT, DrainClient, DrainError, last_of_their_role
 from controlplane.store import Store, StoreError
 from controlplane.workers import Worker
@@ -46,6 +47,7 @@ class Dashboard:
         self._election = monitor.election
         self._membership = monitor.membership
         self._history = monitor.history
+        self._planning = monitor.planning
         self._client = control_client(settings.secret)
         self._drains = BackgroundDrains(DrainClient(store, settings.secret, settings.cluster_name))
         self._series = Series(time.monotonic())
@@ -85,12 +87,20 @@ class Dashboard:
                 "overview": await self._overview(),
                 "stale_seconds": self._membership.stale_seconds,
                 "store_error": self._membership.store_error,
+                "plan": await self._plan(),
                 "points": list(self._series.points),
                 "events": list(self._history.events),
                 "drains": self._drains.waiting_for,
                 "drain_warnings": last_of_their_role(self._membership.workers.values()),
             }
         )
+
+    async def _plan(self) -> Plan | str:
+        """The leader's, or why there is none."""
+        try:
+            return self._planning.plan() or await fetch_plan(self._client, self._membership.roster)
+        except NoPlan as problem:
+            return f"There is no plan: {problem}."
 
     async def _overview(self) -> Overview:
         # A broken watch has a notice of its own, and that writes fail too would add nothing.

@@ -5,7 +5,8 @@
 - `planner` takes one step for one model: from its memory and a sample to the advice.
 - `forecast` follows a rate, and says what it will be when a new worker could be ready.
 - `capacity` says how many workers that rate needs, from the costs that the proxies have learned.
-- `pools` turns that need into a count that stays put.
+- `loads` shares that rate out among the roles, and checks the costs against refusals.
+- `pools` turns a role's need into a count that stays put.
 - `reasons` puts that into words, and `tuning` has the constants, each with its reason.
 
 Only `plan` does I/O, and none has a clock. `monitor/planning.py` runs them.

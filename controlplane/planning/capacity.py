@@ -32,12 +32,16 @@ class Mix(NamedTuple):
     spread: float  # The mean square of the uncached tokens, over the square of their mean.
 
     @classmethod
-    def of(cls, traffic: Traffic) -> Self:
-        """Some request must have been sent."""
-        uncached, output = max(traffic.uncached_tokens, traffic.sent), traffic.output_tokens or 1.0
+    def of(cls, traffic: Traffic) -> Self | None:
+        if traffic.sent < 1:
+            return None
+        uncached, output = (
+            max(traffic.uncached_tokens, traffic.sent),
+            max(traffic.output_tokens, 1.0),
+        )
         # Refused requests are often the longer ones.
-        asked = traffic.prompt_tokens / traffic.requests if traffic.requests else 0.0
-        longer = max(1.0, asked * traffic.sent / (traffic.sent_tokens or math.inf))
+        asked = traffic.prompt_tokens / max(1.0, traffic.requests)
+        longer = max(1.0, asked / max(1.0, traffic.sent_tokens / traffic.sent))
         return cls(
             longer * uncached / traffic.sent,
             # Answers that are running are half done, on average.
@@ -55,21 +59,18 @@ class Legs(NamedTuple):
     decode: float
 
 
-BOTH = Legs(1.0, 1.0)
-
-
-def speed(ranks: Sequence[RankCosts], mix: Mix, legs: Legs) -> float | None:
-    """How many times a second a worker can do these shares of a request. None if not known."""
+def speed(ranks: Sequence[RankCosts], mix: Mix, legs: Legs) -> float:
+    """How many times a second a worker can do these shares of a request. 0 if that is not known."""
     total = 0.0
     for rank in ranks:
         if legs.decode and rank.step:
             seconds = _decoding_seconds(rank.step, mix, legs)
-        elif not legs.decode and rank.prefill is not None:
+        elif legs.prefill and rank.prefill is not None:  # Also if answers are too short to time.
             seconds = legs.prefill * mix.uncached * rank.prefill
         else:
-            return None
+            return 0.0
         total += 1 / max(seconds, _LEAST_SECONDS)
-    return total or None
+    return total
 
 
 def _decoding_seconds(step: StepCosts, mix: Mix, legs: Legs) -> float:
@@ -109,7 +110,7 @@ class Queue(NamedTuple):
         prefill = mix.uncached * (step.per_prompt_token if step else rank.prefill or 0.0)
         wait = max(patience - prefill, prefill)
         if step is None:
-            return cls(legs.prefill, 2 * wait / mix.spread, prefill)
+            return cls(max(legs), 2 * wait / mix.spread, prefill)
         return cls(max(legs), wait, answer_seconds(step, mix))
 
     def refused(self, utilization: float) -> float:

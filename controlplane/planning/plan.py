@@ -7,6 +7,7 @@ from controlplane.net.causes import root_cause
 from controlplane.registry.roster import Roster
 
 PLAN_PATH = "/plan"
+RESPONSE_TIMEOUT = 3.0  # The plan is ready made, and a live page waits for it.
 
 
 class Advice(msgspec.Struct, frozen=True):
@@ -31,7 +32,7 @@ async def fetch_plan(client: httpx.AsyncClient, roster: Roster) -> Plan:
         raise NoPlan("no monitor leads, and the plan is the leader's; start `muster monitor`")
     monitor = f"the monitor at {roster.leader.url}"
     try:
-        reply = await client.get(roster.leader.url + PLAN_PATH)
+        reply = await client.get(roster.leader.url + PLAN_PATH, timeout=RESPONSE_TIMEOUT)
         if reply.status_code == 401:
             raise NoPlan(f"{monitor} wants the right cluster secret (--cluster-secret)")
         if reply.status_code == 404:

@@ -11,37 +11,33 @@ The count is of workers that serve, so the planner never waits for one that is s
 that it knows is in `Memory`, which holds no time of day, so another monitor can go on from it.
 """
 
-from dataclasses import dataclass, field
-from math import exp, sqrt
-from statistics import fmean
+from collections.abc import Collection
+from dataclasses import dataclass
+from math import exp
 
 import msgspec
 
 from controlplane.feeds.demand import ModelDemand, RankCosts, Traffic
 from controlplane.planning import reasons
-from controlplane.planning.capacity import BOTH, Legs, Mix, Queue, speed, workers_for
+from controlplane.planning.capacity import Legs, Mix, workers_for
 from controlplane.planning.forecast import Forecast
+from controlplane.planning.loads import Load, correct_costs, legs_of, share_out, short_leg
 from controlplane.planning.plan import Advice
 from controlplane.planning.pools import Pool
 from controlplane.planning.tuning import (
-    CORRECTION_SECONDS,
-    DISAGREEMENT,
-    JUMP,
+    DOUBT_DEVIATIONS,
+    FEW_REFUSALS,
     MARGIN_SECONDS,
-    MAX_CORRECTION,
     MAX_MARGIN,
     MAX_STARTUP,
-    MIN_CORRECTION,
     MIX_REQUESTS,
     RECENT_SECONDS,
     REFUSAL_BUDGET,
+    SAVED_SECONDS,
+    SILENT_RATE,
     STEADY_REQUESTS,
     STEADY_SECONDS,
 )
-from controlplane.workers import Role
-
-_LEGS_OF: dict[str, Legs] = {Role.PREFILL: Legs(1.0, 0.0), Role.DECODE: Legs(0.0, 1.0)}
-_SILENT = 1 / 600  # Requests a second, below which there is said to be no traffic.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +62,17 @@ class Memory(msgspec.Struct):
     steady_seconds: float = 0.0
     prefill: Forecast = msgspec.field(default_factory=Forecast)  # Uncached tokens a second.
     decode: Forecast = msgspec.field(default_factory=Forecast)  # Output tokens a second.
-    margin: float = 0.0
+    margin: float = 0.0  # Below 0 it is none, and stands for budget that has been saved.
     is_blind: bool = True  # Whether the last step lacked something that scaling in needs.
     has_learned: bool = False  # Until then there is nothing to hand on.
+
+    def rates(self, mix: Mix, within: float = 0.0, deviations: float = 0.0) -> Legs:
+        """The most mean requests a second that each leg should have `within` so many seconds."""
+        prefill, decode = (
+            each.peak_within(within) + deviations * each.doubt
+            for each in (self.prefill, self.decode)
+        )
+        return Legs(prefill / mix.uncached, decode / mix.output)
 
     def advice(self, role: str, current: int, starting: int) -> Advice:
         """Workers may have come or gone since the last step."""
@@ -123,141 +127,92 @@ def _plan(memory: Memory, sample: Sample, demand: ModelDemand) -> None:
     traffic, seconds = demand.traffic, sample.seconds
     memory.mixed = memory.mixed * exp(-traffic.sent / MIX_REQUESTS) + traffic
     memory.recent = memory.recent * exp(-seconds / RECENT_SECONDS) + traffic
-    mix = Mix.of(memory.mixed) if memory.mixed.sent else None
-    if mix is not None:
+    memory.is_blind = sample.missing is not None
+    if mix := Mix.of(memory.mixed):
         _note_traffic(memory, traffic, mix, seconds)
-    is_silent = not traffic.requests and (mix is None or memory.decode.rate < _SILENT * mix.output)
-    if is_silent and not sample.missing:
-        memory.is_blind = False
-        for pool in memory.pools.values():
-            pool.lower_to(0.0, seconds)
-            pool.reason = reasons.NO_TRAFFIC + reasons.of_hold(pool)
-    elif mix is None or not (loads := _loads(memory, sample, mix)):
-        _hold(memory, reasons.of_missing(sample.missing) if is_silent else reasons.NO_COSTS)
-    else:
-        memory.is_blind = sample.missing is not None
-        _learn_from_refusals(memory, list(loads.values()), mix, demand, seconds)
-        for role, load in loads.items():
-            _size(memory, role, load, mix, sample, demand)
+    if not traffic.requests and (mix is None or memory.rates(mix).decode < SILENT_RATE):
+        _wind_down(memory, sample)
+        return
+    workers = {
+        role: sample.pools[role].workers if role in sample.pools else [] for role in memory.pools
+    }
+    loads = share_out(memory.pools, workers, mix, demand.patience) if mix else {}
+    if mix and loads and len(loads) == len(memory.pools):
+        _learn_margin(memory, traffic, mix, seconds)
+        _check_costs(memory, loads.values(), traffic, mix, seconds)
+    for role, pool in memory.pools.items():
+        if role in loads:
+            _size(memory, role, loads[role], sample, demand)
+        else:
+            _size_by_refusals(role, pool, traffic)
 
 
 def _note_traffic(memory: Memory, traffic: Traffic, mix: Mix, seconds: float) -> None:
     mixed = memory.mixed
     uncached = traffic.requests * mix.uncached
-    if mixed.sent_tokens:  # Longer prompts show at once this way.
+    if mixed.sent_tokens >= 1:  # Longer prompts show at once this way.
         uncached = traffic.prompt_tokens * mixed.uncached_tokens / mixed.sent_tokens
     memory.prefill.note(uncached, seconds, mix.uncached * mix.spread)
     memory.decode.note(traffic.requests * mix.output, seconds, mix.output)
 
 
-@dataclass(slots=True)
-class _Load:
-    """A pool's part in a model's work."""
-
-    pool: Pool
-    workers: list[list[RankCosts]]  # Those whose costs are known.
-    shares: Legs
-    legs: Legs = field(init=False)  # That it is given now, each second.
-
-    def speeds(self, mix: Mix, legs: Legs) -> list[float]:
-        """Of all its workers, in mean requests a second, of the leg that it has more of."""
-        unit = Legs(legs.prefill / max(legs), legs.decode / max(legs))
-        known = [(speed(ranks, mix, unit) or 0.0) / self.pool.correction for ranks in self.workers]
-        return known + [fmean(known)] * (self.pool.current - len(known))
-
-    def given(self, prefills: float, answers: float) -> Legs:
-        least = _SILENT / 2  # So that each leg that it does keeps its part in the sums.
-        return Legs(
-            self.shares.prefill * max(prefills, least), self.shares.decode * max(answers, least)
-        )
-
-    def queue(self, mix: Mix, legs: Legs, demand: ModelDemand) -> Queue:
-        return Queue.before(self.workers[0][0], mix, legs, demand.patience)
+def _wind_down(memory: Memory, sample: Sample) -> None:
+    if sample.missing:
+        _hold(memory, reasons.of_missing(sample.missing))
+        return
+    for pool in memory.pools.values():
+        pool.lower_to(0.0, sample.seconds)
+        pool.reason = reasons.NO_TRAFFIC + reasons.of_hold(pool)
 
 
-def _loads(memory: Memory, sample: Sample, mix: Mix) -> dict[str, _Load]:
-    """Empty unless something is known of every pool's speed."""
-    loads, capacities = {}, {}
-    for role, pool in memory.pools.items():
-        legs, workers = _LEGS_OF.get(role, BOTH), sample.pools.get(role, PoolSample([])).workers
-        if not (known := [ranks for ranks in workers if speed(ranks, mix, legs)]):
-            return {}
-        loads[role] = _Load(pool, known, legs)
-        capacities[role] = sum(loads[role].speeds(mix, legs))
-    prefill, decode = (
-        sum(capacities[role] * load.shares[leg] for role, load in loads.items()) for leg in (0, 1)
-    )
-    if not (prefill and decode):
-        return {}
-    for role, load in loads.items():
-        does, own = load.shares, capacities[role]
-        load.shares = Legs(does.prefill * own / prefill, does.decode * own / decode)
-        load.legs = load.given(memory.prefill.rate / mix.uncached, memory.decode.rate / mix.output)
-    return loads
-
-
-def _size(
-    memory: Memory, role: str, load: _Load, mix: Mix, sample: Sample, demand: ModelDemand
-) -> None:
-    pool, prefill, decode = load.pool, memory.prefill, memory.decode
-    horizon = pool.startup + sample.seconds
-    prefills = prefill.peak_within(horizon) / mix.uncached
-    answers = decode.peak_within(horizon) / mix.output
-    legs = load.given(prefills, answers)
-    speeds, full = load.speeds(mix, legs), load.queue(mix, legs, demand).safe_utilization
-    headroom = (1 + memory.margin) / full
+def _size(memory: Memory, role: str, load: Load, sample: Sample, demand: ModelDemand) -> None:
+    pool, mix, horizon = load.pool, load.mix, load.pool.startup + sample.seconds
+    legs = load.part_of(memory.rates(mix, horizon))
+    speeds = load.speeds(legs)
+    headroom = (1 + max(0.0, memory.margin)) / load.queue(legs).safe_utilization
     need = workers_for(headroom * max(legs), speeds)
     pool.raise_to(need)
     if sample.missing:
         pool.keep()
     else:
-        most = load.given(
-            prefills + prefill.doubt / mix.uncached, answers + decode.doubt / mix.output
-        )
+        most = load.part_of(memory.rates(mix, horizon, deviations=DOUBT_DEVIATIONS))
         pool.lower_to(workers_for(headroom * max(most), speeds), sample.seconds)
-    sizing = reasons.Sizing(max(load.legs), max(legs), max(load.shares), speeds, headroom, need)
+    rate = max(load.part_of(memory.rates(mix)))
+    sizing = reasons.Sizing(rate, max(legs), max(load.shares), speeds, headroom, need)
     pool.reason = reasons.of_sizing(role, pool, sizing, mix, memory.recent, demand)
     pool.reason += reasons.of_partial(sample.missing) if sample.missing else reasons.of_hold(pool)
 
 
-def _learn_from_refusals(
-    memory: Memory, loads: list[_Load], mix: Mix, demand: ModelDemand, seconds: float
-) -> None:
-    traffic = demand.traffic
-    if all(load.pool.is_followed for load in loads):
-        # In seconds of traffic. Requests that come in lumps then still count each the same.
-        rate = max(memory.decode.rate / mix.output, traffic.requests / seconds, _SILENT)
-        excess = (
-            min(traffic.refusals, traffic.requests) - REFUSAL_BUDGET * traffic.requests
-        ) / rate
-        memory.margin = min(max(memory.margin + excess / MARGIN_SECONDS, 0.0), MAX_MARGIN)
-    for load in loads:
-        load.pool.correction **= exp(-seconds / CORRECTION_SECONDS)
-    queues = [load.queue(mix, load.legs, demand) for load in loads]
-    steady = min(
-        memory.prefill.steady_seconds,
-        memory.decode.steady_seconds,
-        *(load.pool.unchanged_for for load in loads),
-    )
-    if steady < max(seconds, *(queue.service for queue in queues)):
-        memory.steady, memory.steady_seconds = Traffic(), 0.0
+def _size_by_refusals(role: str, pool: Pool, traffic: Traffic) -> None:
+    """Its speed is not known, as when every answer is too short to time a step."""
+    pool.keep()
+    pool.desired, pool.reason = max(pool.desired, pool.current), reasons.NO_COSTS
+    is_short = legs_of(role)[short_leg(traffic)] and traffic.refusals >= FEW_REFUSALS
+    if is_short and pool.unchanged_for and traffic.requests > traffic.refusals:
+        refused = traffic.refusals / traffic.requests
+        pool.raise_to(pool.current / (1 - refused))
+        pool.reason = reasons.of_refusals(refused)
+
+
+def _learn_margin(memory: Memory, traffic: Traffic, mix: Mix, seconds: float) -> None:
+    if not all(pool.is_followed for pool in memory.pools.values()):
         return
-    memory.steady, memory.steady_seconds = memory.steady + traffic, memory.steady_seconds + seconds
-    if memory.steady_seconds >= STEADY_SECONDS and memory.steady.requests >= STEADY_REQUESTS:
-        _correct_costs(loads, queues, mix, memory.steady)
-        memory.steady, memory.steady_seconds = Traffic(), 0.0
+    excess = min(traffic.refusals, traffic.requests) - REFUSAL_BUDGET * traffic.requests
+    rate = max(memory.rates(mix).decode, traffic.requests / seconds, SILENT_RATE)
+    least = -REFUSAL_BUDGET * SAVED_SECONDS / MARGIN_SECONDS
+    memory.margin = min(max(memory.margin + excess / rate / MARGIN_SECONDS, least), MAX_MARGIN)
 
 
-def _correct_costs(loads: list[_Load], queues: list[Queue], mix: Mix, seen: Traffic) -> None:
-    """No pool refuses more than all do together, and one of them must explain what they refuse."""
-    refused = min(seen.refusals / seen.requests, 1 - 1 / MAX_CORRECTION**2)
-    tolerance = DISAGREEMENT + JUMP / 2 * sqrt(max(refused, DISAGREEMENT) / seen.requests)
-    fullness = [max(load.legs) / sum(load.speeds(mix, load.legs)) for load in loads]
-    expected = [queue.refused(each) for queue, each in zip(queues, fullness, strict=True)]
-    is_unexplained = refused > max(expected) + tolerance
-    blamed = 0 if seen.prefill_refusals > seen.decode_refusals else 1
-    for load, queue, ours, theirs in zip(loads, queues, fullness, expected, strict=True):
-        if theirs > refused + tolerance or (is_unexplained and load.shares[blamed]):
-            shown = queue.utilization_at(max(refused, DISAGREEMENT / 2), MAX_CORRECTION**2)
-            corrected = load.pool.correction * shown / ours
-            load.pool.correction = min(max(corrected, MIN_CORRECTION), MAX_CORRECTION)
+def _check_costs(
+    memory: Memory, loads: Collection[Load], traffic: Traffic, mix: Mix, seconds: float
+) -> None:
+    rates = memory.rates(mix)
+    settling = max(seconds, *(load.queue(load.part_of(rates)).service for load in loads))
+    unchanged = (pool.unchanged_for for pool in memory.pools.values())
+    if min(memory.prefill.steady_seconds, memory.decode.steady_seconds, *unchanged) >= settling:
+        memory.steady += traffic
+        memory.steady_seconds += seconds
+        if memory.steady_seconds < STEADY_SECONDS or memory.steady.requests < STEADY_REQUESTS:
+            return
+        correct_costs(loads, rates, memory.steady)
+    memory.steady, memory.steady_seconds = Traffic(), 0.0

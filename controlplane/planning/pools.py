@@ -12,8 +12,10 @@ import msgspec
 from controlplane.planning.tuning import (
     ASSUMED_STARTUP,
     CANCEL_SLACK,
+    CORRECTION_SECONDS,
     HOLD_STARTUPS,
     MAX_PATIENCE,
+    MAX_WORKERS,
     MIN_HOLD,
     PATIENCE_HOLDS,
     REGRET_HOLDS,
@@ -33,7 +35,7 @@ class Pool(msgspec.Struct):
     short_for: float = 0.0  # With fewer workers than desired.
     spare_for: float = 0.0  # With a need that fewer would meet.
     spare_peak: float = 0.0  # The highest need of that time.
-    patience: float = 1.0  # What its holds are multiplied by.
+    patience: float = 1.0  # What its shortest hold is multiplied by.
     regrets_for: float = 0.0  # The time left in which a rise shows the last fall to be too soon.
 
     @property
@@ -50,11 +52,12 @@ class Pool(msgspec.Struct):
         self.short_for = self.short_for + seconds if current < self.desired else 0.0
         self.regrets_for = max(0.0, self.regrets_for - seconds)
         self.patience = 1 + (self.patience - 1) * exp(-seconds / (PATIENCE_HOLDS * self.hold))
+        self.correction **= exp(-seconds / CORRECTION_SECONDS)
         self.current = current
 
     def raise_to(self, need: float) -> None:
         if need > self.desired:
-            self.desired = ceil(need)
+            self.desired = ceil(min(need, MAX_WORKERS))
             if self.regrets_for:
                 self.patience, self.regrets_for = min(2 * self.patience, MAX_PATIENCE), 0.0
 

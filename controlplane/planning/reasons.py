@@ -65,6 +65,10 @@ def of_sizing(
     )
 
 
+def of_refusals(share: float) -> str:
+    return f"The workers' speeds are not known yet, but {share:.0%} of requests are refused."
+
+
 def of_hold(pool: Pool) -> str:
     if not pool.spare_for:
         return ""

@@ -1,4 +1,4 @@
-// The goodput, tenants' usage, the pools, the proxies and the latest events.
+// The goodput, the plan, tenants' usage, the pools, the proxies and the latest events.
 
 import { clock, count, duration, html, percent, pill, quiet, table } from "./dom.js";
 
@@ -56,6 +56,20 @@ export function goodput({ overview }) {
   ]);
   const headings = ["Model", "Requests/s", "Good/s", "Good", "TTFT", "ITL", "Refused/s"];
   return [table(headings, rows, "No request has ended lately.")];
+}
+
+export function plan(state) {
+  if (typeof state.plan === "string") return [quiet(state.plan)];
+  const rows = Object.entries(state.plan.models).flatMap(([model, roles]) =>
+    Object.entries(roles).map(([role, { current, desired, reason }]) => [
+      model || quiet("no name"),
+      role,
+      String(current),
+      pill(String(desired), desired > current ? "warn" : "good"),
+      html("div", { class: "sentence" }, reason),
+    ]),
+  );
+  return [table(["Model", "Role", "Serving", "Desired", "Why"], rows, "No worker has joined.")];
 }
 
 const MAX_USAGE_ROWS = 30; // Those with the most tokens. `muster status --json` has all.

@@ -2,7 +2,7 @@
 
 import { Unauthorized, call, hasSecret, keepSecret } from "./api.js";
 import { charts } from "./charts.js";
-import { census, events, goodput, namesOf, notices, pools, proxies, usage } from "./cluster.js";
+import { census, events, goodput, namesOf, notices, plan, pools, proxies, usage } from "./cluster.js";
 import { byId, show } from "./dom.js";
 import { offerModels, tryPrompt } from "./trial.js";
 
@@ -18,6 +18,7 @@ function render(state) {
   show(byId("notices"), notices(state));
   show(byId("charts"), charts(state.points));
   show(byId("goodput"), goodput(state));
+  show(byId("plan"), plan(state));
   byId("tenants").hidden = !overview.usage.length;
   show(byId("usage"), usage(state));
   show(byId("pools"), pools(state));

@@ -102,6 +102,7 @@ def test_the_charts_follow_traffic_on_any_proxy(cluster, page):
     expect(row(page, "pool-context", cluster.workers[0].id)).to_contain_text("320")
     expect(row(page, "pool-context", cluster.workers[0].id)).to_contain_text("100% prefill")
     expect(row(page, "goodput", "simulated")).to_contain_text("100% within 30 s")
+    expect(row(page, "plan", "context")).to_contain_text("so a TTFT of 30 s takes")
 
 
 def test_a_prompt_shows_its_answer_and_the_workers_that_served_it(cluster, page):
