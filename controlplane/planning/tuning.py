@@ -21,8 +21,8 @@ MAX_STARTUP = 1800.0  # No forecast reaches further.
 # The forecast (forecast.py)
 
 # In DRIFT_SECONDS a rate drifts by chance by this share of itself, and its trend turns by this.
-DRIFT = 0.07
-TURN = 0.12
+DRIFT = 0.05
+TURN = 0.3
 DRIFT_SECONDS = 600.0
 # A trend is expected to last for about this long.
 TREND_SECONDS = 300.0
