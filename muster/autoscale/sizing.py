@@ -116,7 +116,9 @@ class _Sizing:
     def _drain(self, count: int) -> None:
         ours = {i.worker_id: i for i in self._ledger.in_phase(Phase.SERVING) if self._is_in_pool(i)}
         serving = self._serving()
-        candidates = (worker for worker in serving if worker.id in ours)
+        # The ledger may have been written with another driver, whose instances ours cannot stop.
+        stoppable = ours.keys() & self._seen.survey.instance_of.keys()
+        candidates = (worker for worker in serving if worker.id in stoppable)
         chosen = victims.choose(count, candidates, serving, self._seen.loads)
         for worker in chosen:
             load = self._seen.loads.get(worker.id)

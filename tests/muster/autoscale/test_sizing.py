@@ -105,6 +105,12 @@ def test_only_the_drivers_own_workers_are_removed():
     assert "not this driver's" in world.decision.obstacle
 
 
+def test_workers_that_another_driver_recorded_are_not_removed():
+    world = World(3).run()
+    world.recognises = False
+    assert advised(world, 1, 30).serving() == ["w2", "w3"]
+
+
 def test_a_start_that_may_have_joined_unrecognised_is_never_stopped():
     world = World(1)
     world.recognises = False
