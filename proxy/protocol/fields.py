@@ -30,6 +30,8 @@ SMALL_BYTES = 128 * 1024
 MAX_READ_BYTES = 256 * 1024
 # For all the copies of a value that we have to edit, such as `sampling_params`.
 MAX_COPIED_BYTES = 4 * 1024 * 1024
+# Each piece of a large body takes a system call, so values this short are copied together.
+MAX_JOINED_BYTES = 256
 
 NULL, TRUE, FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
 
@@ -122,13 +124,19 @@ def check_copied(name: str, size: int) -> None:
 
 
 def serialize(fields: Fields) -> bytes | list[bytes | memoryview]:
-    """A body to send. A large one comes in pieces that refer to the values and copy none."""
+    """A body to send. A large one comes in pieces that refer to its long values."""
     if sum(map(len, fields.values())) <= SMALL_BYTES:
         return encode(fields)
     pieces: list[bytes | memoryview] = []
-    for name, value in fields.items():
-        pieces += (b"%b%b:" % (b"," if pieces else b"{", encode(name)), memoryview(value))
-    return [*pieces, b"}"]
+    between: list[bytes | memoryview] = []
+    for number, (name, value) in enumerate(fields.items()):
+        between += (b"," if number else b"{", encode(name), b":")
+        if len(value) <= MAX_JOINED_BYTES:
+            between.append(memoryview(value))
+        else:
+            pieces += (b"".join(between), memoryview(value))
+            between.clear()
+    return [*pieces, b"".join([*between, b"}"])]
 
 
 def raw(value: object) -> Raw:

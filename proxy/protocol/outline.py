@@ -16,6 +16,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_intdigest
 
 _SLICE = 1 << 15  # Bounds the memory that measuring takes, and what a next turn measures again.
+_COUNTED_SLICE = 1 << 18  # Mere counting takes only a byte for each.
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 _QUOTE, _COMMA, _BACKSLASH = b'",\\'
 _UNWANTED = bytes(set(range(256)) - set(b'[]{}",'))
@@ -53,7 +54,7 @@ def has_more_items(text: bytes | Raw, items: int) -> bool:
 def most_objects(text: Raw) -> int:
     """An upper bound on its JSON objects. It counts braces, even in strings, and so is quick."""
     codes = np.frombuffer(text, np.uint8)
-    slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
+    slices = (codes[at : at + _COUNTED_SLICE] for at in range(0, len(codes), _COUNTED_SLICE))
     return sum(int(np.count_nonzero(each == ord("{"))) for each in slices)
 
 
