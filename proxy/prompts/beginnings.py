@@ -36,14 +36,14 @@ class Beginnings(Generic[T]):
         self._size = 0
         self._lock = threading.Lock()
 
-    def find(self, text: memoryview, seed: int) -> tuple[int, T] | None:
-        """The length and the value of the longest beginning of `text` that is known."""
+    def find(self, text: memoryview, seed: int) -> T | None:
+        """The value of the longest beginning of `text` that is known."""
         last = len(text) // WINDOW_BYTES
         for window in range(last, max(-1, last - MAX_WINDOWS), -1):
             entry = self._entries.get(_key(text, window, seed))
             if entry is not None and entry.length <= len(text):
                 is_same = xxh3_128_intdigest(text[: entry.length], seed) == entry.digest
-                return (entry.length, entry.value) if is_same else None
+                return entry.value if is_same else None
         return None
 
     def keep(self, beginning: memoryview, seed: int, value: T, size: int, limit: float) -> None:

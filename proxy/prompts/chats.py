@@ -139,8 +139,7 @@ class ChatCache:
         if latest is None or len(text) < MIN_BYTES:
             return self._turns.extended([], render({}), root)
         seed = _seed(fields, root)
-        found = latest.find(text, seed)
-        earlier = found[1] if found else None
+        earlier = latest.find(text, seed)
         known = earlier.outline if earlier else _Outline()
         if len(text) - known.end > most_bytes:
             raise TooMuchWork
@@ -186,7 +185,10 @@ class ChatCache:
             except Untokenizable:
                 continue
             if change := _change(earlier.prompt.turns, *segments):
-                return self._turns.extended(*change, root)
+                shared, added = change
+                prompt = self._turns.extended(earlier.prompt.turns[:shared], added, root)
+                prompt.inherit_keys(earlier.prompt, shared)
+                return prompt
         return None
 
     def _segments(self, fields: Fields, most_bytes: float, changes: Fields) -> list[str]:
@@ -196,10 +198,8 @@ class ChatCache:
         return self._render(fields).split(self._turns.separator)
 
 
-def _change(
-    turns: list[Turn], before: list[str], after: list[str]
-) -> tuple[list[Turn], list[str]] | None:
-    """The whole chat's turns that stay, and the segments that follow, going by the abridged one."""
+def _change(turns: list[Turn], before: list[str], after: list[str]) -> tuple[int, list[str]] | None:
+    """How many of the whole chat's turns stay, and what follows, going by the abridged one."""
     digests = [digest(segment) for segment in before]
     tail = _common_length(reversed(digests), map(_digest_of, reversed(turns)))
     # A segment that shows the stand-in is taken for the one that shows the tools.
@@ -214,7 +214,7 @@ def _change(
         return None
     if any(_STAND_IN in segment for segment in added):
         return None
-    return turns[: len(turns) - changed], added
+    return len(turns) - changed, added
 
 
 def _is_check_due(uses: int) -> bool:

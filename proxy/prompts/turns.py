@@ -25,31 +25,41 @@ SEED = secrets.randbits(64)  # Secret, so that clients cannot work out which tex
 class Turn:
     """The tokens of one segment of a chat, which are valid after one particular beginning."""
 
-    __slots__ = ("blocks", "chat_hash", "digest", "packed")
+    __slots__ = ("blocks", "chat_hash", "digest", "end", "packed")
 
-    def __init__(self, chat_hash: int, digest: int, packed: bytes) -> None:
+    def __init__(self, chat_hash: int, digest: int, packed: bytes, start: int) -> None:
         self.chat_hash = chat_hash  # A hash of the chat up to here.
         self.digest = digest  # A hash of this segment alone.
         self.packed = packed
+        self.end = start + len(packed) // TOKEN_BYTES  # The tokens of the chat up to here.
         # By block size: the keys of the blocks that end here, and the tokens left over.
         self.blocks: dict[int, tuple[list[int], bytes]] = {}
 
 
 class ChatPrompt(Prompt):
-    __slots__ = ("turns",)
+    __slots__ = ("_inherited", "turns")
 
     def __init__(self, turns: list[Turn], root: int) -> None:
-        super().__init__(sum([len(turn.packed) for turn in turns]) // TOKEN_BYTES, root=root)
+        super().__init__(turns[-1].end, root=root)
         self.turns = turns
+        self._inherited: dict[int, tuple[int, list[int]]] = {}
 
     @property
     def known_tokens(self) -> int:
         return self.tokens + TURN_OVERHEAD_TOKENS // 2 * len(self.turns)
 
+    def inherit_keys(self, earlier: "ChatPrompt", shared_turns: int) -> None:
+        """Spare it collecting the keys of those turns again."""
+        if (turns := shared_turns - 1) > 0:  # The last one's last key may have been left out.
+            self._inherited = {size: (turns, keys) for size, keys in earlier._keys.copy().items()}
+
     def _all_keys(self, block_tokens: int) -> list[int]:
         keys: list[int] = []
-        rest = b""
-        for turn in self.turns:
+        rest, done = b"", 0
+        if inherited := self._inherited.pop(block_tokens, None):
+            done, last = inherited[0], self.turns[inherited[0] - 1]
+            keys, rest = inherited[1][: last.end // block_tokens], last.blocks[block_tokens][1]
+        for turn in self.turns[done:]:
             known = turn.blocks.get(block_tokens)
             if known is None:
                 packed = rest + turn.packed
@@ -77,16 +87,14 @@ class TurnCache:
         chat_hash = turns[-1].chat_hash if turns else SEED ^ root
         for segment in segments:
             chat_hash = xxh3_64_intdigest(segment.encode(), chat_hash)
-            turns.append(
-                self._recent.get(chat_hash) or self._recall(chat_hash, segment, first=not turns)
-            )
+            turns.append(self._recent.get(chat_hash) or self._recall(chat_hash, segment, turns))
         return ChatPrompt(turns, root)
 
-    def _recall(self, chat_hash: int, segment: str, *, first: bool) -> Turn:
+    def _recall(self, chat_hash: int, segment: str, before: list[Turn]) -> Turn:
         turn = self._older.get(chat_hash)
         if turn is None:
-            packed = self._encode(segment if first else self.separator + segment)
-            turn = Turn(chat_hash, digest(segment), packed)
+            packed = self._encode(self.separator + segment if before else segment)
+            turn = Turn(chat_hash, digest(segment), packed, before[-1].end if before else 0)
         if self._recent_tokens > self.scale * HALF_CACHE_TOKENS:
             self._older, self._recent, self._recent_tokens = self._recent, {}, 0
         self._recent[chat_hash] = turn
