@@ -5,7 +5,7 @@ body, its sequences, its tokens, its workers' answers, and what its client has y
 the account frees all of that at once, so no way of ending a request can leak a charge.
 
 A replica under pressure must finish what it has begun. So the budget has levels: new requests are
-refused first, then the few that want far more than the rest, and ordinary ones last. With the two
+refused first, then the few that want far more than the rest, and ordinary ones last. With the three
 shares that are set aside below, the levels add up to less than 1.5 times the limit.
 """
 
@@ -37,6 +37,7 @@ SMALL_REQUEST_BYTES = MIB
 
 WAITING_ROOM_SHARE = 1 / 16  # For connections that have no request admitted.
 TOKEN_CACHE_SHARE = 1 / 8  # For the tokens of recent chats.
+HISTORIES_SHARE = 1 / 32  # For the translations of recent conversations.
 
 # Of the memory, the descriptors and the open requests. Flex requests may wait for minutes, and
 # would otherwise fill the replica until it refused the very requests that they give way to.

@@ -116,6 +116,7 @@ class ReplicaView:
     unready_reason: Callable[[], str | None]
     minimal_instances: MinimalInstances
     lightllm_variant: str
+    memory_bytes: int  # The size of the budget, of which caches take shares.
 
 
 class FrontEnd:

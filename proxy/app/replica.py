@@ -118,6 +118,7 @@ class _Process:
             unready_reason=self._unready_reason,
             minimal_instances=settings.routing.minimal_instances,
             lightllm_variant=settings.lightllm_api,
+            memory_bytes=budget.scale,
         )
         front_ends: list[FrontEnd] = [resolve_name(name)(view) for name in FRONT_ENDS]
         front_ends.append(TrtllmServeApi(self._perf, stats, discovery.storage_routes(to_peers)))

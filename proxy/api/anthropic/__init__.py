@@ -14,8 +14,9 @@ from proxy.api.anthropic.request import translate_message, translate_prompt
 from proxy.api.anthropic.writer import CountWriter, token_count
 from proxy.api.front_end import DeferredParse, FrontEnd, ParsedRequest, ReplicaView
 from proxy.api.route_help import HELLO, Object, RouteHelp
+from proxy.api.translation.histories import Histories
 from proxy.api.translation.request import ChatRequest, translate
-from proxy.budget import Account
+from proxy.budget import HISTORIES_SHARE, Account
 from proxy.placement import ListedName
 from proxy.prompts import Untokenizable
 from proxy.protocol.errors import ApiError, bad_field, detach
@@ -53,6 +54,7 @@ class AnthropicApi(FrontEnd):
     def __init__(self, replica: ReplicaView) -> None:
         self._placer = replica.placer
         self._engines = replica.engine_tokenizer
+        self._histories = Histories(replica.memory_bytes * HISTORIES_SHARE)
         self._started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self.inference_routes = {
             ("POST", "/v1/messages"): self._parse_message,
@@ -76,11 +78,12 @@ class AnthropicApi(FrontEnd):
         ).encode()
 
     def _parse_message(self, fields: Fields) -> DeferredParse:
-        return partial(translate, translate_message, fields, self._placer)
+        return partial(translate, partial(translate_message, self._histories), fields, self._placer)
 
     async def _count(self, fields: Fields, account: Account) -> ParsedRequest | bytes:
         """If nobody can tokenize the prompt, a worker generates one token and tells its usage."""
-        chat = await translate(translate_prompt, fields, self._placer, account)
+        translator = partial(translate_prompt, self._histories)
+        chat = await translate(translator, fields, self._placer, account)
         chat.stream, chat.max_tokens = False, 1
         parsed = chat.parsed(CountWriter())
         account.hold(parsed.copied_bytes)

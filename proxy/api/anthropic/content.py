@@ -5,9 +5,10 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from proxy.api.translation.conversation import Content, Image
+from proxy.api.translation.histories import UNSETTLED_MESSAGES, Histories, History, cut_before
 from proxy.api.translation.request import ChatRequest
 from proxy.api.translation.values import Shape, for_each, missing, spelling, unsupported
-from proxy.protocol.errors import bad_field
+from proxy.protocol.errors import BadField, bad_field
 from proxy.protocol.fields import NULL, Fields
 
 
@@ -57,14 +58,47 @@ _CITATIONS = Shape[_Citations](_Citations)
 _SYSTEM = Shape[str | list[_Block]](str | list[_Block])
 
 
-def read_conversation(fields: Fields, chat: ChatRequest) -> None:
+def read_conversation(fields: Fields, chat: ChatRequest, histories: Histories) -> None:
     if (system := fields.get("system", NULL)) != NULL:
         chat.conversation.system(_texts(_SYSTEM.read(system, "system"), "system"))
     if "messages" not in fields:
         missing("messages")
-    if not (messages := _MESSAGES.read(fields["messages"], "messages")):
+    if histories.is_for(source := fields["messages"]):
+        _read_long(source, chat, histories)
+    else:
+        for_each(_messages(source), "messages", _take_message, chat)
+
+
+def _messages(source: Raw) -> list[_Message]:
+    if not (messages := _MESSAGES.read(source, "messages")):
         raise bad_field("messages", "must have at least one message")
-    for_each(messages, "messages", _take_message, chat)
+    return messages
+
+
+def _read_long(source: Raw, chat: ChatRequest, histories: Histories) -> None:
+    """Go on from an earlier request's translation, and leave this one's for the next."""
+    conversation = chat.conversation
+    variant = conversation.shows_late_system
+    earlier, rest = histories.find(source, variant) or (None, source)
+    try:
+        messages = _messages(rest)
+    except BadField:
+        if earlier is not None:
+            _messages(source)  # Its refusal has the message's place in the whole.
+        raise
+    first = earlier.length if earlier else 0
+    if earlier is not None:
+        conversation.begin_with(earlier.messages, earlier.has_images)
+        chat.ignored |= earlier.ignored
+    users = (n for n, m in enumerate(messages[:-UNSETTLED_MESSAGES], 1) if m.role == "user")
+    kept, systems = max(users, default=0), conversation.opening_systems
+    for_each(messages[:kept], "messages", _take_message, chat, first)
+    # A system message at the start has joined the instructions, which no history holds.
+    if kept and conversation.opening_systems == systems and (translated := conversation.settled()):
+        beginning, ignored = cut_before(source, rest, kept), frozenset(chat.ignored)
+        history = History(beginning, first + kept, translated, conversation.has_images, ignored)
+        histories.keep(history, earlier, variant)
+    for_each(messages[kept:], "messages", _take_message, chat, first + kept)
 
 
 def _take_message(chat: ChatRequest, message: _Message) -> None:

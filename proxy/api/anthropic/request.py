@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from proxy.api.anthropic.content import read_conversation
 from proxy.api.anthropic.writer import MessageWriter
 from proxy.api.front_end import ParsedRequest
+from proxy.api.translation.histories import Histories
 from proxy.api.translation.request import PASSED_FIELDS, ChatRequest, Effort, Function, TokenLimit
 from proxy.api.translation.values import (
     Shape,
@@ -58,26 +59,26 @@ class _Metadata(Struct, gc=False):
 _TOOLS = Shape[list[_Tool]](list[_Tool])
 
 
-def translate_message(fields: Fields, chat: ChatRequest) -> ParsedRequest:
+def translate_message(histories: Histories, fields: Fields, chat: ChatRequest) -> ParsedRequest:
     limit = read(fields, "max_tokens", TokenLimit) or missing("max_tokens")
     chat.limit_output(limit)
     if stops := read(fields, "stop_sequences", list[str]):
         if "stop" in chat.body:
             raise bad_field("stop", "cannot be given beside `stop_sequences`")
         chat.body["stop"] = fields["stop_sequences"]
-    translate_prompt(fields, chat)
+    translate_prompt(histories, fields, chat)
     parsed = chat.parsed(MessageWriter(chat, limit, stops or []))
     if (metadata := read(fields, "metadata", _Metadata)) and metadata.user_id:
         parsed.cache_key = metadata.user_id.encode()  # Claude Code's names its session.
     return parsed
 
 
-def translate_prompt(fields: Fields, chat: ChatRequest) -> ChatRequest:
+def translate_prompt(histories: Histories, fields: Fields, chat: ChatRequest) -> ChatRequest:
     """All that `count_tokens` has in common with a message."""
     if "thread" in fields and given(fields, "thread"):
         raise bad_field("thread", "is not supported, since no conversation is stored")
     check_known(fields, _KNOWN_FIELDS)
-    read_conversation(fields, chat)
+    read_conversation(fields, chat, histories)
     if (tools := fields.get("tools", NULL)) != NULL:
         for_each(_TOOLS.read(tools, "tools"), "tools", _offer, chat)
     if "tool_choice" in fields:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from proxy.api.billing import text_without_billing_line
 from proxy.prompts import ChatTokenizer
 from proxy.protocol.errors import bad_field
-from proxy.protocol.fields import raw
+from proxy.protocol.fields import encode, raw
 
 
 class Image(Struct, gc=False, omit_defaults=True):
@@ -49,17 +49,34 @@ class Conversation:
     def __init__(self, tokenizer: ChatTokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._instructions: list[list[str]] = []  # The system messages before any other.
-        self._messages: list[_Message] = []
+        self._messages: list[_Message | Raw] = []  # The first may stand for several.
         # The assistant's turn, until another role speaks.
         self._thoughts: list[str] = []
         self._said: list[str] = []
         self._calls: list[_Call] = []
         self._shown: Content = []  # The images of the latest tool results.
         self.has_images = False
+        self.opening_systems = 0  # How often `system` was called before any other message.
+
+    @property
+    def shows_late_system(self) -> bool:
+        return self._tokenizer is None or self._tokenizer.shows_late_system
+
+    def begin_with(self, messages: Raw, has_images: bool) -> None:
+        """Take over what `settled` gave for an earlier request."""
+        self._messages, self.has_images = [messages], has_images
+
+    def settled(self) -> Raw | None:
+        """The messages after the instructions, unless a later one could still change them."""
+        if self._said or self._thoughts or self._calls or self._shown or not self._messages:
+            return None
+        self._messages = [messages := Raw(memoryview(encode(self._messages))[1:-1])]
+        return messages
 
     def system(self, texts: list[str]) -> None:
         self._end_turn()
         if not self._messages:
+            self.opening_systems += 1
             if texts and not self._instructions:
                 first = text_without_billing_line(texts[0])
                 texts = [first, *texts[1:]] if first else texts[1:]
@@ -67,8 +84,8 @@ class Conversation:
                 self._instructions.append(texts)
         elif texts:
             self._show_images()
-            is_shown = self._tokenizer is None or self._tokenizer.shows_late_system
-            self._messages.append(_Message("system" if is_shown else "user", self._parts(texts)))
+            role = "system" if self.shows_late_system else "user"
+            self._messages.append(_Message(role, self._parts(texts)))
 
     def user(self, content: Content) -> None:
         self._end_turn()

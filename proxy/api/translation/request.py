@@ -81,11 +81,11 @@ class ChatRequest:
             self.body = {k: v for k, v in fields.items() if k in PASSED_FIELDS and v != NULL}
         self._arguments: Fields = {}  # For the template.
         self._engines: frozenset[Engine] | None = None
-        self._ignored: set[str] = set()
+        self.ignored: set[str] = set()
 
     def ignore(self, name: str) -> None:
         """Tell the client of something that agents always send, and that no chat can carry."""
-        self._ignored.add(name)
+        self.ignored.add(name)
 
     def limit_output(self, tokens: int | None) -> None:
         """Agents ask for more than many a context holds. That limits nothing, and is refused."""
@@ -161,8 +161,8 @@ class ChatRequest:
         parsed.writer, parsed.engines = writer, self._engines
         parsed.needs_tool_parser = "tools" in body and body.get("tool_choice") != raw("none")
         parsed.copied_bytes = sum(map(len, body.values()))
-        if self._ignored:
-            parsed.headers = b"x-muster-ignored: %b\r\n" % ", ".join(sorted(self._ignored)).encode()
+        if self.ignored:
+            parsed.headers = b"x-muster-ignored: %b\r\n" % ", ".join(sorted(self.ignored)).encode()
         return parsed
 
 

@@ -41,10 +41,10 @@ class Shape(Generic[T]):
 
 
 def for_each(
-    items: Iterable[T], name: str, take: Callable[[Target, T], None], into: Target
+    items: Iterable[T], name: str, take: Callable[[Target, T], None], into: Target, first: int = 0
 ) -> None:
-    """Take the items of the list `name`. A refusal of an item's field gets the item's place."""
-    taken = 0
+    """Take the list `name` from its item `first` on. A refusal of a field gets the item's place."""
+    taken = first
     try:
         for item in items:
             take(into, item)

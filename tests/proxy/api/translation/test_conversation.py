@@ -3,14 +3,17 @@
 import copy
 import json
 import shutil
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
 import pytest
+from msgspec import Raw
 
 from devengine import SIMULATED_TOKENIZER
-from proxy.api.anthropic.request import translate_message
+from proxy.api.anthropic import request
 from proxy.api.openai.responses.request import translate_response
+from proxy.api.translation import histories
 from proxy.api.translation.request import ChatRequest
 from proxy.placement import Model
 from proxy.prompts.tokenizer import load_tokenizer
@@ -21,6 +24,8 @@ from tests.proxy.api.chats import events_of
 from tests.proxy.api.conversations import as_chat, as_message, as_response
 from tests.proxy.placement.clients import informed, words
 from tests.proxy.streams import text_of
+
+translate_message = partial(request.translate_message, histories.Histories(0))
 
 
 def test_the_worker_gets_the_same_chat(proxy, model):
@@ -87,12 +92,16 @@ def assert_same_answer(proxy, stream, **common):
     assert response["usage"]["output_tokens"] == 2
 
 
-def translated(translator, body, tokenizer=None):
-    placer = SimpleNamespace(
+def placer_with(tokenizer):
+    return SimpleNamespace(
         select=lambda _: (Model("m", tokenizer), "m", "", True),
         engines_of=lambda _: (),
         listed_name=lambda _: None,
     )
+
+
+def translated(translator, body, tokenizer=None):
+    placer = placer_with(tokenizer)
     fields = parse_body(json.dumps(body).encode())
     return json.loads(encode(translator(fields, ChatRequest(fields, placer)).bodies[0]))
 
@@ -110,6 +119,44 @@ def test_a_late_system_message_keeps_its_place_in_any_template(tmp_path, for_lat
     items = [{"role": each, "content": "a"} for each in ("user", "developer", "user")]
     chat = translated(translate_response, {"input": items}, load_tokenizer(str(tmp_path)))
     assert [each["role"] for each in chat["messages"]] == ["user", role, "user"]
+
+
+CALL = {"type": "tool_use", "id": "1", "name": "look", "input": {"at": "}"}}
+IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": "]"}
+BLOCKS = {
+    "user": [RESULT, RESULT | {"content": [IMAGE]}, IMAGE],
+    "assistant": [CALL, {"type": "thinking", "thinking": "Hm"}, {"type": "redacted_thinking"}],
+    "system": [],
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_next_turn_is_translated_or_refused_as_if_it_were_the_first(seed, monkeypatch):
+    monkeypatch.setattr(histories, "MIN_BYTES", 0)
+    random, messages, known = Random(seed), [], histories.Histories(1e6)
+
+    def outcome(remembered, body):
+        fields = parse_body(json.dumps(body, indent=seed % 2 or None).encode())
+        chat = ChatRequest(fields, placer_with(None))
+        try:
+            parsed = request.translate_message(remembered, fields, chat)
+        except BadField as refusal:
+            return refusal.body
+        return encode(parsed.bodies[0]), parsed.headers, chat.conversation.has_images
+
+    opening = {"role": "system", "content": "Be brief."}
+    messages += [[], [opening], [{"role": "assistant", "content": []}, opening]][seed % 3]
+    messages.append({"role": "user", "content": "Hello"})
+    for turn in range(30):
+        role = random.choice(["user", "assistant"] * 3 + ["system"])
+        blocks = [*BLOCKS[role], {"type": "text", "text": f"Turn {turn}"}]
+        messages.append({"role": role, "content": random.choices(blocks, k=random.randint(1, 2))})
+        for last in ([], [{"role": "user", "content": [{"type": "odd"}]}], [{"role": "odd"}]):
+            body = {"system": f"Day {turn // 9}", "messages": messages + last, "max_tokens": 1}
+            assert outcome(known, body) == outcome(histories.Histories(0), body)
+    source = Raw(json.dumps(body, indent=seed % 2 or None).partition('"messages": ')[2].encode())
+    assert seed % 3 or known.find(source, True)[0].length > 10
 
 
 def places_in(value):
