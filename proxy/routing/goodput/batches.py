@@ -101,11 +101,17 @@ class BatchEstimator:
         return max(target, MIN_STEP_RATIO * least / STEP_SHARE)
 
     def fullness(
-        self, streams: int, kv_tokens: float, shared: int, pool: int | None, itl: float, bias: float
+        self,
+        streams: int,
+        kv_tokens: float,
+        shared: int,
+        pool: int | None,
+        itl: float,
+        is_cautious: bool,
     ) -> float:
         """With these streams added: 1 is as full as the target, the pool and the engine allow.
 
-        `bias` is the standard deviations to add to the step time.
+        If it `is_cautious`, a standard deviation is added to the step time.
         """
         total, costs = self.total, self.costs
         streams += total.streams
@@ -116,11 +122,11 @@ class BatchEstimator:
         if pool:
             fullness = max(fullness, (kv_tokens - shared - total.shared) / (POOL_SHARE * pool))
         if not costs.knows_steps:
-            return max(fullness, streams / (COLD_STREAMS if bias > 0 else NO_LIMIT))
+            return max(fullness, streams / (COLD_STREAMS if is_cautious else NO_LIMIT))
         step, most = costs.step(streams, kv_tokens), STEP_SHARE * self.itl_limit(itl)
         least = min(costs.step(0, 0), most / MIN_STEP_RATIO)
-        if bias:
-            step += bias * costs.doubt_of_step(streams, kv_tokens)
+        if is_cautious:
+            step += costs.doubt_of_step(streams, kv_tokens)
         return max(fullness, (step - least) / (most - least))
 
     # What this replica's bookings tell
@@ -133,21 +139,16 @@ class BatchEstimator:
     def start_prefill(
         self, tokens: int, prompt: int, seen: bool, limits: Limits, uses_spare: bool, now: float
     ) -> Prefill:
-        costs, step, waited, context = (
-            self.costs,
-            self.step,
-            self.wait(now),
-            max(0.0, prompt - tokens / 2),
-        )
-        latency = costs.prefill(tokens, context, step)
+        costs, step, waited = self.costs, self.step, self.wait(now)
+        latency = costs.prefill(tokens, prompt, step)
         seconds = latency - (costs.prefill(0, 0, step) if self.total.prefills else 0.0)
         seconds = max(seconds, MIN_WORK_SHARE * latency)
         due_at = now + waited + latency
         late_at = due_at + max(latency, WAITING_SHARE * limits.ttft)
-        prefill = Prefill(tokens, context, seen, now, step, waited, seconds, due_at, late_at)
+        prefill = Prefill(tokens, prompt, seen, now, step, waited, seconds, due_at, late_at)
         self.prefills[prefill] = None
         self.throughput.note(self.total.prefills > 0, 0, now)
-        self._extend(seconds, costs.stall(tokens, context), now)
+        self._extend(seconds, costs.stall(tokens, prompt), now)
         for load in (self.own, self.total):
             load.prefills += 1
             load.backlog += tokens
@@ -179,8 +180,10 @@ class BatchEstimator:
 
     def _learn_prefill(self, prefill: Prefill, computed: int, now: float) -> None:
         if not (prefill.step and self.total.waiting):  # It may have waited for a place.
-            seconds, context = now - prefill.sent_at, prefill.context
-            self.costs.learn_prefill(seconds, computed, context, prefill.step, prefill.waited)
+            seconds = now - prefill.sent_at
+            self.costs.learn_prefill(
+                seconds, computed, prefill.prompt, prefill.step, prefill.waited
+            )
 
     def add_stream(self, stream: Stream, limits: Limits, now: float) -> None:
         self._timer.advance(now)
@@ -325,7 +328,7 @@ class BatchEstimator:
                 if stream.seen and late_after < now - stream.due_at < WAITING_TTFTS * limits.ttft:
                     overdue, stream.has_waited = True, self.costs.handoffs.samples > 1
                 if stream.prefill is not None:  # Its own prefill is not a pause to it.
-                    ahead = self.costs.stall(stream.prefill.tokens, stream.prefill.context)
+                    ahead = self.costs.stall(stream.prefill.tokens, stream.prompt)
                 else:
                     slack = min(slack, max(0.0, stream.deadline - stream.promised_at))
             # One that is far behind has a slow reader or was preempted, and is past helping.

@@ -65,27 +65,27 @@ class Costs:
     def doubt_of_step(self, streams: float, kv_tokens: float) -> float:
         return self.steps.doubt((1.0, streams, kv_tokens, 0.0))
 
-    def stall(self, tokens: float, context: float = 0.0) -> float:
-        """The seconds by which prefilling these tokens holds up a rank's streams."""
+    def stall(self, tokens: float, prompt: int = 0) -> float:
+        """The seconds by which prefilling a prompt's last `tokens` holds up a rank's streams."""
         per_token = self.steps.costs[3]
         if self.steps.is_sure_of(3, _SURE):
             return tokens * per_token
         if self.knows_prefills:
-            return self.prefill(tokens, context, 0.0) - self.prefills.costs[0]
+            return self.prefill(tokens, prompt, 0.0) - self.prefills.costs[0]
         # Aggregated workers show no prefill's end without a stream. A guess that is too high would
         # keep requests apart, so that no sample could ever correct it.
         return tokens * min(per_token or inf, ASSUMED_SECONDS_PER_TOKEN)
 
-    def prefill(self, tokens: float, context: float, step: float) -> float:
+    def prefill(self, tokens: float, prompt: int, step: float) -> float:
         """The seconds to the first token, beside streams with this `step` and no other prefill."""
         # Aggregated ranks are seldom without streams, so their few such samples may be warm-ups.
         if not step and self.prefills.samples < EAGER_SAMPLES and self.steps.is_sure_of(3, _SURE):
             step = self.steps.costs[0]
         if step or not self.knows_prefills:
             waited, per_token = self.chunks.costs
-            return self.stall(tokens, context) + (max(1.0, waited) + per_token * tokens) * step
+            return self.stall(tokens, prompt) + (max(1.0, waited) + per_token * tokens) * step
         fixed, per_token, per_attended = self.prefills.costs
-        return fixed + tokens * (per_token + per_attended * context)
+        return fixed + tokens * (per_token + per_attended * _context(tokens, prompt))
 
     def handoff(self, tokens: int, step: float) -> float:
         return self.handoffs.predict((1.0, tokens, step))
@@ -97,19 +97,18 @@ class Costs:
         self._learn("steps", (1.0, streams, kv_tokens, prefilled), seconds, error)
 
     def learn_prefill(
-        self, seconds: float, tokens: int, context: float, step: float, waited: float
+        self, seconds: float, tokens: int, prompt: int, step: float, waited: float
     ) -> None:
         """`waited` is how long the work ahead was expected to take, which counts as more tokens."""
-        own = self.prefill(tokens, context, step) - self.prefill(0, 0, step)
+        own = self.prefill(tokens, prompt, step) - self.prefill(0, 0, step)
         scale = 1 + waited / own if own > 0 else 1.0
         if step:
-            stall = scale * self.stall(tokens, context)
+            stall = scale * self.stall(tokens, prompt)
             error = waited / 2 + _SURE * stall
             self._learn("chunks", (step, scale * tokens * step), max(step, seconds - stall), error)
         else:
-            self._learn(
-                "prefills", (1.0, scale * tokens, scale * tokens * context), seconds, waited / 2
-            )
+            features = 1.0, scale * tokens, scale * tokens * _context(tokens, prompt)
+            self._learn("prefills", features, seconds, waited / 2)
 
     def learn_handoff(self, seconds: float, tokens: int, step: float) -> None:
         self._learn("handoffs", (1.0, tokens, step), seconds, 0.0)
@@ -145,6 +144,11 @@ class Costs:
             return False
         self._idle_since = self._samples, most_samples
         return is_idle and own == self._samples
+
+
+def _context(tokens: float, prompt: int) -> float:
+    """What a prompt's last `tokens` attend to, on average."""
+    return max(0.0, prompt - tokens / 2)
 
 
 class Throughput:

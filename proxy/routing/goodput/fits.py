@@ -37,7 +37,7 @@ SHORTEST = 1e-5  # Seconds. It bounds the moments, since a sample is divided by 
 
 
 class Fit:
-    __slots__ = ("_covariance", "_shares", "costs", "moments", "samples")
+    __slots__ = ("_covariance", "_shares", "costs", "is_known", "moments", "samples")
 
     def __init__(self, shares: Sequence[float], moments: Moments | None = None) -> None:
         """`shares` has the prior of each term. Raises `ValueError` for moments that are unsound."""
@@ -45,11 +45,8 @@ class Fit:
         self._shares = shares
         self.moments = moments or Moments(0, FIRST_NOISE, 0.0, [[0.0] * size] * size, [0.0] * size)
         self.samples = self.moments.samples  # Of its own rank.
+        self.is_known = self.moments.weight > 0
         self.costs, self._covariance = _solve(self.moments, shares)
-
-    @property
-    def is_known(self) -> bool:
-        return self.moments.weight > 0
 
     @property
     def is_unbiased(self) -> bool:

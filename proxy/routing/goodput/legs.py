@@ -29,7 +29,7 @@ class Progress(Protocol):
 @dataclass(slots=True, eq=False)
 class Prefill:
     tokens: int  # Uncached.
-    context: float  # What they attend to, on average.
+    prompt: int
     seen: bool  # Whether its end will show.
     sent_at: float
     step: float  # Of the streams beside it.

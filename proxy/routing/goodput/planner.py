@@ -25,12 +25,14 @@ from controlplane.workers import Role
 from proxy.routing.errors import Shortage
 from proxy.routing.goodput.legs import Limits
 from proxy.routing.goodput.tuning import (
+    ANY_ROLE_PENALTY,
     BORROW_PENALTY,
     CACHED_FULLNESS,
     FLEX_FULLNESS,
     LEAD_PREFILLS,
     MAX_DECODE_WAIT,
     MAX_LEAD_SHARE,
+    MIN_SLACK_GAIN,
     STEPS_WEIGHED,
 )
 from proxy.routing.predictive import UncachedTokens
@@ -53,7 +55,7 @@ class Need:
     needs_idle: bool = False  # It may not be sent behind another prefill.
     may_be_late: bool = False  # If no rank is in time, it takes one that has no other prefill.
     closed: Set[Rank] = frozenset()  # Ranks on which it may not decode.
-    bias: float = 1.0  # Standard deviations of caution about step times.
+    is_cautious: bool = True  # It takes only room that is sure, despite doubt about step times.
     forced: bool = False  # It goes now, wherever it does the least harm.
 
 
@@ -134,15 +136,15 @@ class Planner:
             return True
         limit = FLEX_FULLNESS if need.is_flex else 1.0
         # The doubt takes longer to work out than all the rest.
-        if need.bias > 0 and self._fullness(rank, need) > limit:
+        if need.is_cautious and self._fullness(rank, need) > limit:
             return False
-        return self._fullness(rank, need, need.bias) <= limit
+        return self._fullness(rank, need, need.is_cautious) <= limit
 
     def _option(self, rank: Rank, need: Need) -> _Option:
         batch, limits, uncached = rank.batch, self._limits, need.uncached
         costs, total, step, tokens = batch.costs, batch.total, batch.step, uncached.on(rank)
-        context, ahead = need.prompt.tokens - tokens / 2, self._seconds_ahead[rank]
-        stall, latency = costs.stall(tokens, context), costs.prefill(tokens, context, step)
+        prompt, ahead = need.prompt.tokens, self._seconds_ahead[rank]
+        stall, latency = costs.stall(tokens, prompt), costs.prefill(tokens, prompt, step)
         wait = batch.wait(self._now) + ahead
         if need.needs_idle:
             has_room = not (total.prefills or ahead)
@@ -156,12 +158,12 @@ class Planner:
             has_room &= total.streams + 1 <= batch.ceiling.streams  # A prefill needs a place too.
             if (short := stall + ahead - total.slack) > 0 and costs.knows_steps:
                 # Streams gain slack as fast as they run ahead of the target.
-                gain = max(0.1, 1 - step / batch.itl_limit(limits.itl))
+                gain = max(MIN_SLACK_GAIN, 1 - step / batch.itl_limit(limits.itl))
                 wait, has_room = max(wait, short / gain), False
             if self.stays or rank.owner.worker.roles == (Role.AGGREGATED,):
                 cost += STEPS_WEIGHED * step
         elif rank.owner.worker.any_role and not self.stays:
-            cost *= 1.001  # Ranks that can only prefill go first.
+            cost *= ANY_ROLE_PENALTY
         return _Option(
             cost + wait + batch.lateness(self._now),
             rank.turns,
@@ -210,7 +212,7 @@ class Planner:
         emptiest = min(partners.sample(), key=lambda rank: self._fullness(rank, need))
         return emptiest, self.fits(emptiest, need)
 
-    def _fullness(self, rank: Rank, need: Need, bias: float = 0.0) -> float:
+    def _fullness(self, rank: Rank, need: Need, is_cautious: bool = False) -> float:
         streams, kv_tokens = self._streams_ahead.get(rank, (0, 0.0))
         return rank.batch.fullness(
             streams + 1 + rank.untracked_requests,
@@ -218,5 +220,5 @@ class Planner:
             need.prompt.tokens - need.uncached.max_penalized,
             rank.owner.worker.cache_tokens,
             self._limits.itl,
-            bias,
+            is_cautious,
         )

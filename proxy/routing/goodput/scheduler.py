@@ -262,15 +262,15 @@ class GoodputScheduler:
                 need.ranks = [rank for rank in considered if rank not in spared] or considered
                 need.closed = self._spare.no_decode if need.is_flex else frozenset()
         elif request.is_admitted:
-            need.seconds, need.bias = inf, 0.0
+            need.seconds, need.is_cautious = inf, False
         elif queued.request is not None and is_first:
             waited, allowed = now - queued.queued_at, queued.expires_at - queued.queued_at
             need.may_be_late = waited < self._period or not queued.lane.is_new
             if waited > min(CAUTIOUS_SHARE * allowed, CAUTIOUS_REVIEWS * self._period):
-                need.bias = 0.0
+                need.is_cautious = False
         is_cold = queued.request is not None and not self._knows_steps
         if is_cold and (self._answers.are_known or not request.streamed):
-            need.bias = 0.0  # No step is about to be timed, so waiting would not help.
+            need.is_cautious = False  # No step is about to be timed, so waiting would not help.
         return need
 
     def _some_without_streams(self) -> list[Rank]:
@@ -327,4 +327,4 @@ class GoodputScheduler:
 def _latency(rank: Rank, tokens: int, prompt: Prompt) -> float:
     """Of a prefill with the rank to itself, as far as that is known."""
     costs = rank.batch.costs
-    return costs.prefill(tokens, prompt.tokens - tokens / 2, 0.0) if costs.knows_prefills else 0.0
+    return costs.prefill(tokens, prompt.tokens, 0.0) if costs.knows_prefills else 0.0

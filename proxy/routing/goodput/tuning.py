@@ -37,6 +37,10 @@ MAX_DECODE_WAIT = 0.6
 # A prefill beside streams counts this many times more, so that it goes to a rank without any unless
 # it would wait there for longer than that.
 BORROW_PENALTY = 2.0
+# A rank of any role costs this many times more, which only breaks a tie with one that cannot decode.
+ANY_ROLE_PENALTY = 1.001
+# Streams are taken to gain at least this much slack in a second, so that a wait for it is finite.
+MIN_SLACK_GAIN = 0.1
 # A request that would decode where it prefills counts this many of that rank's steps. That spreads
 # requests that are otherwise alike, and is too little to outweigh a cache hit.
 STEPS_WEIGHED = 8.0
