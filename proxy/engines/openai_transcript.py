@@ -75,6 +75,32 @@ class _Chunk(msgspec.Struct, gc=False):
     error: msgspec.Raw = NULL
 
 
+class _PlainDelta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[()] | None = None
+    function_call: None = None
+    audio: None = None
+    refusal: None = None
+
+
+class _PlainChoice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _PlainDelta | None = None
+    token_ids: list[TokenId] | None = None
+    logprobs: None = None
+    finish_reason: None = None
+
+
+class _PlainChunk(msgspec.Struct, gc=False):
+    """A `_Chunk` with only text or reasoning. Its decoder makes sure that the rest is absent."""
+
+    choices: tuple[_PlainChoice]
+    usage: None = None
+    error: None = None
+
+
 class _Output(msgspec.Struct, gc=False):
     """The fields of a `_Choice` that may be large."""
 
@@ -98,6 +124,7 @@ class _WholeReply(msgspec.Struct, gc=False):
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
+_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 _TOKENS = msgspec.json.Decoder(list[_Token] | None)
 _WHOLE_REPLY = msgspec.json.Decoder(_WholeReply)
 _WITH_USAGE = {NO_OUTPUT: USAGE, OUTPUT: OUTPUT_WITH_USAGE, FINISH: FINISH_WITH_USAGE}
@@ -120,7 +147,7 @@ class OpenAiTranscript(Transcript):
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
-        self.resume_blocker = None
+        self.resume_blocker, self.is_plain = None, True
         self._first = b""  # The first event names the stream, and may have the prompt's ids.
         self._text = bytearray()
         self.token_ids = array("q")  # If the engine gives them.
@@ -213,6 +240,27 @@ class OpenAiTranscript(Transcript):
             return event
         self.usage = chunk.usage
         return _WITH_USAGE[event]
+
+    def note_text(self, data: bytes) -> bool:
+        try:
+            choice: _PlainChoice = _decode_plain(data).choices[0]
+        except (ValueError, RecursionError):
+            self.is_plain = False  # The stream is at its end, or all its events are like that.
+            return False
+        text, end = choice.text, _TEXT_END
+        if (delta := choice.delta) is not None:
+            text = delta.content
+            if reasoning := delta.reasoning or delta.reasoning_content:
+                if text or not self.reasoning_names:
+                    return False
+                text, end = reasoning, _REASONING_END
+        if not text or self.has_calls or self.resume_blocker:
+            return False
+        self._text += text.encode() + end
+        if choice.token_ids:
+            self.token_ids.extend(choice.token_ids)
+        self.spelled_ids = len(self.token_ids)
+        return True
 
     def _note_choice(self, choice: _Choice) -> Event:
         event = OUTPUT

@@ -68,7 +68,7 @@ class Usage(msgspec.Struct, gc=False):
 class Transcript:
     """For a route whose events we do not read. Its stream is complete if it ends with `[DONE]`."""
 
-    __slots__ = ("has_calls", "resume_blocker", "usage", "worker")
+    __slots__ = ("has_calls", "is_plain", "resume_blocker", "usage", "worker")
 
     ends_at_done = True  # Whether `[DONE]` may stand in for a final event that we did not see.
 
@@ -78,6 +78,7 @@ class Transcript:
         self.resume_blocker: str | None = "only completions and chat can be continued"
         self.usage: Usage | None = None
         self.has_calls = False  # Whether a tool call has begun.
+        self.is_plain = False  # Whether `note_text` is worth trying.
 
     @property
     def resumable(self) -> bool:
@@ -105,6 +106,10 @@ class Transcript:
         """Take one event's data, and say what kind it is. Raises if it is an error."""
         decode_event(_ANY_EVENT, data, self.worker)
         return OUTPUT
+
+    def note_text(self, data: bytes) -> bool:
+        """A quicker `note`, for mere output in mid-stream. False if it has not taken the event."""
+        return False
 
     def give_up(self, why: str) -> None:
         """Keep nothing more for a resume."""

@@ -3,7 +3,7 @@
 They go from socket to socket inside one callback: the request's task sleeps from the hand-off to
 the end of the stream. Each whole event is shown to the transcript, moves the attempt's state, is
 rewritten if anyone needs that, and is sent. While the client does not read, neither do we.
-Some events first wait in the `Holdback`.
+Some events first wait in the `Holdback`. A token of text that needs none of that takes a short cut.
 
 A stream that has been silent for `--silence-timeout` moves to another worker. That costs a prefill
 and proves nothing against its worker, which may only have preempted it. A stream that cannot move
@@ -35,7 +35,7 @@ from proxy.protocol import outline
 from proxy.protocol.chunks import MALFORMED
 from proxy.protocol.errors import ApiError, NoRoom
 from proxy.protocol.fields import SMALL_BYTES
-from proxy.protocol.sse import DONE, EventScanner, EventTooLarge, data_of
+from proxy.protocol.sse import DONE, EventScanner, EventTooLarge, data_of, lone_event
 from proxy.upstream.faults import Cause, WorkerFault
 
 # In silence timeouts: for a stream that cannot move, or whose worker sends only comments. A tool
@@ -51,6 +51,7 @@ class EventPump:
         "_charged",
         "_event_deadline",
         "_exchange",
+        "_is_flowing",
         "_outgoing",
         "_resumption",
         "_rewrite",
@@ -83,6 +84,7 @@ class EventPump:
         self.prompt_ids = response.prompt_ids
         self._scanner = EventScanner()
         self._outgoing: list[bytes] = []
+        self._is_flowing = False  # Whether the next event, if it is text, can go out as it came.
         self.holdback = Holdback(attempt, transcript)
         self.has_lost_output = False  # An event could not be written, perhaps after the finish.
         self._silence = attempt.pools.settings.silence_timeout
@@ -114,6 +116,19 @@ class EventPump:
         return Standby(self._exchange, account, self._feed, self._read_on)
 
     def _feed(self, data: bytes) -> None:
+        if not (
+            self._is_flowing and (lone := lone_event(data)) and self.transcript.note_text(lone[1])
+        ):
+            self._take_all(data)
+            return
+        self._attempt.sequence.timeline.output_events += 1
+        self._send(data)
+        self._uncharged += len(data)
+        if self._uncharged > SMALL_BUFFER_BYTES or self._sink.reply.congested:
+            self._take_all(b"")
+
+    def _take_all(self, data: bytes) -> None:
+        self._is_flowing = False
         try:
             for event in self._scanner.feed(data):
                 if self._take(event):
@@ -130,6 +145,8 @@ class EventPump:
             raise WorkerFault(self._exchange.worker, Cause.DISPUTED, detail, error) from None
         finally:  # What the transcript has must reach the client, even if an error came next.
             self._flush()
+        if not self._rewrites and self.transcript.is_plain and self._attempt.state is DECODING:
+            self._is_flowing = not (self.holdback.events or self._scanner.held_bytes)
         if self._sink.reply.congested:
             self._exchange.pause_reading()
             self._sink.reply.when_drained(self._read_on)
@@ -148,7 +165,7 @@ class EventPump:
             self._pass_comment(event)
             return False
         kind, attempt = self.transcript.note(data), self._attempt
-        if kind in _TOKENS and attempt.state is DECODING:  # Nearly every event goes this way.
+        if kind in _TOKENS and attempt.state is DECODING:
             attempt.sequence.timeline.output_events += 1
         else:
             self._advance(kind)
@@ -245,13 +262,16 @@ class EventPump:
 
     def _flush(self) -> None:
         if self._outgoing:
-            exchange = self._exchange  # Any event is a sign of life, even a token without text.
-            self._attempt.sequence.timeline.last_token = now = monotonic()
-            exchange.deadline = self._event_deadline = now + self._silence
-            exchange.progress.made = True
-            if data := b"".join(self._outgoing):  # Otherwise the client still needs its pings.
-                self._sink.reply.write(data)
+            self._send(b"".join(self._outgoing))
             self._outgoing.clear()
+
+    def _send(self, data: bytes) -> None:
+        exchange = self._exchange  # Any event is a sign of life, even a token without text.
+        self._attempt.sequence.timeline.last_token = now = monotonic()
+        exchange.deadline = self._event_deadline = now + self._silence
+        exchange.progress.made = True
+        if data:  # Otherwise the client still needs its pings.
+            self._sink.reply.write(data)
 
     def _read_on(self) -> None:
         self._exchange.deadline = self._event_deadline = monotonic() + self._silence

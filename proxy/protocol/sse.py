@@ -1,11 +1,15 @@
 """Server-sent events: bytes in, whole events out."""
 
+import re
 from io import BytesIO
 
 DONE = b"[DONE]"
 
 # Room for the prompt logprobs of a very long prompt, which come as one event.
 MAX_EVENT_BYTES = 64 * 1024 * 1024
+
+# Matches a read that is exactly one short event, as nearly every token's is. The group is its data.
+lone_event = re.compile(rb"data: ([^\r\n]{1,4096})\n\n").fullmatch
 
 
 class EventTooLarge(ValueError):

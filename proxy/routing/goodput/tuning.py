@@ -37,7 +37,7 @@ MAX_DECODE_WAIT = 0.6
 # A prefill beside streams counts this many times more, so that it goes to a rank without any unless
 # it would wait there for longer than that.
 BORROW_PENALTY = 2.0
-# A rank of any role costs this many times more, which only breaks a tie with one that cannot decode.
+# A rank of any role costs this many times more, only to lose a tie with one that cannot decode.
 ANY_ROLE_PENALTY = 1.001
 # Streams are taken to gain at least this much slack in a second, so that a wait for it is finite.
 MIN_SLACK_GAIN = 0.1
