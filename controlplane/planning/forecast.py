@@ -42,7 +42,7 @@ class Forecast(msgspec.Struct):
     def note(self, tokens: float, seconds: float, lump: float) -> None:
         """`lump` is the size of a request, as the mean of its square over its mean."""
         is_first = not self.rate_variance
-        self._advance(seconds)
+        self._advance(seconds, lump)
         seen = tokens / seconds
         # The mean of the two, so that one request after a silence is no jump.
         noise = lump * max((self.rate + seen) / 2, lump / seconds) / seconds
@@ -62,9 +62,10 @@ class Forecast(msgspec.Struct):
         self.rate_variance *= 1 - gain
         self.steady_seconds += seconds
 
-    def _advance(self, seconds: float) -> None:
+    def _advance(self, seconds: float, lump: float) -> None:
         reach, kept = _reach(seconds), exp(-seconds / TREND_SECONDS)
-        chance = self.rate**2 * seconds / DRIFT_SECONDS
+        # A rate of 0 can change too, or a silent night would outweigh the morning for hours.
+        chance = max(self.rate, lump / seconds) ** 2 * seconds / DRIFT_SECONDS
         self.rate = max(0.0, self.rate + reach * self.trend)
         self.trend *= kept
         self.rate_variance += (

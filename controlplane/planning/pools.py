@@ -75,6 +75,12 @@ class Pool(msgspec.Struct):
         if self.spare_for >= self.hold:
             self.desired, self.regrets_for = max(1, ceil(peak)), REGRET_HOLDS * self.hold
             self.keep()
-        elif self.spare_for >= MIN_HOLD and self.desired > self.current:
-            self.desired = min(self.desired, max(self.current, ceil(need * (1 + CANCEL_SLACK)), 1))
-            self.spare_peak = min(peak, self.desired - 1)
+        elif self.spare_for >= self.patience * MIN_HOLD:
+            self._cancel_starts(need)
+
+    def _cancel_starts(self, need: float) -> None:
+        """This can be regretted too, or a load that comes in waves would never see a start end."""
+        kept = max(self.current, ceil(need * (1 + CANCEL_SLACK)), 1)
+        if kept < self.desired:
+            self.desired, self.regrets_for = kept, REGRET_HOLDS * self.hold
+            self.spare_peak = min(self.spare_peak, kept - 1)

@@ -72,7 +72,7 @@ DOUBT_DEVIATIONS = 1.5
 # It is kept for this share of the time that starting it again would take, and at least so long.
 HOLD_STARTUPS = 0.5
 MIN_HOLD = 30.0
-# A worker that is still starting is given up after MIN_HOLD, if the need has fallen this far.
+# A worker that is still starting is given up after the shortest hold, if the need falls this far.
 CANCEL_SLACK = 0.2
 # If a worker is wanted back within this many holds, the shortest hold doubles, up to a limit. That
 # fades in turn, over as many holds as the last constant says.

@@ -11,6 +11,7 @@ from benchmarks.autoscale import cluster
 from benchmarks.autoscale.cluster import PERIOD, Size, replay, size_for
 from benchmarks.autoscale.rules import Planner
 from controlplane.feeds.demand import ModelDemand, RankCosts, StepCosts, Traffic
+from controlplane.planning.forecast import Forecast
 from controlplane.planning.planner import Memory, PoolSample, Sample, step
 from controlplane.registry import records
 
@@ -56,6 +57,19 @@ def test_workers_that_are_still_starting_are_given_up_when_a_burst_ends():
     day = replay(rates((5, 600), (20, 60), (5, 600)), Planner(), 600)
     assert day.workers[650 // PERIOD] >= 20
     assert day.workers[800 // PERIOD] <= 12
+
+
+def test_a_load_in_waves_shorter_than_a_start_up_gets_its_workers():
+    day = replay(rates(*[(2, 60), (12, 60)] * 15), Planner(), 180)
+    assert attainment(day, 1200) > 0.95
+
+
+@pytest.mark.parametrize(("rate", "lump"), [(0.1, 1), (1, 10)])
+def test_a_few_large_requests_after_a_silent_night_are_noticed(rate, lump):
+    forecast = Forecast()
+    for tokens in [0] * 5760 + np.random.default_rng(1).poisson(5 * rate, 180).tolist():
+        forecast.note(tokens, 5, lump)
+    assert forecast.rate > 0.6 * rate
 
 
 @pytest.mark.parametrize("speed", [1.6, 2.5])
