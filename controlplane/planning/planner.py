@@ -101,10 +101,11 @@ def _note_pools(memory: Memory, sample: Sample) -> None:
     is_served = sample.demand and not sample.demand.unready_reason and not sample.missing
     for role in sample.pools.keys() | memory.pools.keys():
         seen = sample.pools.get(role, PoolSample([]))
-        if not seen.workers and (is_served or role not in memory.pools):
-            memory.pools.pop(role, None)  # The model does without it.
+        pool = memory.pools.setdefault(role, Pool(max(1, len(seen.workers))))
+        # Not at the first sample without workers, which the proxies may have given before the loss.
+        if is_served and not seen.workers and not pool.current:
+            del memory.pools[role]  # The model does without it.
             continue
-        pool = memory.pools.setdefault(role, Pool(len(seen.workers)))
         pool.note(len(seen.workers), sample.seconds)
         if seen.startup is not None:
             pool.startup = min(seen.startup, MAX_STARTUP)

@@ -53,20 +53,39 @@ class Sampler:
         if not reports:
             return Sample(self._seconds, samples, None, self._missing or "it has no worker")
         # While a change of flags rolls out, the strictest targets count.
-        chosen = min(reports.values(), key=lambda each: (not each.has_targets, each.patience))
+        chosen = min(
+            reports.values(),
+            key=lambda each: (not each.has_targets, bool(each.unready_reason), each.patience),
+        )
         growths = [self._growth(replica_id, model, each) for replica_id, each in reports.items()]
         known, missing = [growth for growth in growths if growth is not None], self._missing
         if len(known) < len(growths):
             missing = missing or "a proxy has only just been asked for it"
         if chosen.has_targets and not all(each.has_targets for each in reports.values()):
             missing = missing or "a proxy has no targets, and so does not count it"
-        demand = replace(chosen, traffic=sum(known, Traffic()))
+        if any(each.unready_reason for each in reports.values()):
+            missing = missing or "a proxy cannot serve the model, and so does not count it"
+        if not model and len(pools) > 1:
+            missing = missing or "these workers name no model, and also serve the other models"
+        demand = replace(chosen, traffic=_with_unmatched_repeats(sum(known, Traffic())))
         return Sample(self._seconds if known else 0.0, samples, demand, missing)
 
     def _growth(self, replica_id: str, model: str, report: ModelDemand) -> Traffic | None:
         if replica_id in self._earlier and (before := self._earlier[replica_id].models.get(model)):
             return report.traffic.since(before.traffic)
         return None
+
+
+def _with_unmatched_repeats(traffic: Traffic) -> Traffic:
+    """A first try that a tenant's rate limit refused was never counted, so its repeat must be."""
+    unmatched = min(
+        traffic.repeats - traffic.prefill_refusals - traffic.decode_refusals,
+        traffic.sent - traffic.requests,
+    )
+    if unmatched <= 0:
+        return traffic
+    tokens = unmatched * traffic.sent_tokens / traffic.sent
+    return traffic + Traffic(requests=unmatched, prompt_tokens=tokens)
 
 
 def _costs_of(worker: Worker, reports: Iterable[ModelDemand]) -> list[RankCosts]:

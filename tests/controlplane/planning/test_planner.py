@@ -221,7 +221,13 @@ def test_a_role_of_unknown_speed_grows_by_its_refusals_and_holds_up_no_other():
 
 
 def test_a_role_that_the_model_now_does_without_leaves_the_plan():
-    assert advice_after([BUSY, sample(5, any=[worker()])]).keys() == {"any"}
+    assert advice_after([BUSY] + [sample(5, any=[worker()])] * 2).keys() == {"any"}
+
+
+def test_a_role_is_wanted_back_although_the_proxies_heard_late_of_its_loss():
+    left = {"context": BUSY.pools["context"]}
+    advice = advice_after([BUSY, Sample(5, left, BUSY.demand), Sample(5, left, UNREADY)])
+    assert advice["generation"].desired == 3
 
 
 @pytest.mark.parametrize("seed", range(30))
