@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
 from typing import NoReturn, TypeVar
@@ -30,7 +30,7 @@ from controlplane.registry import names, records
 from controlplane.registry.membership import Membership
 from controlplane.registry.records import Autoscaler, Malformed, Starting
 from controlplane.registry.view import ServedName
-from controlplane.store import Put, StoreError, keys
+from controlplane.store import Entry, Put, StoreError, keys
 
 T = TypeVar("T")
 
@@ -55,7 +55,10 @@ class Planning:
     async def run(self) -> NoReturn:
         """For as long as this monitor leads."""
         self._sampler, self._saved = Sampler(), {}
-        self._memories = {unquote(name): each for name, each in self._stored(keys.PLANS, Memory)}
+        store_copy = self._roster.store_copy
+        # A wipe also ends the term, and the next may begin before the keys are written back.
+        stored = _decoded(store_copy.lost | store_copy.entries, keys.PLANS, Memory)
+        self._memories = {unquote(name): memory for name, memory in stored.items()}
         for memory in self._memories.values():
             memory.is_blind = True
         self._is_running, sampled_at = True, time.monotonic()
@@ -78,7 +81,7 @@ class Planning:
         if not self._is_running:
             return None
         pools, plan = self._sampler.pools(self._roster.workers.values()), Plan()
-        waiting = Counter(each for _, each in self._stored(keys.STARTING, Starting))
+        waiting = Counter(self._stored(keys.STARTING, Starting))
         ordered = {(each.model, each.role): each.starting for each in self._autoscalers()}
         for model in sorted(pools.keys() | self._memories.keys()):
             memory, serving = self._memories.get(model) or Memory(), pools.get(model, {})
@@ -110,7 +113,13 @@ class Planning:
                 continue
             memory = self._memories.setdefault(model, Memory())
             before = _counts(memory)
-            step(memory, self._sampler.sample(model, pools, autoscalers))
+            try:
+                step(memory, self._sampler.sample(model, pools, autoscalers))
+            except Exception:
+                # Advice must not end the health checks, here and then in each leader that follows.
+                log.exception("Cannot plan for %r, so its plan starts afresh", model)
+                self._memories[model] = Memory()
+                continue
             for role, pool in memory.pools.items():
                 if pool.desired != before.get(role, pool.current):
                     log.info("Advising %d %s for %r: %s", pool.desired, role, model, pool.reason)
@@ -121,13 +130,10 @@ class Planning:
         return key in store_copy.entries or key in store_copy.lost
 
     def _autoscalers(self) -> list[Autoscaler]:
-        return [each for _, each in self._stored(keys.AUTOSCALERS, Autoscaler)]
+        return self._stored(keys.AUTOSCALERS, Autoscaler)
 
-    def _stored(self, prefix: str, kind: type[T]) -> Iterator[tuple[str, T]]:
-        for key, entry in self._roster.store_copy.entries.items():
-            if key.startswith(prefix):
-                with suppress(Malformed):
-                    yield key.removeprefix(prefix), records.decode(entry.value, kind)
+    def _stored(self, prefix: str, kind: type[T]) -> list[T]:
+        return list(_decoded(self._roster.store_copy.entries, prefix, kind).values())
 
     async def _save(self, now: float) -> None:
         stale = {key for key in self._roster.store_copy.entries if key.startswith(keys.PLANS)}
@@ -142,6 +148,16 @@ class Planning:
                 self._saved[model] = now, _counts(memory)
         for key in stale:
             await self._election.commit({key: None}, {})
+
+
+def _decoded(entries: Mapping[str, Entry], prefix: str, kind: type[T]) -> dict[str, T]:
+    """The records under a prefix that can be read, by the rest of their keys."""
+    found = {}
+    for key, entry in entries.items():
+        if key.startswith(prefix):
+            with suppress(Malformed):
+                found[key.removeprefix(prefix)] = records.decode(entry.value, kind)
+    return found
 
 
 def _counts(memory: Memory) -> dict[str, int]:

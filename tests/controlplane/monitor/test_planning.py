@@ -7,6 +7,8 @@ from threading import Event
 import pytest
 from click.testing import CliRunner
 
+from controlplane.planning.planner import Memory
+from controlplane.planning.pools import Pool
 from controlplane.registry import records
 from muster.cli import main
 from tests.harness import wait_until
@@ -28,6 +30,9 @@ def test_it_answers_with_whatever_there_is_and_says_what_is_lacking(cluster):
     lone = run_plan(cluster)
     assert (lone.exit_code, "start `muster monitor`" in lone.output) == (1, True)
     cluster.add_worker("aggregated")
+    # A memory that makes a step raise an error is dropped, and does not end the monitor.
+    broken = Memory(pools={"aggregated": Pool(7, startup=0, patience=0)})
+    cluster.etcd.put("muster/plans/simulated", records.encode(broken))
     cluster.add_monitor()
     wait_until(lambda: "no proxy is registered" in advice(cluster, "aggregated")["reason"])
     assert "simulated, aggregated: 1 now, 1 desired\n" in run_plan(cluster).stdout
