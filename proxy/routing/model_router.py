@@ -232,6 +232,12 @@ class ModelRouter:
                     continue
                 booking = self._book(policy, candidates, rank, request, now, decodes=True)
                 self._note_attempt(booking)
+                if (
+                    self.has_targets
+                    and request.share.tier is not Tier.FLEX
+                    and not request.attempts
+                ):
+                    self._meter.note_decode_only(request)
                 self._admit(request, booking, booking)
                 return Placement(None, booking, prompt.tokens, 0.0)
         return None

@@ -27,6 +27,10 @@ class DemandMeter:
             self._traffic.requests += 1
             self._traffic.prompt_tokens += request.prompt.tokens
 
+    def note_decode_only(self, request: RoutingRequest) -> None:
+        """It has skipped the queue and the prefill leg. Its answer is taken to be like the rest."""
+        self._traffic.requests += not request.is_repeat
+
     def note_refusal(self, shortage: Shortage) -> None:
         if shortage is Shortage.DECODE:
             self._traffic.decode_refusals += 1

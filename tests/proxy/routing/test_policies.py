@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from controlplane.capabilities import Engine
-from proxy.routing.settings import PolicyName
+from proxy.routing.settings import PolicyName, Targets
 from tests.proxy.routing.rig import BLOCK, SECONDS_PER_TOKEN, Rig, first, fresh, worker
 
 EVEN_POLICIES = [name for name in PolicyName if name not in ("random", "power_of_two")]
@@ -171,3 +171,13 @@ def test_the_prefill_leg_is_skipped_when_decode_lacks_little(engine, cached, new
     placement = rig.serve(known + fresh(new))
     assert first(placement) == ("g1" if alone else "c0")
     rig.assert_idle()
+
+
+def test_a_request_that_skips_the_prefill_leg_is_demand_for_decoding_only():
+    rig, known = Rig(max_local_prefill_length=20), fresh(128)
+    rig.join(worker("c0"), worker("g0"))
+    rig.router.set_targets({"m": Targets(2, 0.05)})
+    rig.store("g0", known)
+    assert first(rig.serve(known + fresh(5))) == "g0"
+    traffic = rig.router.demand().models["m"].traffic
+    assert (traffic.requests, traffic.prompt_tokens) == (1, 0)
