@@ -65,7 +65,8 @@ class _Sizing:
         # Starts are not counted, as a worker that is there beats one that is on its way.
         short = self._goal - self._staying() if self._seen.advice else len(draining)
         for instance in sorted(draining, key=lambda i: -i.since)[: max(short, 0)]:
-            self._books.note(f"Undoing the drain of {instance.worker_id}: {self.reason}")
+            why = self.reason if self._seen.advice else "There is no advice for this pool"
+            self._books.note(f"Undoing the drain of {instance.worker_id}: {why}")
             self._books.move(instance, Phase.RETURNING)
 
     def grow(self) -> int:
