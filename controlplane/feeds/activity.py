@@ -59,7 +59,8 @@ class Activity:
             self._loads.pop(replica_id, None)
             return
         # A snapshot's counters may be hours old, so it is only a base to compare with.
-        loads = self._loads.setdefault(replica_id, dict(report.workers))
+        if (loads := self._loads.get(replica_id)) is None:
+            loads = self._loads[replica_id] = dict(report.workers)
         for worker_id, load in report.workers.items():
             if worker := self._workers.get(worker_id):
                 worker.compare(loads.get(worker_id) or WorkerLoad(), load)

@@ -1,6 +1,8 @@
 """The cache feed: which block keys a worker holds."""
 
 import struct
+import sys
+from array import array
 from collections.abc import Collection
 from typing import Annotated
 
@@ -11,7 +13,7 @@ MIN_BLOCK_TOKENS = 16  # Smaller pages are regrouped: finer keys cost memory and
 MAX_BLOCK_TOKENS = 1 << 20  # Engines' pages have up to a few thousand.
 MAX_RANKS = 1024  # As in a worker's record. Unchecked, a frame's ranks take 11 times its size.
 
-_KEY_BYTES = 8
+KEY_BYTES = 8
 
 
 class RankChanges(msgspec.Struct, frozen=True):
@@ -41,9 +43,17 @@ def pack_keys(keys: Collection[int]) -> bytes:
 
 
 def unpack_keys(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // _KEY_BYTES}Q", packed)
+    return struct.unpack(f"<{len(packed) // KEY_BYTES}Q", packed)
+
+
+def key_array(packed: bytes) -> "array[int]":
+    """Cheaper than `unpack_keys` where only a few of the keys will be read."""
+    keys = array("Q", packed)
+    if sys.byteorder == "big":
+        keys.byteswap()
+    return keys
 
 
 def check_keys(packed: bytes) -> None:
-    if len(packed) % _KEY_BYTES:
+    if len(packed) % KEY_BYTES:
         raise ValueError(f"{len(packed)} bytes are not a whole number of block keys")

@@ -26,8 +26,11 @@ MAX_WORKERS = 1 << 16  # For one replica, in case it never says that any has gon
 Finite = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
 Moment = Annotated[float, msgspec.Meta(ge=0, le=1e60)]
 
+# A replica keeps several of these structs for each peer and worker, and replaces them all the time.
+# They form no cycles, so `gc=False` spares the collector its part in that.
 
-class Pace(msgspec.Struct, array_like=True):
+
+class Pace(msgspec.Struct, array_like=True, gc=False):
     """What has been learned of one rank's prefill speed. Means favour recent requests."""
 
     samples: int = 0
@@ -59,7 +62,7 @@ class Learned(msgspec.Struct, array_like=True, frozen=True):
     handoffs: Moments
 
 
-class BatchLoad(msgspec.Struct, array_like=True):
+class BatchLoad(msgspec.Struct, array_like=True, gc=False):
     """The legs that a replica follows closely on one rank, because their model has targets."""
 
     bookings: int = 0  # Their part of `RankLoad.active`.
@@ -79,7 +82,7 @@ class BatchLoad(msgspec.Struct, array_like=True):
     learned: Learned | None = None  # Only if it has changed.
 
 
-class RankLoad(msgspec.Struct, array_like=True):
+class RankLoad(msgspec.Struct, array_like=True, gc=False):
     """One replica's part in the load of one data-parallel rank."""
 
     active: int = 0  # Requests that the rank is computing, or has yet to.
@@ -92,21 +95,24 @@ class RankLoad(msgspec.Struct, array_like=True):
     batch: BatchLoad | None = None
 
 
-class WorkerLoad(msgspec.Struct, array_like=True):
+class WorkerLoad(msgspec.Struct, array_like=True, gc=False):
     requests: int = 0  # Everything booked on the worker, pending transfers included.
     progress: int = 0  # Rises with output on a stream, and with each whole answer of 200.
     ranks: Annotated[list[RankLoad], msgspec.Meta(max_length=MAX_RANKS)] = []
 
 
-class Routed(msgspec.Struct, array_like=True):
+class Routed(msgspec.Struct, array_like=True, gc=False):
     """Blocks that a rank is about to hold, as packed block keys."""
 
     worker: str
     rank: int
     keys: bytes
+    in_order: bool = False  # They are consecutive blocks of one prompt.
+    sessions: bytes = b""  # The keys of the sessions that were named, packed in the same way.
 
     def __post_init__(self) -> None:
         check_keys(self.keys)
+        check_keys(self.sessions)
 
 
 class Claim(msgspec.Struct, array_like=True):

@@ -11,6 +11,7 @@ Read the modules in this order:
 - `request_queue` orders the requests that wait, by tier and by the tenants' shares of `fairness`.
   `admission` refuses those that would wait too long, with the help of `lateness`.
 - `prefix_index` and `prefill_speed` estimate what is cached where, and how long a prefill takes.
+  The index keeps its keys in `key_set`, and finds their holders through `landmarks`.
 - `bookings` counts the load, `sharing` exchanges it with other replicas, and `breakers` keeps
   requests away from workers that fail.
 - `tuning` has the constants of the scheduler and its estimates, each with its reason.

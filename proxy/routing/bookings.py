@@ -40,7 +40,7 @@ class BookingLedger:
         self.on_room = on_room  # Called when a prefill leaves a rank's backlog.
         self.breakers = Breakers()
         self.changed: set[TrackedWorker] = set()  # Those whose load the next report must give.
-        self.routed: list[tuple[Rank, list[int]]] = []  # The block keys that it must give.
+        self.routed: list[tuple[Rank, list[int], int]] = []  # Its block keys and sessions.
         self.runtime_notified = False  # It is told of changes only once for each report.
         self.replicas = 1  # Those that share load, this one included.
         self.prefilling_by_model: dict[str, int] = defaultdict(int)  # Timed prefills.
@@ -121,13 +121,16 @@ class Booking:
         owner.bookings += 1
         ledger.mark_changed(owner)
 
-    def credit(self, keys: list[int], renewed: int) -> None:
+    def credit(self, keys: list[int], renewed: int, session: int = 0) -> None:
         """Let every replica count on the blocks that this request is about to compute."""
         ledger = self._ledger
         self.target.cache.credit(keys, renewed)
         self._credited = keys[renewed:]
+        if session:
+            self.target.cache.credit_session(session)
+            self._credited.append(session)
         if ledger.replicas > 1 and len(ledger.routed) < MAX_UNSHARED_PROMPTS:
-            ledger.routed.append((self.target, keys))
+            ledger.routed.append((self.target, keys, session))
 
     def time_prefill(self, prompt_tokens: int, model: str | None = None) -> None:
         """Count in the rank's prefill backlog until `prefilled` or `release`."""

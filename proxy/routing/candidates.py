@@ -24,7 +24,7 @@ from controlplane.workers import Role, State, Worker
 from proxy.routing import lengths
 from proxy.routing.breakers import Breakers
 from proxy.routing.errors import NotReady, Unservable
-from proxy.routing.prefix_index import PrefixIndex
+from proxy.routing.landmarks import PrefixIndex
 from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.requests import RoutingRequest
 from proxy.routing.settings import MinimalInstances

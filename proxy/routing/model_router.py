@@ -23,9 +23,9 @@ from proxy.routing.errors import NotReady, QueueFull, Shortage
 from proxy.routing.goodput.demand import DemandMeter, costs_of
 from proxy.routing.goodput.legs import NO_LIMIT
 from proxy.routing.goodput.scheduler import GoodputScheduler
+from proxy.routing.landmarks import PrefixIndex
 from proxy.routing.policies import Policy
 from proxy.routing.predictive import Predictive, PredictiveDecode
-from proxy.routing.prefix_index import PrefixIndex
 from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
@@ -326,10 +326,8 @@ class ModelRouter:
         if policy.reads_cache or self._settings.max_local_prefill_length:
             booking.predicted_hit = rank.cache.hit(prompt)
             keys, renewed = rank.cache.keys_to_credit(prompt, booking.predicted_hit)
-            if request.session:
-                keys = [*keys, request.session]
-            if keys and policy.settings.track_routed_blocks:
-                booking.credit(keys, renewed)
+            if (keys or request.session) and policy.settings.track_routed_blocks:
+                booking.credit(keys, renewed, request.session)
         policy.booked(candidates, rank, prompt, booking.predicted_hit, self._ledger.replicas)
         return booking
 

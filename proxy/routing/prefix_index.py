@@ -11,120 +11,46 @@ with the same prefix can follow it before any KV event arrives. They are kept in
 the older is dropped from time to time, and that stands in for the engine's LRU order. A worker
 without KV events confirms nothing, so there the unconfirmed keys are simply its routing history.
 
-A client may name its session. The name becomes one more unconfirmed key, and so is shared between
-replicas and forgotten like the others. It is credited for every prompt, but consulted only for one
-that could not be tokenized, such as the turn that brings a chat its first image.
+Every replica hears of every prompt that its peers route, and hardly ever needs to know before the
+feed confirms it. So a peer's prompt is not indexed at first. It is only filed under its first new
+key, as a pending chain. If another prompt's hit ends just before that key, the chain becomes
+unconfirmed keys and the search goes on. Nearly always the feed comes first, and it is dropped.
 
-In a large cluster it costs too much to ask every rank's cache. So the `PrefixIndex` lists a few
-holders for one key in eight, which is called a landmark. It suggests ranks that are worth asking.
+A client may name its session. A rank remembers the keys of the latest names, and replicas share
+them like blocks. A session is credited for every prompt, but consulted only for one that could not
+be tokenized, such as the turn that brings a chat its first image.
+
+In a large cluster it costs too much to ask every rank's cache. So each lists some of its keys in
+the `PrefixIndex` of `landmarks`, which suggests ranks that are worth asking.
 """
 
-from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Collection, Sequence
+from itertools import filterfalse
+from typing import Generic
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from controlplane.feeds.cache import RankChanges, unpack_keys
+from controlplane.feeds.cache import KEY_BYTES, RankChanges, key_array, unpack_keys
+from controlplane.feeds.load import Routed
+from proxy.routing.key_set import Keys, KeySet
+from proxy.routing.landmarks import LANDMARK_MASK, Owner, PrefixIndex
 from proxy.routing.requests import Prompt
 from proxy.routing.tuning import SESSION_HIT_SHARE
 
-Owner = TypeVar("Owner")  # A rank. The module that defines ranks imports this one.
-
 ASSUMED_CACHE_TOKENS = 1 << 20  # When a record does not say: a mid-sized model on one large GPU.
 MAX_HISTORY_BLOCKS = 2_000_000  # Over all ranks; about 200 MB.
-BULK_KEYS = 1024  # From here on, one sort is cheaper than inserting key by key.
-
-# One key in eight is a landmark. A match of 32 blocks has none 1% of the time, and is short anyway.
-LANDMARK_MASK = 7
-HOLDERS_PER_LANDMARK = 4  # A prefix with more holders is soon found among the sampled ranks.
-
-_BUCKET_BITS = 4  # Sixteen sorted runs keep an insertion's memmove short in the largest caches.
-_SHIFT = 64 - _BUCKET_BITS
-_BOUNDS = np.arange(1, 1 << _BUCKET_BITS, dtype=np.uint64) << np.uint64(_SHIFT)
+# For each rank. It is several times what a busy worker prefills between two deltas of its feed.
+MAX_PENDING_CHAINS = 256
+# Few sessions are shorter, so a rank remembers a name at least as long as it caches its blocks.
+BLOCKS_PER_SESSION = 16
+_KEYS_PER_SEARCH = 6  # A set can be tested for this many keys in the time of one bisection.
 
 
 def session_key(name: bytes) -> int:
     """It is always a landmark, so that a large cluster finds its holders."""
     return xxh3_64_intdigest(name) & ~LANDMARK_MASK
-
-
-class KeySet:
-    """A set of block keys in about ten bytes each. Python's own sets take ten times that."""
-
-    __slots__ = ("_buckets",)
-
-    def __init__(self) -> None:
-        self._buckets = [array("Q") for _ in range(1 << _BUCKET_BITS)]
-
-    def __len__(self) -> int:
-        return sum(map(len, self._buckets))
-
-    def holds(self, key: int) -> bool:
-        bucket = self._buckets[key >> _SHIFT]
-        at = bisect_left(bucket, key)
-        return at < len(bucket) and bucket[at] == key
-
-    def add(self, key: int) -> None:
-        bucket = self._buckets[key >> _SHIFT]
-        at = bisect_left(bucket, key)
-        if at == len(bucket) or bucket[at] != key:
-            bucket.insert(at, key)
-
-    def discard(self, key: int) -> None:
-        bucket = self._buckets[key >> _SHIFT]
-        at = bisect_left(bucket, key)
-        if at < len(bucket) and bucket[at] == key:
-            del bucket[at]
-
-    def to_array(self) -> NDArray[np.uint64]:
-        return np.frombuffer(b"".join(self._buckets), np.uint64)
-
-    def add_many(self, keys: NDArray[np.uint64]) -> None:
-        """Add keys by sorting everything again, which is faster than `add` for a snapshot."""
-        merged = np.sort(np.concatenate([self.to_array(), keys]))
-        merged = np.delete(merged, np.flatnonzero(merged[1:] == merged[:-1]))
-        runs = np.split(merged, np.searchsorted(merged, _BOUNDS))
-        self._buckets = [array("Q", run.tobytes()) for run in runs]
-
-
-class PrefixIndex(Generic[Owner]):
-    """Maps each landmark to a few of the ranks that hold it. It only gives hints."""
-
-    def __init__(self) -> None:
-        self.caches = 0  # How many share `MAX_HISTORY_BLOCKS`.
-        self._holders: dict[int, tuple[Owner, ...]] = {}
-
-    def likely_holders(self, keys: Sequence[int]) -> tuple[Owner, ...]:
-        """The holders of the longest known prefix, and of half of it in case those are busy."""
-        depth, deepest = self._deepest(keys, len(keys))
-        return deepest + self._deepest(keys, depth // 2)[1]
-
-    def _deepest(self, keys: Sequence[int], limit: int) -> tuple[int, tuple[Owner, ...]]:
-        for depth in range(limit - 1, -1, -1):
-            key = keys[depth]
-            if not key & LANDMARK_MASK and key in self._holders:
-                return depth, self._holders[key]
-        return 0, ()
-
-    def add(self, keys: Iterable[int], alone: tuple[Owner]) -> None:
-        """List an owner for the landmarks among `keys`. Sharing the tuple `alone` saves memory."""
-        for key in keys:
-            if not key & LANDMARK_MASK:
-                holders = self._holders.setdefault(key, alone)
-                if alone[0] not in holders:
-                    self._holders[key] = alone + holders[: HOLDERS_PER_LANDMARK - 1]
-
-    def remove(self, keys: Iterable[int], owner: Owner) -> None:
-        for key in keys:
-            if not key & LANDMARK_MASK and owner in (holders := self._holders.get(key, ())):
-                if len(holders) == 1:
-                    del self._holders[key]
-                else:
-                    self._holders[key] = tuple(other for other in holders if other is not owner)
 
 
 class RankCache(Generic[Owner]):
@@ -134,7 +60,11 @@ class RankCache(Generic[Owner]):
         "_alone",
         "_index",
         "_older",
+        "_older_sessions",
+        "_pending",
+        "_pending_blocks",
         "_recent",
+        "_sessions",
         "_stored",
         "block_tokens",
         "capacity_tokens",
@@ -149,7 +79,11 @@ class RankCache(Generic[Owner]):
         # The unconfirmed keys. When `_recent` is full, it replaces `_older`.
         self._recent: set[int] = set()
         self._older: set[int] = set()
-        index.caches += 1
+        self._sessions: set[int] = set()  # These two take turns in the same way.
+        self._older_sessions: set[int] = set()
+        self._pending: dict[int, bytes] = {}  # Packed chains, by their first keys.
+        self._pending_blocks = 0
+        index.join(owner)
 
     @property
     def stored_blocks(self) -> int:
@@ -157,10 +91,13 @@ class RankCache(Generic[Owner]):
 
     @property
     def unconfirmed_blocks(self) -> int:
-        return len(self._recent) + len(self._older)
+        return len(self._recent) + len(self._older) + self._pending_blocks
 
     def unconfirmed(self) -> set[int]:
-        return self._recent | self._older
+        return self._recent.union(self._older, *map(unpack_keys, self._pending.values()))
+
+    def sessions(self) -> set[int]:
+        return self._sessions | self._older_sessions
 
     def hit(self, prompt: Prompt) -> int:
         """How many tokens of the prompt are cached. The search starts at its last match."""
@@ -171,12 +108,17 @@ class RankCache(Generic[Owner]):
         elif depth < len(keys) and not lacks(keys[depth]):
             depth = bisect_left(keys, True, depth + 1, key=lacks)
         prompt.last_depth = depth
+        if self._pending and depth < len(keys) and keys[depth] in self._pending:
+            self._index_pending(keys[depth])
+            return self.hit(prompt)
         return depth * self.block_tokens
 
     def likely_hit(self, prompt: Prompt) -> int:
         """`hit`, and a share of the rest of the prompt if its session has been here."""
         hit = self.hit(prompt)
-        if prompt.session and not self._lacks(prompt.session):
+        if (session := prompt.session) and (
+            session in self._sessions or session in self._older_sessions
+        ):
             hit += int(SESSION_HIT_SHARE * (prompt.tokens - hit))
         return hit
 
@@ -190,74 +132,137 @@ class RankCache(Generic[Owner]):
         that history which is in use does not expire.
         """
         keys, depth = prompt.keys(self.block_tokens), hit // self.block_tokens
-        return (keys[depth:], 0) if depth and self._stored.holds(keys[depth - 1]) else (keys, depth)
+        confirmed = self._confirmed_depth(keys, depth)
+        return keys[confirmed:], depth - confirmed
+
+    def _confirmed_depth(self, keys: Sequence[int], limit: int) -> int:
+        holds = self._stored.holds
+        if not limit or not holds(keys[0]):
+            return 0
+        if holds(keys[limit - 1]):
+            return limit
+        return bisect_left(keys, True, 1, limit - 1, key=lambda key: not holds(key))
 
     def credit(self, keys: Sequence[int], renewed: int = 0) -> None:
         """Count these blocks as cached until the feed removes them, or newer ones push them out.
 
         The first `renewed` of them are counted already.
         """
-        capacity = min(
-            (self.capacity_tokens or ASSUMED_CACHE_TOKENS) // self.block_tokens,
-            MAX_HISTORY_BLOCKS // self._index.caches,
-        )
         # Each set grows to two thirds of the capacity, so that together they average all of it.
-        if 3 * len(self._recent) > 2 * capacity:
+        if 3 * len(self._recent) > 2 * self._history_blocks():
             expired, self._older, self._recent = self._older, self._recent, set()
-            self._unlist(expired)
+            self._index.remove_credited(expired - self._older, self._alone[0])
             renewed = 0
         new = keys[renewed:]
         # A set that has one block of a prompt has those before it too.
         self._recent.update(new if renewed and keys[renewed - 1] in self._recent else keys)
-        self._index.add(new, self._alone)
+        self._index.add_credited(new, self._alone)
+        # No search would end before a chain that starts among these blocks.
+        while self._pending and (covered := self._pending.keys() & new):
+            self._index_pending(covered.pop())
+
+    def credit_session(self, session: int) -> None:
+        if BLOCKS_PER_SESSION * len(self._sessions) > self._history_blocks():
+            self._index.remove_credited(self._older_sessions - self._sessions, self._alone[0])
+            self._older_sessions, self._sessions = self._sessions, set()
+        self._sessions.add(session)
+        self._index.add_key(session, self._alone)
+
+    def credit_from_peer(self, routed: Routed) -> None:
+        if routed.in_order:
+            self._credit_chain(routed.keys)
+        else:
+            keys = unpack_keys(routed.keys)
+            self.credit(list(filterfalse(self._stored.holds, keys)) if self._stored else keys)
+        for session in unpack_keys(routed.sessions) if routed.sessions else ():
+            self.credit_session(session)
+
+    def _credit_chain(self, packed: bytes) -> None:
+        chain = key_array(packed)
+        if confirmed := self._confirmed_depth(chain, len(chain)):
+            chain, packed = chain[confirmed:], packed[confirmed * KEY_BYTES :]
+        if not chain:
+            return
+        first = chain[0]
+        if first in self._pending:
+            self._index_pending(first)
+        if first in self._recent or first in self._older:
+            self.credit(chain, renewed=bisect_left(chain, True, 1, key=self._lacks))
+        elif not self._stored:  # No feed will confirm it.
+            self.credit(chain)
+        else:
+            self._pending[first] = packed
+            self._pending_blocks += len(chain)
+            self._index.add_key(first, self._alone)
+            most_blocks = self._capacity_blocks()  # Packed, they take no more than stored ones.
+            while len(self._pending) > MAX_PENDING_CHAINS or self._pending_blocks > most_blocks:
+                self._index_pending(next(iter(self._pending)))
+
+    def _take_pending(self, first: int) -> bytes:
+        packed = self._pending.pop(first)
+        self._pending_blocks -= len(packed) // KEY_BYTES
+        self._index.remove_key(first, self._alone[0])
+        return packed
+
+    def _index_pending(self, first: int) -> None:
+        self.credit(unpack_keys(self._take_pending(first)))
+
+    def _capacity_blocks(self) -> int:
+        return (self.capacity_tokens or ASSUMED_CACHE_TOKENS) // self.block_tokens
+
+    def _history_blocks(self) -> int:
+        return min(self._capacity_blocks(), MAX_HISTORY_BLOCKS // self._index.caches)
 
     def withdraw(self, keys: Collection[int]) -> None:
-        """Take back credit for blocks that may never have been computed."""
-        self._drop_credit(keys)
-        self._unlist(keys)
+        """Take back credit for blocks that may never have been computed, and for their session."""
+        for credited in (self._recent, self._older, self._sessions, self._older_sessions):
+            credited.difference_update(keys)
+        self._index.remove_credited(keys, self._alone[0])
 
     def apply(self, changes: RankChanges, snapshot: bool = False) -> None:
         if changes.cleared and not snapshot:
             self.clear()
-        removed = unpack_keys(changes.removed)
-        for key in removed:
-            self._stored.discard(key)
-        self._drop_credit(removed)
-        self._index.remove(removed, self._alone[0])
-        self._store(changes.stored)
+        # What is removed was confirmed before, so it has no credit left to drop.
+        removed, stored = (
+            np.frombuffer(changes.removed, "<u8"),
+            np.frombuffer(changes.stored, "<u8"),
+        )
+        self._stored.change(removed, stored)
+        self._index.remove_stored(removed, self._alone[0])
+        self._index.add_stored(stored, self._alone[0])
+        if self._recent or self._older:
+            self.withdraw(self._credited_among(stored))
+        if self._pending:
+            self._drop_confirmed_chains()
+
+    def _credited_among(self, stored: Keys) -> Collection[int]:
+        if _KEYS_PER_SEARCH * (len(self._recent) + len(self._older)) < len(stored):
+            return list(filter(self._stored.holds, self._recent | self._older))
+        keys = stored.tolist()
+        return self._recent.intersection(keys) | self._older.intersection(keys)
+
+    def _drop_confirmed_chains(self) -> None:
+        holds, begun = self._stored.holds, []
+        for first, packed in list(self._pending.items()):
+            if holds(int.from_bytes(packed[-KEY_BYTES:], "little")):
+                self._take_pending(first)
+            elif holds(first):
+                begun.append(self._take_pending(first))
+        for packed in begun:
+            self._credit_chain(packed)
 
     def forget_stored(self) -> None:
         """Drop the confirmed blocks, to make way for a snapshot. The unconfirmed ones stay."""
-        stored, self._stored = self._stored.to_array(), KeySet()
-        self._unlist(stored[stored & LANDMARK_MASK == 0].tolist())
+        if self._stored:
+            self._index.remove_stored(self._stored.to_array(), self._alone[0])
+            self._stored = KeySet()
 
     def clear(self) -> None:
-        self.withdraw(self.unconfirmed())
+        for first in list(self._pending):
+            self._take_pending(first)
+        self.withdraw(self.unconfirmed() | self.sessions())
         self.forget_stored()
 
     def close(self) -> None:
         self.clear()
-        self._index.caches -= 1
-
-    def _store(self, packed: bytes) -> None:
-        if len(packed) < BULK_KEYS * 8:
-            keys = unpack_keys(packed)
-            for key in keys:
-                self._stored.add(key)
-            self._drop_credit(keys)
-            self._index.add(keys, self._alone)
-            return
-        bulk = np.frombuffer(packed, "<u8").astype(np.uint64)
-        self._stored.add_many(bulk)
-        if self.unconfirmed_blocks:
-            self._drop_credit(bulk.tolist())
-        self._index.add(bulk[bulk & LANDMARK_MASK == 0].tolist(), self._alone)
-
-    def _drop_credit(self, keys: Collection[int]) -> None:
-        self._recent.difference_update(keys)
-        self._older.difference_update(keys)
-
-    def _unlist(self, keys: Iterable[int]) -> None:
-        """Take out of the index those of the keys that this cache no longer has."""
-        gone = (key for key in keys if not key & LANDMARK_MASK and self._lacks(key))
-        self._index.remove(gone, self._alone[0])
+        self._index.leave(self._alone[0])

@@ -12,9 +12,10 @@ from controlplane.capabilities import Engine
 from controlplane.feeds.load import RankLoad
 from controlplane.workers import Role, Worker
 from proxy.routing.goodput.batches import BatchEstimator
+from proxy.routing.landmarks import PrefixIndex
 from proxy.routing.lateness import Lateness
 from proxy.routing.prefill_speed import PrefillEstimator
-from proxy.routing.prefix_index import PrefixIndex, RankCache
+from proxy.routing.prefix_index import RankCache
 from proxy.routing.requests import Prompt
 from proxy.routing.tuning import MAX_FULL_SCAN, SAMPLE_SIZE
 

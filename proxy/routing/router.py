@@ -19,8 +19,8 @@ from controlplane.workers import Worker
 from proxy.routing.bookings import BookingLedger, Placement, Runtime
 from proxy.routing.catalog import ANY_MODEL, Catalog
 from proxy.routing.errors import NotReady
+from proxy.routing.landmarks import PrefixIndex
 from proxy.routing.model_router import ModelRouter
-from proxy.routing.prefix_index import PrefixIndex
 from proxy.routing.ranks import Rank, TrackedWorker, pairing_of
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.requests import RoutingRequest

@@ -5,13 +5,13 @@ just routed, what it has charged tenants, and the requests at the head of its qu
 calls claims. Times are sent relative to the moment of the report, because replicas share no clock.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from controlplane.feeds.cache import pack_keys, unpack_keys
+from controlplane.feeds.cache import pack_keys
 from controlplane.feeds.load import Charge, Claim, LoadReport, Routed, WorkerLoad
 from controlplane.workers import Worker
 from proxy.routing.predictive import UncachedTokens
-from proxy.routing.ranks import TrackedWorker
+from proxy.routing.ranks import Rank, TrackedWorker
 from proxy.routing.request_queue import LaneName, QueuedRequest
 from proxy.routing.requests import Tier
 from proxy.routing.router import Router
@@ -27,10 +27,11 @@ def snapshot(router: Router) -> LoadReport:
     report = _report(router, router.workers.values(), whole=True)
     keys_left = MAX_SNAPSHOT_HISTORY if router.settings.shared_load else 0
     for rank in router.ranks.values():
-        if 0 < rank.cache.unconfirmed_blocks <= keys_left:
-            keys = rank.cache.unconfirmed()
-            keys_left -= len(keys)
-            report.routed.append(Routed(rank.owner.worker.id, rank.index, pack_keys(keys)))
+        if rank.cache.unconfirmed_blocks < keys_left:
+            keys, sessions = rank.cache.unconfirmed(), rank.cache.sessions()
+            keys_left -= len(keys) + len(sessions)
+            if keys or sessions:
+                report.routed.append(_routed(rank, keys, sessions, in_order=False))
     return report
 
 
@@ -39,7 +40,8 @@ def delta(router: Router) -> LoadReport:
     ledger = router.ledger
     report = _report(router, ledger.changed, whole=False)
     report.routed = [
-        Routed(rank.owner.worker.id, rank.index, pack_keys(keys)) for rank, keys in ledger.routed
+        _routed(rank, keys, [session] if session else (), in_order=True)
+        for rank, keys, session in ledger.routed
     ]
     for model, model_router in router.models.items():
         unshared = model_router.queue.shares.unshared
@@ -52,14 +54,14 @@ def delta(router: Router) -> LoadReport:
 def apply_report(router: Router, replica: str, report: LoadReport) -> None:
     now = router.ledger.runtime.now()
     for worker_id, load in report.workers.items():
-        _apply_load(router, replica, worker_id, load)
+        _apply_load(router, replica, worker_id, load, now)
     for worker_id in report.gone:
         if tracked := router.workers.get(worker_id):
             for rank in tracked.ranks:
                 rank.drop_peer(replica, now)
     for routed in report.routed:
-        if holder := router.ranks.get(f"{routed.worker}@{routed.rank}"):
-            holder.cache.credit(unpack_keys(routed.keys))
+        if (tracked := router.workers.get(routed.worker)) and 0 <= routed.rank < len(tracked.ranks):
+            tracked.ranks[routed.rank].cache.credit_from_peer(routed)
     for charge in report.charges:
         for model in _our_names(router, charge.model):
             if (model_router := router.models.get(model)) and charge.tier in _TIERS:
@@ -73,7 +75,7 @@ def catch_up(router: Router, replica: str, known: LoadReport, workers: Iterable[
     """Count the load that a peer had reported on these workers before we heard of them."""
     for worker in workers:
         if load := known.workers.get(worker.id):
-            _apply_load(router, replica, worker.id, load)
+            _apply_load(router, replica, worker.id, load, router.ledger.runtime.now())
 
 
 def drop_peer(router: Router, replica: str) -> None:
@@ -83,6 +85,12 @@ def drop_peer(router: Router, replica: str) -> None:
         rank.drop_peer(replica, now)
     _apply_claims(router, replica, [], now)
     router.wake()
+
+
+def _routed(
+    rank: Rank, keys: Collection[int], sessions: Collection[int], *, in_order: bool
+) -> Routed:
+    return Routed(rank.owner.worker.id, rank.index, pack_keys(keys), in_order, pack_keys(sessions))
 
 
 def _report(router: Router, workers: Iterable[TrackedWorker], *, whole: bool) -> LoadReport:
@@ -122,10 +130,10 @@ def _claim(model: str, queued: QueuedRequest, now: float) -> Claim:
     )
 
 
-def _apply_load(router: Router, replica: str, worker_id: str, load: WorkerLoad) -> None:
+def _apply_load(router: Router, replica: str, worker_id: str, load: WorkerLoad, now: float) -> None:
     if tracked := router.workers.get(worker_id):
         for rank, rank_load in zip(tracked.ranks, load.ranks, strict=False):
-            rank.set_peer_load(replica, rank_load, router.ledger.runtime.now())
+            rank.set_peer_load(replica, rank_load, now)
 
 
 def _apply_claims(router: Router, replica: str, claims: list[Claim], now: float) -> None:

@@ -1,34 +1,14 @@
-from random import Random
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
-from proxy.routing.prefix_index import BULK_KEYS, KeySet
+from proxy.routing.key_set import BULK_KEYS
 from tests.proxy.routing.rig import BLOCK, Rig, fresh, keys_of, routing_request, worker
-
-KEYS = st.sampled_from([0, 2**60, 2**64 - 1, *(Random(n).getrandbits(64) for n in range(30))])
 
 
 def hit(rig, tokens, name="a0"):
     return rig.rank(name).cache.hit(routing_request(tokens).prompt)
-
-
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from(["add", "discard", "add_many"]), st.lists(KEYS))))
-def test_a_key_set_behaves_as_a_set(steps):
-    keyset, expected = KeySet(), set()
-    for verb, keys in steps:
-        if verb == "add_many":
-            keyset.add_many(np.array(keys, np.uint64))
-        else:
-            for key in keys:
-                getattr(keyset, verb)(key)
-        expected = expected - set(keys) if verb == "discard" else expected | set(keys)
-        assert keyset.to_array().tolist() == sorted(expected)
-        assert all(keyset.holds(key) == (key in expected) for key in keys)
 
 
 @settings(derandomize=True, deadline=None, max_examples=80)
