@@ -26,6 +26,9 @@ from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 MAX_PAGES = 2_000_000  # More tokens than one GPU caches, should every token be a page.
 MAX_MEDIA = 8  # Engines know four. Any beyond the limit share one bit.
 MAX_EVICTED_PAGES = 4096  # An offload is over in a few steps, which evict far fewer. About 1 MB.
+# Once this share of a cache has changed, the changes must not wait. A block that was stored and
+# evicted within one delta would never be named, and proxies would go on counting on it.
+URGENT_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -67,6 +70,12 @@ class CacheMirror:
     @property
     def pages(self) -> int:
         return len(self._pages)
+
+    @property
+    def is_misleading(self) -> bool:
+        """Whether so much has changed since the last report that readers should be told now."""
+        changed = max(len(self._stored), len(self._removed))
+        return self._cleared or changed > URGENT_SHARE * len(self._holders)
 
     def apply(self, event: Event) -> bool:
         """False for a chain that cannot be keyed, because its parent's event was never seen."""

@@ -2,11 +2,10 @@
 
 Each rank numbers its messages. A number that is too high means that events were lost, and puts the
 rank's mirror in doubt. One that is too low means that the engine restarted, and clears the mirror.
-Changes are gathered for `BATCH_DELAY` and published as one delta. While most chains cannot be
-keyed, the feed reports a block size of 0, and proxies go by their routing history.
+Changes are gathered until a `DeltaTimer` says so, and published as one delta. While most chains
+cannot be keyed, the feed reports a block size of 0, and proxies go by their routing history.
 """
 
-import asyncio
 import logging
 import time
 from collections.abc import Iterable
@@ -16,12 +15,11 @@ from msgspec.structs import replace
 
 from controlplane.feeds import Feed
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
+from controlplane.kv_events.delta_timer import DeltaTimer
 from controlplane.kv_events.events import Cleared, Event, Stored, Unreadable
 from controlplane.kv_events.mirror import CacheMirror
 
 log = logging.getLogger(__name__)
-
-BATCH_DELAY = 0.005  # Engines report at every step. Each delta costs every replica a wake-up.
 
 # A reader that joins a warm engine never learns the hot prefixes, and so cannot key what is stored
 # under them. While that is most of what it sees, proxies do better with their routing history.
@@ -54,7 +52,7 @@ class CacheRelay:
         self._orphan_share = 0.0
         self._blind = False
         self._published_block_tokens = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer = DeltaTimer(self._publish)
 
     @property
     def blocks(self) -> int:
@@ -157,13 +155,14 @@ class CacheRelay:
         )
 
     def _publish_soon(self) -> None:
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(BATCH_DELAY, self._publish)
+        misleading = any(mirror.is_misleading for mirror in self._mirrors.values())
+        if misleading or self._block_tokens() != self._published_block_tokens:
+            self._timer.urgently()  # What readers believe is wrong, and not just a little old.
+        else:
+            self._timer.soon(self.feed.readers)
 
     def _publish(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        self._timer.cancel()
         taken = (mirror.take_changes(rank) for rank, mirror in self._mirrors.items())
         changes = [change for change in taken if change]
         size = self._block_tokens()

@@ -29,7 +29,7 @@ from proxy.placement import status
 from proxy.placement.cache_feeds import CacheFeed
 from proxy.placement.models import Model, ServedModels
 from proxy.placement.names import ListedName, NameResolver
-from proxy.placement.report_timer import ReportTimer
+from proxy.placement.report_timer import ReportTimer, progress_period
 from proxy.placement.tokenizers import Tokenizers
 from proxy.prompts import bodies
 from proxy.prompts.tokenizer import of_engine_ids, read_for_routing
@@ -246,7 +246,9 @@ class Placer:
 
     def note_progress(self, worker_id: str) -> None:
         """Note output from a worker, so that peers and the monitor can see that it is alive."""
-        if tracked := self._router.workers.get(worker_id):
+        since = self.now() - progress_period(len(self._peers.reports))
+        tracked = self._router.workers.get(worker_id)
+        if tracked and self.peers_saw_progress(worker_id) <= since:
             tracked.progress += 1
             if self.load_feed.has_readers:
                 self._router.ledger.changed.add(tracked)

@@ -12,10 +12,19 @@ REPORTS_PER_SECOND = 100.0
 BURST_SECONDS = 0.2  # A quiet replica may save up the reports of this long.
 # Each replica reads every peer's reports, so with many replicas each must report less often.
 MAX_READ_PER_SECOND = 1000.0
+# Readers need only one witness that a worker is alive. If each replica with a stream on it said so,
+# that would be most of the load feed. A silence of this many reports leaves about a tenth of it.
+PROGRESS_PERIODS = 5
+MAX_PROGRESS_PERIOD = 0.5  # Far less than any silence that counts against a worker.
 
 
 def report_period(peers: int) -> float:
     return max(1 / REPORTS_PER_SECOND, peers / MAX_READ_PER_SECOND)
+
+
+def progress_period(peers: int) -> float:
+    """How long after a peer has reported a worker's progress it is not worth reporting again."""
+    return min(PROGRESS_PERIODS * report_period(peers), MAX_PROGRESS_PERIOD)
 
 
 class ReportTimer:

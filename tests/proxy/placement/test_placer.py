@@ -24,7 +24,7 @@ from proxy.placement import (
     UnknownModel,
     tokenizers,
 )
-from proxy.placement.report_timer import ReportTimer
+from proxy.placement.report_timer import MAX_PROGRESS_PERIOD, ReportTimer
 from proxy.prompts import load_tokenizer
 from proxy.routing.ranks import TrackedWorker
 from proxy.routing.settings import PolicyName, PolicySettings
@@ -178,6 +178,21 @@ async def test_a_reader_learns_of_revisions_bookings_and_progress():
         await eventually(lambda: load.reports["one"].workers["a0"].progress == 1)
         placement.release()
         await eventually(lambda: not load.holding("a0", 2))
+
+
+async def test_progress_is_not_reported_again_just_after_a_peer_has(monkeypatch):
+    async with AsyncExitStack() as stack:
+        one, first = await start(stack, worker("a0"))
+        two, second = await start(stack, worker("a0"), name="two")
+        two.apply(Update(revision=2, replicas=(first, second)))
+        await eventually(lambda: two.describe().peers == ["one"])
+        never = two.peers_saw_progress("a0")
+        one.note_progress("a0")
+        await eventually(lambda: two.peers_saw_progress("a0") > never)
+        for later, reported in ((0.0, 0), (MAX_PROGRESS_PERIOD, 1)):
+            monkeypatch.setattr(two, "now", lambda t=later: two.peers_saw_progress("a0") + t)
+            two.note_progress("a0")
+            assert two._router.workers["a0"].progress == reported
 
 
 async def test_a_peers_load_counts_on_a_worker_that_we_hear_of_later():
