@@ -14,6 +14,7 @@ from benchmarks.scale import disruptions, propagation, report, upkeep
 from benchmarks.scale.bodies import large_bodies
 from benchmarks.scale.figures import Figure
 from benchmarks.scale.mirroring import mirroring
+from benchmarks.scale.onlooker import peers_traffic
 from benchmarks.scale.processes import shared_port
 from benchmarks.scale.stage import staged, wait_for_caches, wait_for_tokenizers
 from benchmarks.scale.streams import open_streams
@@ -40,7 +41,7 @@ def cluster(workers: int) -> Iterator[Figure]:
 
 
 AT_EACH_SIZE = {"cluster": cluster, "streams": open_streams}
-ONCE = {"processes": shared_port, "mirroring": mirroring}
+ONCE = {"peers": peers_traffic, "processes": shared_port, "mirroring": mirroring}
 CASES = (*AT_EACH_SIZE, "bodies", *ONCE)
 
 

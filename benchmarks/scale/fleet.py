@@ -22,33 +22,59 @@ from benchmarks.overhead import workers
 from benchmarks.overhead.routers import BOOTSTRAP_PORT
 from controlplane.capabilities import Engine
 from controlplane.feeds import Feed
-from controlplane.feeds.cache import CacheChanges, RankChanges
+from controlplane.feeds.cache import KEY_BYTES, CacheChanges, RankChanges, pack_keys
+from controlplane.kv_events.delta_timer import DeltaTimer
+from controlplane.kv_events.mirror import URGENT_SHARE
 from controlplane.net.serving import bind, http_url, serve
 from controlplane.registry.registration import Registration
 from controlplane.store import EtcdSettings, connect
 from controlplane.tasks import alongside
+from controlplane.tokens.blocks import block_keys, pack_tokens
 from controlplane.workers import Role, Worker
 from devengine import SIMULATED_TOKENIZER
+from devengine.simulated import prompt_ids
 from tests.harness import eventually
 
 BLOCK_TOKENS = 32
 BLOCKS = 5000  # In each worker's cache: five million in a cluster of 1,000.
 BLOCKS_PER_PREFILL = 64
-KEY_BYTES = 8
 AT_ONCE = 200  # Registrations. With more, this one process would miss its own calls' deadlines.
 
 
 class Cache:
-    """Full of keys. Each prefill replaces the oldest, and the feed says so."""
+    """Full of packed keys. What is stored evicts the oldest, and the feed says so in due time."""
 
-    def __init__(self, keys: bytes) -> None:
-        self._keys = os.urandom(BLOCKS * KEY_BYTES - len(keys)) + keys
-        self.feed = Feed(lambda: CacheChanges(BLOCK_TOKENS, [RankChanges(0, stored=self._keys)]))
+    def __init__(self, keys: bytes, readers: int | None = None) -> None:
+        """Deltas are paced as for this many `readers`, or else for those that the feed has."""
+        self.feed = Feed(lambda: _changes(b"", bytes(self._keys)))
+        self._keys = bytearray(keys)
+        self._new = bytearray()
+        self._readers = readers
+        self._timer = DeltaTimer(self._publish)
 
-    def turn_over(self) -> None:
-        new = os.urandom(BLOCKS_PER_PREFILL * KEY_BYTES)
-        old, self._keys = self._keys[: len(new)], self._keys[len(new) :] + new
-        self.feed.publish(CacheChanges(BLOCK_TOKENS, [RankChanges(0, removed=old, stored=new)]))
+    def prefill(self, prompt: str) -> None:
+        tokens = pack_tokens(prompt_ids(prompt[: BLOCKS_PER_PREFILL * BLOCK_TOKENS]))
+        keys = pack_keys(block_keys(tokens, BLOCK_TOKENS))
+        if keys[:KEY_BYTES] not in self._keys and keys[:KEY_BYTES] not in self._new:
+            self.store(keys)
+
+    def store(self, keys: bytes) -> None:
+        if not self._new:
+            self._timer.soon(self._readers or self.feed.readers)
+        self._new += keys
+        if len(self._new) > URGENT_SHARE * len(self._keys):
+            self._timer.urgently()
+
+    def _publish(self) -> None:
+        new = bytes(self._new[-len(self._keys) :])
+        old = bytes(self._keys[: len(new)])
+        del self._keys[: len(new)], self._new[:]
+        self._keys += new
+        self.feed.publish(_changes(old, new))
+
+
+def _changes(removed: bytes, stored: bytes) -> CacheChanges:
+    return CacheChanges(BLOCK_TOKENS, [RankChanges(0, removed=removed, stored=stored)])
 
 
 class _Engine(workers.Worker):
@@ -87,10 +113,10 @@ class Fleet:
 
         `cached` are packed block keys. `on_prefill` gets each prompt.
         """
-        cache = Cache(cached)
+        cache = Cache(os.urandom(BLOCKS * KEY_BYTES - len(cached)) + cached)
 
         def prefilled(prompt: str) -> None:
-            cache.turn_over()
+            cache.prefill(prompt)
             on_prefill(prompt)
 
         server = await asyncio.get_running_loop().create_server(

@@ -23,10 +23,10 @@ def tables(results: Results) -> str:
     by_workers = {f"{count:,} workers": each for count, each in results.by_workers.items()}
     bodies = {curve.name: list(curve.figures()) for curve in results.bodies}
     parts = (by_workers, bodies, {"Measured": results.others})
-    return "\n\n".join(_table(columns) for columns in parts if any(columns.values()))
+    return "\n\n".join(table(columns) for columns in parts if any(columns.values()))
 
 
-def _table(columns: dict[str, list[Figure]]) -> str:
+def table(columns: dict[str, list[Figure]]) -> str:
     lines = [["", *columns, "Target"], ["---"] * (len(columns) + 2)]
     for row in zip(*columns.values(), strict=True):
         first = row[0]

@@ -42,7 +42,11 @@ def at_rest(stage: Stage, monitor: Service) -> Iterator[Figure]:
 
 
 def looking_on(stage: Stage) -> Iterator[Figure]:
-    """Every replica hears of every request, from the replica that routed it and from the cache."""
+    """Every replica hears of every request, from the replica that routed it and from the cache.
+
+    This is the whole CPU of a replica beside a real peer, at rates where the fixed part is most of
+    it. `onlooker` tells the two parts apart.
+    """
     busy, onlooker = stage.proxies[0], stage.proxies[1].process.pid
 
     async def cost(rate: int) -> float:
