@@ -44,12 +44,13 @@ AT_ONCE = 200  # Registrations. With more, this one process would miss its own c
 class Cache:
     """Full of packed keys. What is stored evicts the oldest, and the feed says so in due time."""
 
-    def __init__(self, keys: bytes, readers: int | None = None) -> None:
-        """Deltas are paced as for this many `readers`, or else for those that the feed has."""
+    def __init__(self, keys: bytes, readers: int = 0, paced: bool = True) -> None:
+        """Deltas are `paced` as for this many `readers`, or else for those that the feed has."""
         self.feed = Feed(lambda: _changes(b"", bytes(self._keys)))
         self._keys = bytearray(keys)
         self._new = bytearray()
         self._readers = readers
+        self._paced = paced
         self._timer = DeltaTimer(self._publish)
 
     def prefill(self, prompt: str) -> None:
@@ -62,7 +63,7 @@ class Cache:
         if not self._new:
             self._timer.soon(self._readers or self.feed.readers)
         self._new += keys
-        if len(self._new) > URGENT_SHARE * len(self._keys):
+        if not self._paced or len(self._new) > URGENT_SHARE * len(self._keys):
             self._timer.urgently()
 
     def _publish(self) -> None:

@@ -53,8 +53,8 @@ class Size:
 
 
 class _Worker(Cache):
-    def __init__(self, name: str, keys: bytes, readers: int) -> None:
-        super().__init__(keys, readers)
+    def __init__(self, name: str, keys: bytes, readers: int, paced: bool) -> None:
+        super().__init__(keys, readers, paced)
         self.name = name
         self.pace = Pace(0, PROMPT_TOKENS, 0.05, 0.05, 0.01, 2e-5)
         self.progress_reported_at = -inf
@@ -114,9 +114,9 @@ class Traffic:
         self.rate = 0.0
         self.requests = 0  # So far.
         self._random = random = Random(0)
-        readers, peers = size.replicas if paced else 1, size.replicas - 1
+        readers, peers = size.replicas, size.replicas - 1
         self.workers = [
-            _Worker(f"{number:012x}", random.randbytes(size.blocks * KEY_BYTES), readers)
+            _Worker(f"{number:012x}", random.randbytes(size.blocks * KEY_BYTES), readers, paced)
             for number in range(size.workers)
         ]
         self.prefill, self.decode = self.workers[::2], self.workers[1::2]

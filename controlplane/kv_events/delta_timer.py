@@ -13,13 +13,14 @@ from math import inf
 
 from controlplane.feeds.wire import HEARTBEAT_PERIOD
 
-BATCH_DELAY = 0.005  # Even a lone reader is not woken for each step.
+BATCH_DELAY = 0.005  # The least wait, in which the rest of a step's events arrive.
+MIN_PERIOD = 0.05  # Even a lone reader is not woken for each step.
 PERIOD_PER_PEER = 0.25  # With a dozen busy workers for each replica, it reads 50 deltas a second.
 MAX_PERIOD = 0.9 * HEARTBEAT_PERIOD  # A longer one would only add heartbeats.
 
 
 def delta_period(readers: int) -> float:
-    return min(PERIOD_PER_PEER * max(readers - 1, 0), MAX_PERIOD)
+    return min(max(MIN_PERIOD, PERIOD_PER_PEER * (readers - 1)), MAX_PERIOD)
 
 
 class DeltaTimer:

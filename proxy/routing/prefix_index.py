@@ -116,9 +116,8 @@ class RankCache(Generic[Owner]):
     def likely_hit(self, prompt: Prompt) -> int:
         """`hit`, and a share of the rest of the prompt if its session has been here."""
         hit = self.hit(prompt)
-        if (session := prompt.session) and (
-            session in self._sessions or session in self._older_sessions
-        ):
+        session = prompt.session
+        if session and (session in self._sessions or session in self._older_sessions):
             hit += int(SESSION_HIT_SHARE * (prompt.tokens - hit))
         return hit
 
@@ -223,10 +222,8 @@ class RankCache(Generic[Owner]):
         if changes.cleared and not snapshot:
             self.clear()
         # What is removed was confirmed before, so it has no credit left to drop.
-        removed, stored = (
-            np.frombuffer(changes.removed, "<u8"),
-            np.frombuffer(changes.stored, "<u8"),
-        )
+        removed = np.frombuffer(changes.removed, "<u8")
+        stored = np.frombuffer(changes.stored, "<u8")
         self._stored.change(removed, stored)
         self._index.remove_stored(removed, self._alone[0])
         self._index.add_stored(stored, self._alone[0])

@@ -47,7 +47,7 @@ async def test_several_readers_wait_for_changes_unless_they_are_misled(monkeypat
 
 
 async def test_changes_that_have_waited_come_without_another_event(monkeypatch):
-    monkeypatch.setattr(delta_timer, "PERIOD_PER_PEER", 0.02)
+    monkeypatch.setattr(delta_timer, "PERIOD_PER_PEER", 0.06)
     async with AsyncExitStack() as stack:
         relay, copy = await followed(stack, 2)
         for number in range(4):
