@@ -3,7 +3,7 @@
 `Agent.run` repeats three steps:
 
 - Wait until the engine is well, and learn what it serves. The `EngineLink` does this. The first
-  time, a key in the store tells the planner that a worker is starting.
+  time, a key in the store tells the planner that a worker is starting, unless it runs already.
 - Register it under a new id, as one incarnation of the worker. If an operator drained this address
   before, it starts parked.
 - Keep the record in the store until a monitor evicts the worker or the engine fails. On a failure
@@ -30,6 +30,8 @@ from controlplane.backoff import Backoff
 from controlplane.detection import REFRESH_PERIOD, DetectionError, EngineInfo, NoAnswer, override
 from controlplane.detection.info import sources_by_rank
 from controlplane.feeds.cache import CACHE_FEED_PATH
+from controlplane.health.probes import Prober
+from controlplane.health.rules import ProbeResult
 from controlplane.kv_events import CacheRelay
 from controlplane.net.serving import advertised_host, is_loopback
 from controlplane.net.urls import authority, host_and_port
@@ -48,7 +50,7 @@ from controlplane.store.recovery import keep_trying
 from controlplane.tasks import alongside, race
 from controlplane.workers import ANY_ROLE, State, Worker
 from worker_agent.drain import DrainController
-from worker_agent.engine import EngineLink, OpenClusterView, ReadyEngine
+from worker_agent.engine import TIMING, EngineLink, OpenClusterView, ReadyEngine
 from worker_agent.kv_events import EventReader, has_events
 from worker_agent.settings import AgentSettings
 
@@ -82,7 +84,7 @@ class Agent:
         self._link = link
         self._events = EventReader(client, settings.worker_api_key, self.cache, open_cluster_view)
         self._open_cluster_view = open_cluster_view
-        self._started = time.monotonic()
+        self._starting_since: float | None = None  # None beside an engine that was running already.
         self._startup_seconds: float | None = None
         self._has_been_ready = asyncio.Event()
 
@@ -92,9 +94,9 @@ class Agent:
         async with alongside(self._events.run(), self._announce_start()):
             while True:
                 ready = await self._link.up()
-                if self._startup_seconds is None:
-                    self._startup_seconds = round(time.monotonic() - self._started, 3)
-                    self._has_been_ready.set()
+                if self._starting_since is not None and not self._has_been_ready.is_set():
+                    self._startup_seconds = round(time.monotonic() - self._starting_since, 3)
+                self._has_been_ready.set()
                 await self._serve(ready)
                 await asyncio.sleep(backoff.next_delay())
 
@@ -116,7 +118,12 @@ class Agent:
             )
 
     async def _announce_start(self) -> None:
-        settings = self._settings
+        """An agent that is replaced sees no start, and must not make starts look instant."""
+        settings, now = self._settings, time.monotonic()
+        with Prober(settings.url, settings.worker_api_key) as prober:
+            if await prober.ask(TIMING.timeout) is ProbeResult.WELL:
+                return
+        self._starting_since = now
         role = ANY_ROLE if settings.any_role else settings.role or ""
         starting = Starting(model=str(settings.overrides.get("model", "")), role=role)
         async with alongside(announce_starting(self._store, starting)):

@@ -38,6 +38,11 @@ def test_a_worker_is_starting_only_until_its_engine_is_first_ready(cluster, spaw
     assert again["startup_seconds"] == first["startup_seconds"]
 
 
+def test_an_agent_beside_a_running_engine_has_timed_no_start(cluster):
+    worker = cluster.add_worker("generation", agent=True)
+    assert registered(cluster.etcd, worker.url).get("startup_seconds") is None
+
+
 def test_a_store_that_is_away_holds_up_neither_the_start_nor_the_exit(cluster, spawn):
     worker = cluster.add_worker("generation", register=False)
     worker.inject(health=503)
