@@ -22,7 +22,7 @@ class Traffic(msgspec.Struct):
     repeats: Amount = 0  # Further tries by clients, which the two sums above leave out.
     prefill_refusals: Amount = 0
     decode_refusals: Amount = 0
-    # As they were sent to workers.
+    # As they were first sent to workers.
     sent: Amount = 0
     sent_tokens: Amount = 0
     uncached_tokens: Amount = 0

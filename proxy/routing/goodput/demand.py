@@ -46,6 +46,14 @@ class DemandMeter:
         self._running.add(stream)
         stream.on_end = self._note_end
 
+    def note_sent_again(self, stream: Stream) -> None:
+        """A retry, a resume or a move adds only its output to that of the first attempt.
+
+        As a request of its own it would make answers look shorter, and prompts less often cached.
+        """
+        self._running.add(stream)
+        stream.on_end = self._note_output
+
     def traffic(self) -> Traffic:
         traffic = copy(self._traffic)
         for stream in self._running:
@@ -53,8 +61,11 @@ class DemandMeter:
         return traffic
 
     def _note_end(self, stream: Stream) -> None:
-        self._running.remove(stream)
         self._traffic.ended += 1
+        self._note_output(stream)
+
+    def _note_output(self, stream: Stream) -> None:
+        self._running.remove(stream)
         _add_output(self._traffic, stream)
 
 

@@ -285,6 +285,7 @@ class GoodputScheduler:
         self, queued: QueuedRequest, request: RoutingRequest, plan: Plan, now: float
     ) -> None:
         candidates = self._ranks.candidates_for(request, now)
+        was_sent = request.attempts > 0
         placement = self._ranks.book(request, candidates, plan.prefill, now, plan.decode)
         placement.queued = now - queued.queued_at
         prompt = request.prompt.tokens
@@ -297,6 +298,8 @@ class GoodputScheduler:
         self._watched.update((plan.prefill, plan.decode))
         if queued.tier is Tier.FLEX:
             self._spare.note_sent(request, placement)
+        elif was_sent:
+            self._meter.note_sent_again(stream)
         else:
             hit = (placement.prefill or placement.decode).predicted_hit
             self._meter.note_sent(stream, prompt - hit)
