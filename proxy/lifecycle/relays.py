@@ -194,6 +194,11 @@ class StreamRelay:
             timeline.output_tokens += self.pump.transcript.output_tokens
         return twin, sequence
 
+    def discard(self) -> None:
+        """For a copy whose move has come to nothing. The next try will charge for its own."""
+        if self._resumption is not None:
+            self._resumption.discard()
+
     def seconds_left(self, attempt: Attempt) -> float:
         """Until the stream reaches its token limit, at its pace so far. It may well end sooner."""
         timeline, now = attempt.sequence.timeline, monotonic()

@@ -117,7 +117,7 @@ class Move:
 
     def call_off(self) -> None:
         """Let the old leg go on, unless it has failed and the move is what the request has left."""
-        if self.is_undecided and self._old.hedge is self._task:
+        if not self.has_taken_over and self._old.hedge is self._task:
             self._old.drop_hedge()
             self._go_back()
 
@@ -149,6 +149,8 @@ class Move:
             return False
         finally:
             self._hand_back_records()
+            if not self.has_taken_over and isinstance(relay, StreamRelay):
+                relay.discard()
 
     def _go_back(self) -> None:
         standby, self._standby = self._standby, None

@@ -40,6 +40,9 @@ class Resumption(Continues, Protocol):
     def fork(self, timeline: Timeline, more_resumes: int) -> "Resumption":
         """A copy that can go on without changing this one, which may yet be needed."""
 
+    def discard(self) -> None:
+        """Free what it has charged to the request, which goes on without it."""
+
     def follow(self, transcript: OpenAiTranscript) -> None:
         """A continuation's stream begins. Its transcript sees each event before `splice` does."""
 

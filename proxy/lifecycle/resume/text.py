@@ -40,6 +40,7 @@ class TextResumption:
         self._prompt_tokens: int | None = None
         self._output = Output(None)
         self._continuation: Continuation | None = None  # The latest.
+        self._charged = 0  # To the request's account, for the prompt.
         self._has_stops = bool(stops)
         self._stops = StopStrings(stops, sent, include_stop=keeps_stop)
 
@@ -71,8 +72,8 @@ class TextResumption:
         account.afford(count * LISTED_BYTES_PER_ID)
         if wants_usage(sequence.fields):
             self._prompt_tokens = count or await self._authority.prompt_tokens(told)
-        account.hold(count * KEPT_BYTES_PER_ID + len(sequence.fields.get("prompt", b"")))
-        self._output = Output(ids)
+        account.hold(size := count * KEPT_BYTES_PER_ID + len(sequence.fields.get("prompt", b"")))
+        self._output, self._charged = Output(ids), size
 
     @property
     def stopped(self) -> bool:
@@ -108,8 +109,12 @@ class TextResumption:
         twin._sequence = self._sequence.forked(timeline)
         twin._sequence.resumes_left += more_resumes
         twin._output, twin._stops = copy(self._output), copy(self._stops)
-        twin._continuation = copy(self._continuation)
+        twin._continuation, twin._charged = copy(self._continuation), 0
         return twin
+
+    def discard(self) -> None:
+        self._sequence.request.account.free(self._charged)
+        self._charged = 0
 
     # The dispatcher's side, which `Continues` describes
 

@@ -1,7 +1,7 @@
 """Requests leave a worker whose drain has a deadline, and none is put at risk for that."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -139,6 +139,27 @@ def test_and_one_that_cannot_be_resumed_or_has_nowhere_to_go(cast, proxy, since)
     assert stream(proxy, "Hello").text() == expected_text("Hello", 12)
     assert "no other worker" in proxy.process.log.splitlines()[-1]
     assert since("moves") == notice.other.since("received") == 0
+
+
+@pytest.mark.parametrize(("engine", "flags"), [("vllm", ()), ("sglang", PARSERS)])
+def test_a_move_that_fails_gives_its_memory_back(cast, proxy, engine, flags):
+    notice, freed = cast(engine, flags=flags), []
+    notice.other.inject(status=429)
+
+    def held():
+        return proxy.state()["buffered_bytes"]
+
+    def give_notice():
+        before, it_stays = held(), until_it_stays(proxy)
+        notice.give()
+        it_stays()
+        with suppress(TimeoutError):
+            freed.append(wait_until(lambda: held() <= before, timeout=5))
+
+    notice.after(None)
+    notice.cutter.cut_after(5, instead=give_notice)
+    by_chat(proxy, CALLING if flags else replace(CALLING, tools=[], max_tokens=12))
+    assert freed == [True]
 
 
 def test_a_stream_that_ends_while_its_move_waits_is_served_from_the_old_worker(cast, proxy, since):

@@ -75,6 +75,11 @@ class TurnResumption:
         twin._splicer = self._splicer and self._splicer.without_unchecked()
         return twin
 
+    def discard(self) -> None:
+        self._drop_plans()
+        if self._splicer is not None:
+            self._splicer.take_unchecked()
+
     def would_take(self, first_call: bytes) -> bool:
         """Whether the continuation will pass its seam, when the calls that are held are let go."""
         return self._splicer is not None and self._splicer.would_take(first_call)
