@@ -21,7 +21,11 @@ TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]
 WIDTH, HEADS, HEAD = 128, 2, 64
 SLOWEST_ROTATION = 10_000 ** (2 / HEAD - 1)  # In radians for each token.
 SCORE_PER_TOKEN = 0.3
-STEPS, LENGTH = 900, 112
+LENGTH = 112
+# The steps and the peak rate of each round. Rounding differs among processors, and one rare example
+# can fail the examination, so the later rounds are for a model that has not passed yet.
+ROUNDS = [(900, 3e-3), *[(200, 1e-3)] * 4]
+PASS_MARK = 0.999
 SHARPNESS = 4  # Multiplies the logits, so that sampling gives the greedy answer.
 
 
@@ -86,30 +90,31 @@ def shorten_sight(model):
             projection.bias.view(HEADS, 2, HEAD // 2)[:, :, -1] = torch.tensor(pair)
 
 
-def train(model, examples):
+def train(model, examples, steps, rate):
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 3e-3, total_steps=STEPS, pct_start=0.1, cycle_momentum=False
+        optimizer, rate, total_steps=steps, pct_start=0.1, cycle_momentum=False
     )
     shorten_sight(model)
-    for _ in range(STEPS):
+    for _ in range(steps):
         model(**examples.batch(LENGTH, copies=1)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         shorten_sight(model)
-    model.lm_head.weight.data *= SHARPNESS
 
 
 @torch.no_grad()
 def examine(model, examples):
+    """The chance of the least likely answer, after short prompts and after long ones."""
+    answers = []
     for length, copies in ((LENGTH, 40), (2048, 1)):
         batch = examples.batch(length, copies)
-        logits = model(batch["input_ids"]).logits[:, :-1].transpose(1, 2)
+        logits = SHARPNESS * model(batch["input_ids"]).logits[:, :-1].transpose(1, 2)
         losses = torch.nn.functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="none")
-        chance = losses.sum(dim=1).neg().exp().min().item()
-        assert chance > 0.999, f"an answer after {length} tokens has a chance of only {chance}"
+        answers.append(losses.sum(dim=1))
+    return torch.cat(answers).max().neg().exp().item()
 
 
 def main(folder, lessons, template, context):
@@ -131,8 +136,15 @@ def main(folder, lessons, template, context):
         eos_token_id=tokenizer.eos_token_id,
     )
     model, examples = LlamaForCausalLM(config), Examples(tokenizer, lessons)
-    train(model, examples)
-    examine(model, examples)
+    for steps, rate in ROUNDS:
+        train(model, examples, steps, rate)
+        chance = examine(model, examples)
+        print(f"After {steps} more steps, the least likely answer has a chance of {chance}")
+        if chance > PASS_MARK:
+            break
+    else:
+        sys.exit("The reciter has not learned its turns")
+    model.lm_head.weight.data *= SHARPNESS
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
