@@ -17,19 +17,25 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from controlplane.feeds.demand import RankCosts, StepCosts, Traffic
-from controlplane.planning.tuning import CHANCE_REFUSALS, MAX_UTILIZATION, MIN_UTILIZATION
+from controlplane.planning.tuning import (
+    CHANCE_REFUSALS,
+    ENDED_SHARE,
+    MAX_UTILIZATION,
+    MIN_UTILIZATION,
+)
 
 _LEAST_SECONDS = 1e-4  # Of a worker's time for a request, in case every cost is 0 so far.
 
 
 class Mix(NamedTuple):
-    """The mean request. All but `spread` are in tokens."""
+    """The mean request. Its lengths are in tokens."""
 
     uncached: float
     output: float
     context: float  # Of an output token.
     own_context: float
     spread: float  # The mean square of the uncached tokens, over the square of their mean.
+    is_output_known: bool  # Otherwise answers may turn out longer.
 
     @classmethod
     def of(cls, traffic: Traffic) -> Self | None:
@@ -42,13 +48,16 @@ class Mix(NamedTuple):
         # Refused requests are often the longer ones.
         asked = traffic.prompt_tokens / max(1.0, traffic.requests)
         longer = max(1.0, asked / max(1.0, traffic.sent_tokens / traffic.sent))
+        # Running answers are half done on average. But until many end, all may have begun at once.
+        known = min(1.0, traffic.ended / traffic.sent / ENDED_SHARE)
+        answers = traffic.sent - known * (traffic.sent - traffic.ended) / 2
         return cls(
             longer * uncached / traffic.sent,
-            # Answers that are running are half done, on average.
-            max(1.0, 2 * traffic.output_tokens / (traffic.sent + traffic.ended)),
+            max(1.0, traffic.output_tokens / answers),
             traffic.context_tokens / output,
             traffic.own_context_tokens / output,
             max(1.0, traffic.uncached_squares * traffic.sent / uncached**2),
+            known == 1,
         )
 
 

@@ -29,6 +29,7 @@ from controlplane.planning.tuning import (
     FEW_REFUSALS,
     MARGIN_SECONDS,
     MAX_MARGIN,
+    MAX_SETTLING,
     MAX_STARTUP,
     MIX_REQUESTS,
     RECENT_SECONDS,
@@ -106,6 +107,8 @@ def _note_pools(memory: Memory, sample: Sample) -> None:
         if is_served and not seen.workers and not pool.current:
             del memory.pools[role]  # The model does without it.
             continue
+        if not is_served:
+            pool.keep()
         pool.note(len(seen.workers), sample.seconds)
         if seen.startup is not None:
             pool.startup = min(seen.startup, MAX_STARTUP)
@@ -138,7 +141,7 @@ def _plan(memory: Memory, sample: Sample, demand: ModelDemand) -> None:
         role: sample.pools[role].workers if role in sample.pools else [] for role in memory.pools
     }
     loads = share_out(memory.pools, workers, mix, demand.patience) if mix else {}
-    if mix and loads and len(loads) == len(memory.pools):
+    if mix and mix.is_output_known and loads and len(loads) == len(memory.pools):
         _learn_margin(memory, traffic, mix, seconds)
         _check_costs(memory, loads.values(), traffic, mix, seconds)
     for role, pool in memory.pools.items():
@@ -173,7 +176,7 @@ def _size(memory: Memory, role: str, load: Load, sample: Sample, demand: ModelDe
     headroom = (1 + max(0.0, memory.margin)) / load.queue(legs).safe_utilization
     need = workers_for(headroom * max(legs), speeds)
     pool.raise_to(need)
-    if sample.missing:
+    if sample.missing or (load.shares.decode and not mix.is_output_known):
         pool.keep()
     else:
         most = load.part_of(memory.rates(mix, horizon, deviations=DOUBT_DEVIATIONS))
@@ -208,7 +211,8 @@ def _check_costs(
     memory: Memory, loads: Collection[Load], traffic: Traffic, mix: Mix, seconds: float
 ) -> None:
     rates = memory.rates(mix)
-    settling = max(seconds, *(load.queue(load.part_of(rates)).service for load in loads))
+    answer_seconds = max(load.queue(load.part_of(rates)).service for load in loads)
+    settling = max(seconds, min(answer_seconds, MAX_SETTLING))
     unchanged = (pool.unchanged_for for pool in memory.pools.values())
     if min(memory.prefill.steady_seconds, memory.decode.steady_seconds, *unchanged) >= settling:
         memory.steady += traffic

@@ -53,6 +53,8 @@ class Pool(msgspec.Struct):
         self.regrets_for = max(0.0, self.regrets_for - seconds)
         self.patience = 1 + (self.patience - 1) * exp(-seconds / (PATIENCE_HOLDS * self.hold))
         self.correction **= exp(-seconds / CORRECTION_SECONDS)
+        if current < self.current and self.spare_for:  # A spare worker has gone by itself.
+            self.desired = min(self.desired, max(1, current, ceil(self.spare_peak)))
         self.current = current
 
     def raise_to(self, need: float) -> None:

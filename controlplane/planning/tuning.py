@@ -10,6 +10,8 @@ Most are shares, or multiples of the start-up time. After changing one, run
 SAMPLE_SECONDS = 5.0
 # The lengths of requests are averaged over about this many, which is good to a few percent.
 MIX_REQUESTS = 500.0
+# The length of their answers is known once this share of them has ended.
+ENDED_SHARE = 0.5
 # The rate that a reason gives, and the share refused, are averaged over this long.
 RECENT_SECONDS = 20.0
 # Below this many requests a second there is said to be no traffic.
@@ -53,6 +55,7 @@ SAVED_SECONDS = 14_400.0
 # for at least this long and over this many requests, and then compared with the costs.
 STEADY_SECONDS = 20.0
 STEADY_REQUESTS = 50
+MAX_SETTLING = 120.0  # Without an ITL target, nothing may say how long an answer takes.
 # They disagree if they are this share of requests apart, and so many standard deviations more.
 DISAGREEMENT = 0.04
 DISAGREEMENT_DEVIATIONS = 2.0

@@ -11,6 +11,7 @@ from benchmarks.autoscale import cluster
 from benchmarks.autoscale.cluster import PERIOD, Size, replay, size_for
 from benchmarks.autoscale.rules import Planner
 from controlplane.feeds.demand import ModelDemand, RankCosts, StepCosts, Traffic
+from controlplane.planning.capacity import Mix
 from controlplane.planning.forecast import Forecast
 from controlplane.planning.planner import Memory, PoolSample, Sample, step
 from controlplane.registry import records
@@ -194,6 +195,25 @@ def test_a_scale_in_that_has_been_advised_stops_when_data_go_missing():
     memory = Memory()
     assert advice_after([QUIET] * 20, memory)["context"].desired == 1
     assert advice_after([Sample(5, QUIET.pools, None, "silence")], memory)["context"].desired == 4
+
+
+def test_a_spare_worker_that_leaves_by_itself_is_not_replaced():
+    fewer = sample(1, context=[worker()] * 3, generation=[worker()] * 3)
+    assert advice_after([QUIET, QUIET, fewer])["context"].desired == 3
+
+
+def test_no_decode_worker_is_removed_before_answers_have_shown_their_length():
+    running = sample(1, context=[worker()] * 4, generation=[worker()] * 3)
+    running.demand.traffic.ended = 0
+    advice = advice_after([running] * 20)
+    assert (advice["context"].desired, advice["generation"].desired) == (1, 3)
+
+
+def test_answers_that_began_together_are_not_taken_for_longer_than_they_are():
+    assert Mix.of(Traffic(sent=10, output_tokens=10 * 190)).output == 190
+    assert Mix.of(Traffic(sent=100, ended=90, output_tokens=95 * 200)).output == pytest.approx(
+        200, 0.01
+    )
 
 
 def test_part_of_the_demand_can_still_scale_out():
