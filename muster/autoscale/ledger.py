@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
+from controlplane.net.urls import base_url
 from controlplane.registry import records
 from controlplane.store import Put, Store, keys
 from muster.autoscale.pools import Pool
@@ -37,7 +38,12 @@ class Instance(msgspec.Struct, frozen=True, kw_only=True):
     url: str = ""
     address: str = ""  # Where its worker will be, if the driver said so.
     strangers: int = 0  # How many of the pool's workers were not the driver's when it was ordered.
-    start_failed: bool = False  # The driver said so, and there may be nothing to stop.
+    may_not_exist: bool = False  # Its start failed, or its address has gone to another worker.
+
+    @property
+    def location(self) -> str:
+        """The URL at which its worker was last seen or is expected, if either is known."""
+        return self.url or (self.address and base_url(self.address))
 
 
 class History(msgspec.Struct, frozen=True):

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from controlplane.overview.overview import WorkerRow
 from controlplane.planning.plan import Advice
+from controlplane.registry.roster import address_of
 from controlplane.workers import State, Worker
 from muster.autoscale.drivers.driver import Survey
 from muster.autoscale.ledger import History, Instance, Ledger, Phase
@@ -35,7 +36,7 @@ SETTLING = 15.0
 LINGERING = 120.0  # A worker that is still registered this long after its stop is stopped again.
 # Between failures. The longest still notices within minutes that a cloud has capacity again.
 FIRST_PAUSE, LONGEST_PAUSE = 5.0, 300.0
-STOPS_AFTER_FAILED_START = 3  # Most commands fail when told to stop what was never started.
+STOPS_IN_DOUBT = 3  # Most commands fail when told to stop what does not exist.
 
 
 class Job(StrEnum):
@@ -129,7 +130,7 @@ def record(books: Books, outcome: Outcome) -> None:
         return
     if outcome.job is Job.START:
         failed = outcome.error is not None and not instance.worker_id
-        instance = books.put(replace(instance, address=outcome.address, start_failed=failed))
+        instance = books.put(replace(instance, address=outcome.address, may_not_exist=failed))
         if failed and instance.phase is Phase.STARTING:
             books.start_failed(f"Cannot start {instance.name}: {outcome.error}")
             books.move(instance, Phase.STOPPING)
@@ -152,8 +153,8 @@ def _record_attempt(books: Books, instance: Instance, outcome: Outcome) -> None:
         books.put(replace(instance, done=True, since=books.now))
         return
     problem = f"Cannot {outcome.job} {instance.name}: {outcome.error}"
-    if instance.start_failed and instance.attempts + 1 >= STOPS_AFTER_FAILED_START:
-        books.note(f"{problem}. Its start failed too, so it is taken not to exist", logging.ERROR)
+    if instance.may_not_exist and instance.attempts + 1 >= STOPS_IN_DOUBT:
+        books.note(f"{problem}. Giving up, since it may not exist", logging.ERROR)
         books.forget(instance)
         return
     pause = _pause(instance.attempts)
@@ -178,8 +179,14 @@ def strangers(ledger: Ledger, seen: Situation) -> list[Worker]:
 
 
 def may_be_a_stranger(instance: Instance, ledger: Ledger, seen: Situation) -> bool:
-    """Whether a start may have joined unrecognised. Once one has been recognised, all will be."""
-    return not ledger.history.startup_seconds and len(strangers(ledger, seen)) > instance.strangers
+    """Whether a start may have joined unrecognised.
+
+    Once one has been recognised, all will be. The exception is a start that was to print its
+    worker's address, which is lost if the autoscaler that ran it has gone.
+    """
+    lacks_address = not instance.address and any(i.address for i in ledger.instances.values())
+    in_doubt = lacks_address or not ledger.history.startup_seconds
+    return in_doubt and len(strangers(ledger, seen)) > instance.strangers
 
 
 def observe(books: Books, seen: Situation) -> None:
@@ -193,12 +200,24 @@ def observe(books: Books, seen: Situation) -> None:
             case []:
                 _without_worker(books, instance, seen)
             case [worker]:
-                latest = replace(instance, worker_id=worker.id, url=worker.url, start_failed=False)
+                latest = replace(instance, worker_id=worker.id, url=worker.url, may_not_exist=False)
                 _with_worker(books, books.put(latest), worker, seen)
             case several if instance.phase is not Phase.HELD:
                 why = f"it has {len(several)} workers, and a stop would end them all"
                 books.note(f"Leaving {instance.name} alone: {why}", logging.WARNING)
                 books.move(instance, Phase.HELD)
+
+
+def give_up_reused_addresses(books: Books, seen: Situation) -> None:
+    """Or the stop of an instance that has no worker would hit the next one at its address."""
+    found = workers_by_instance(books.ledger, seen)
+    expected = (instance.location for instance in books.ledger.in_phase(Phase.STARTING))
+    taken = {address_of(url) for url in (*expected, *(w.url for w in seen.workers.values())) if url}
+    for instance in list(books.ledger.instances.values()):
+        is_empty = instance.name not in found and instance.phase is not Phase.STARTING
+        if is_empty and instance.location and address_of(instance.location) in taken:
+            books.note(f"The address of {instance.name} now belongs to another worker")
+            books.put(replace(instance, url="", address="", may_not_exist=True))
 
 
 def _with_worker(books: Books, instance: Instance, worker: Worker, seen: Situation) -> None:
@@ -214,7 +233,8 @@ def _with_worker(books: Books, instance: Instance, worker: Worker, seen: Situati
             books.forget(instance)
         case Phase.HELD | Phase.LOST if serves:
             books.move(instance, Phase.SERVING)
-        case Phase.RETURNING if instance.done:
+        # The agent's answer can come before the store's word that the worker serves.
+        case Phase.RETURNING if instance.done and (serves or seen.now - instance.since > SETTLING):
             books.move(instance, Phase.SERVING if serves else Phase.HELD)
         case Phase.STOPPING if serves and instance.name not in seen.busy:
             books.note(f"{instance.name} was to stop, but {worker.id} serves on it")

@@ -35,6 +35,7 @@ def decide(ledger: Ledger, seen: Situation) -> Decision:
     if seen.advice:
         sizing.shrink()
     sizing.stop_drained()
+    phases.give_up_reused_addresses(books, seen)
     jobs = {
         instance.name: job
         for instance in books.ledger.instances.values()

@@ -16,7 +16,7 @@ from controlplane.registry.roster import address_of
 from controlplane.workers import Worker
 from muster.autoscale.drivers import programs
 from muster.autoscale.drivers.driver import LABEL, Driver, DriverError, Survey
-from muster.autoscale.ledger import Instance
+from muster.autoscale.ledger import Instance, Phase
 from muster.autoscale.pools import Pool
 
 START_VALUES = ("instance", "model", "role")
@@ -54,7 +54,7 @@ class Command:
         def checked(found: re.Match[str]) -> str:
             value = values[found[1]]
             if not value:
-                raise DriverError(f"{found[0]} is not known, since the instance never had a worker")
+                raise DriverError(f"{found[0]} is not known for this instance")
             if value.startswith("-") or (in_script and not _PLAIN.fullmatch(value)):
                 raise DriverError(
                     f"{found[0]} is {value!r:.100}, which could be taken for an option or for "
@@ -72,7 +72,9 @@ class CommandDriver(Driver):
     async def survey(
         self, pool: Pool, workers: Collection[Worker], known: Mapping[str, Instance]
     ) -> Survey:
-        promised = {address_of(base_url(i.address)): i.name for i in known.values() if i.address}
+        # An address that is promised again belongs to the instance that is starting.
+        in_order = sorted(known.values(), key=lambda instance: instance.phase is Phase.STARTING)
+        promised = {address_of(base_url(i.address)): i.name for i in in_order if i.address}
         by_address = {
             worker.id: promised[address_of(worker.url)]
             for worker in workers
@@ -89,8 +91,7 @@ class CommandDriver(Driver):
             raise DriverError(f"the address that it printed is wrong: {error}") from None
 
     async def stop(self, pool: Pool, instance: Instance) -> None:
-        where = instance.url or instance.address
-        host, port = host_and_port(base_url(where)) if where else ("", 0)
+        host, port = host_and_port(instance.location) if instance.location else ("", 0)
         await self._run(
             self._stop,
             instance=instance.name,

@@ -2,6 +2,7 @@ import random
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from controlplane.workers import Role, State
 from muster.autoscale.ledger import Phase
@@ -133,6 +134,35 @@ def test_a_worker_that_blinks_is_not_replaced_and_one_that_is_gone_is():
     del world.workers["w1"]
     assert world.run(int(LEAST_PATIENCE) + 20).serving() == ["w2", "w3"]
     assert world.stopped == ["w1"]
+
+
+def test_an_instance_is_not_stopped_at_an_address_that_its_replacement_has_taken():
+    world = World(2).run()
+    url = world.workers.pop("w1").url
+    world.new_worker = lambda name: worker(name, url=url)
+    world.failing = {Job.STOP}  # As a command does that needs the address.
+    while not stops(world):
+        world.run()
+    assert world.serving() == ["w2", "w3"]
+    assert world.ledger.instances["w1"].location == ""
+    assert "w1" not in world.run(60).ledger.instances
+
+
+def test_a_start_whose_address_was_lost_in_a_restart_is_not_stopped_while_it_may_serve():
+    world = advised(World(1), 2, 20)
+    world.ledger.instances["w2"] = replace(world.ledger.instances["w2"], address="w2:1")
+    advised(world, 3).restart_autoscaler()
+    world.recognises = False
+    assert world.run(3 * int(LEAST_PATIENCE)).serving() == ["w1", "w2", "w3"]
+    assert not any("Giving up" in line for line in world.log)
+
+
+def test_an_undrain_that_is_slow_to_show_starts_no_worker_beyond_the_maximum():
+    world = World(2, most=2)
+    world.drain_time = 100
+    advised(advised(world, 1, 2), 2).set_state("w1", State.DRAINING)
+    world.run(2).set_state("w1", State.SERVING)
+    assert world.run(30).started == []
 
 
 def test_a_drain_that_fails_is_taken_back_and_tried_again():

@@ -56,6 +56,12 @@ async def test_a_worker_is_known_by_its_label_or_by_the_address_that_its_start_p
     assert survey.instance_of == {"a": "x", "b": "i-1"}
 
 
+async def test_an_address_that_is_promised_twice_is_that_of_the_new_start():
+    new = Instance(name="i-0", phase=Phase.STARTING, since=0, address="b:1")
+    known = {"i-0": new, "i-1": instance(address="b:1")}
+    assert (await driver("true").survey(POOL, [worker("b")], known)).instance_of == {"b": "i-0"}
+
+
 async def test_a_failure_quotes_only_the_end_of_the_output():
     with pytest.raises(DriverError, match=r"(?s)status 3: .{900,1000}$") as failure:
         await programs.run(["sh", "-c", "seq 10000 >&2; exit 3"], 30)
