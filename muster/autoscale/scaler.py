@@ -13,7 +13,7 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -24,18 +24,19 @@ from msgspec.structs import replace
 from controlplane.overview import gather
 from controlplane.planning.plan import Advice, Plan
 from controlplane.registry import parking, records
-from controlplane.registry.drain import DRAIN_TIMEOUT, DrainClient, DrainError
+from controlplane.registry.drain import DRAIN_TIMEOUT, DrainClient
 from controlplane.registry.membership import Membership
 from controlplane.registry.records import Autoscaler, Malformed, ParkingRecord
 from controlplane.store import Put, Store, StoreError
 from controlplane.store.recovery import keep_trying
 from controlplane.tasks import ChangeSignal, alongside, race
-from controlplane.workers import State, Worker
+from controlplane.workers import State
 from muster.autoscale import phases
 from muster.autoscale.drivers.driver import Driver, DriverError
+from muster.autoscale.jobs import Jobs
 from muster.autoscale.ledger import Instance, Ledger, Phase, changes, read_ledger
 from muster.autoscale.lock import LockLost, PoolLock
-from muster.autoscale.phases import START_TIMEOUT, Books, Job, Outcome, Situation
+from muster.autoscale.phases import START_TIMEOUT, Books, Job, Situation
 from muster.autoscale.pools import Pool, Scope
 from muster.autoscale.sizing import Decision, decide
 
@@ -76,16 +77,16 @@ class PoolScaler:
         self._stored: Ledger | None = None
         self._written = 0  # The revision of our last write.
         self._acting_since: float | None = None
-        self._tasks = asyncio.TaskGroup()
-        self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
-        self._outcomes: list[Outcome] = []  # At most one for each instance.
+        self._jobs = Jobs(
+            pool, driver, cluster.drains, settings.drain_timeout, cluster.changed.notify
+        )
         self._said: object = None
 
     async def run(self) -> NoReturn:
         if self._settings.dry_run:
             await self._repeat(self._rehearse)
         try:
-            async with self._tasks, alongside(self._lock.lease.keep_alive()):
+            async with self._jobs.tasks, alongside(self._lock.lease.keep_alive()):
                 while True:
                     await self._lock.acquire()
                     with suppress(LockLost):
@@ -93,7 +94,7 @@ class PoolScaler:
                     self._log(
                         logging.WARNING, "This autoscaler has lost its lock, and stops acting"
                     )
-                    self._cancel_orders({})
+                    self._jobs.cancel_all_but({})
         finally:
             await self._lock.release()
         raise AssertionError("unreachable")
@@ -135,25 +136,24 @@ class PoolScaler:
     async def _step(self) -> None:
         await self._lock.check()
         books = Books(self._ledger, time.time())
-        while self._outcomes:
-            phases.record(books, self._outcomes.pop(0))
+        while self._jobs.outcomes:
+            phases.record(books, self._jobs.outcomes.pop(0))
         await self._record(books.ledger, books.notes)
         while self._cluster.membership.revision < self._written:
             await asyncio.sleep(_SPACING)
             await self._lock.check()  # A wiped store counts from 1 again.
 
         seen = await self._look()
-        if self._outcomes:  # They came meanwhile, and have asked for another step.
+        if self._jobs.outcomes:  # They came meanwhile, and have asked for another step.
             return
         decision = decide(self._ledger, seen)
         await self._record(decision.ledger, decision.notes)
         self._say_once([(logging.WARNING, decision.obstacle)] if decision.obstacle else [])
-        self._cancel_orders(decision.jobs)
-        ended = {outcome.name for outcome in self._outcomes}
-        for name in decision.jobs.keys() - self._jobs.keys() - ended:
+        self._jobs.cancel_all_but(decision.jobs)
+        for name, job in decision.jobs.items():
             instance = self._ledger.instances[name]
             worker = seen.workers.get(instance.worker_id)
-            self._begin(decision.jobs[name], instance, worker and seen.survey.reachable(worker))
+            self._jobs.begin(job, instance, worker and seen.survey.reachable(worker))
         if decision.starts:
             await self._order_starts(decision, len(phases.strangers(self._ledger, seen)))
 
@@ -161,7 +161,7 @@ class PoolScaler:
         cluster, roster = self._cluster, self._cluster.membership.roster
         if error := cluster.membership.watch_error:
             raise error.with_traceback(None)
-        workers, busy = dict(roster.workers), self._busy()
+        workers, busy = dict(roster.workers), self._jobs.busy()
         survey = await self._driver.survey(self._pool, workers.values(), self._ledger.instances)
         advice, bounds = self._advice(), self._settings.scope.bounds(self._pool)
         serving = sum(self._pool.has(w) and w.state is State.SERVING for w in workers.values())
@@ -241,36 +241,7 @@ class PoolScaler:
             )
         await self._record(books.ledger, books.notes)
         for name in names:
-            self._begin(Job.START, self._ledger.instances[name], None)
-
-    def _busy(self) -> set[str]:
-        return {name for name, (job, _) in self._jobs.items() if job in (Job.START, Job.STOP)}
-
-    def _cancel_orders(self, wanted: Mapping[str, Job]) -> None:
-        for name in self._jobs.keys() - self._busy():
-            if wanted.get(name) is not self._jobs[name][0]:
-                self._jobs.pop(name)[1].cancel()
-
-    def _begin(self, job: Job, instance: Instance, worker: Worker | None) -> None:
-        self._jobs[instance.name] = job, self._tasks.create_task(self._do(job, instance, worker))
-
-    async def _do(self, job: Job, instance: Instance, worker: Worker | None) -> None:
-        outcome = Outcome(instance.name, job)
-        try:
-            if job is Job.START:
-                address = await self._driver.start(self._pool, instance.name)
-                outcome = Outcome(instance.name, job, address=address)
-            elif job is Job.STOP:
-                await self._driver.stop(self._pool, instance)
-            elif worker and job is Job.DRAIN:
-                await self._cluster.drains.drain(worker, within=self._settings.drain_timeout)
-            elif worker:
-                await self._cluster.drains.undrain(worker)
-        except (DrainError, DriverError, StoreError) as error:
-            outcome = Outcome(instance.name, job, str(error))
-        del self._jobs[instance.name]
-        self._outcomes.append(outcome)
-        self._cluster.changed.notify()
+            self._jobs.begin(Job.START, self._ledger.instances[name])
 
     def _say_once(self, lines: list[tuple[int, str]], summary: object = None) -> None:
         if (summary or lines) != self._said:

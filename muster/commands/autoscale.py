@@ -20,7 +20,7 @@ from muster.autoscale.pools import DEFAULT_MAX, DEFAULT_MIN, Pool, Scope, parse_
 from muster.autoscale.scaler import Settings
 from muster.autoscale.service import SeveralModels, run_autoscaler
 from muster.flags.groups import ETCD_ACCESS, LOGS, MAIN, GroupedCommand
-from muster.flags.shared import FILE, SECONDS, flag, log_flags, secret_flag, store_flags
+from muster.flags.shared import FILE, SECONDS, drain_flag, flag, log_flags, secret_flag, store_flags
 
 BOUND = {"type": parse_bound, "metavar": "[[MODEL:]ROLE=]N", "multiple": True}
 GROUPS = {
@@ -111,9 +111,8 @@ def role_and_service(text: str) -> tuple[str, str]:
     default=START_TIMEOUT,
     help="The most seconds to wait for a new worker. It is less once start-ups have been seen.",
 )
-@flag(
+@drain_flag(
     "--drain-timeout",
-    type=SECONDS,
     default=DRAIN_TIMEOUT,
     help="Seconds within which a worker is drained. Longer streams are moved to other workers.",
 )
