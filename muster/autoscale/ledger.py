@@ -4,7 +4,7 @@ An *instance* is what a driver starts and stops: a container, a machine or a job
 on it. Each has a key of its own, so that no write grows with the pool.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from urllib.parse import quote, unquote
@@ -13,7 +13,7 @@ import msgspec
 
 from controlplane.net.urls import base_url
 from controlplane.registry import records
-from controlplane.store import Put, Store, keys
+from controlplane.store import Entry, Put, Store, keys
 from muster.autoscale.pools import Pool
 
 
@@ -65,9 +65,13 @@ class Ledger:
 
 
 async def read_ledger(store: Store, pool: Pool) -> Ledger | None:
-    """None if the store has none. Raises `Malformed`, since acting on a part of one could leak."""
+    return decode_ledger(pool, (await store.read([_prefix(pool)])).entries)
+
+
+def decode_ledger(pool: Pool, among: Mapping[str, Entry | None]) -> Ledger | None:
+    """None if there is none. Raises `Malformed`, since acting on a part of one could leak."""
     prefix = _prefix(pool)
-    entries = dict((await store.read([prefix])).entries)
+    entries = {key: entry for key, entry in among.items() if key.startswith(prefix)}
     if not entries:
         return None
     history = entries.pop(prefix, None)

@@ -34,7 +34,7 @@ from controlplane.workers import State
 from muster.autoscale import phases
 from muster.autoscale.drivers.driver import Driver, DriverError
 from muster.autoscale.jobs import Jobs
-from muster.autoscale.ledger import Instance, Ledger, Phase, changes, read_ledger
+from muster.autoscale.ledger import Instance, Ledger, Phase, changes, decode_ledger, read_ledger
 from muster.autoscale.lock import LockLost, PoolLock
 from muster.autoscale.phases import START_TIMEOUT, Books, Job, Situation
 from muster.autoscale.pools import Pool, Scope
@@ -100,16 +100,29 @@ class PoolScaler:
         raise AssertionError("unreachable")
 
     async def _act(self) -> NoReturn:
-        self._stored = await keep_trying("read a pool's state", self._read)
-        self._ledger = self._stored or self._ledger  # After a wipe, ours is the only copy.
-        self._acting_since = None
         self._written = await self._lock.commit({})
+        await keep_trying("check a pool's lock", self._catch_up)
+        self._stored = await keep_trying("read a pool's state", self._read)
+        self._ledger, self._acting_since = self._recovered(), None
         least, most = self._settings.scope.bounds(self._pool)
         self._log(logging.INFO, f"Keeping from {least} to {most} workers")
         await self._repeat(self._step)
 
     async def _read(self) -> Ledger | None:
         return await read_ledger(self._cluster.store, self._pool)
+
+    def _recovered(self) -> Ledger:
+        """The stored ledger, with what a wipe took. The monitors may have yet to write that back."""
+        store_copy, stored = self._cluster.membership.roster.store_copy, self._stored
+        known = decode_ledger(self._pool, store_copy.lost | store_copy.entries)
+        if known and stored:
+            return Ledger(known.instances | stored.instances, stored.history)
+        return stored or known or self._ledger
+
+    async def _catch_up(self) -> None:
+        while self._cluster.membership.revision < self._written:
+            await asyncio.sleep(_SPACING)
+            await self._lock.check()  # A wiped store counts from 1 again.
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> NoReturn:
         async def attempt() -> None:
@@ -139,9 +152,7 @@ class PoolScaler:
         while self._jobs.outcomes:
             phases.record(books, self._jobs.outcomes.pop(0))
         await self._record(books.ledger, books.notes)
-        while self._cluster.membership.revision < self._written:
-            await asyncio.sleep(_SPACING)
-            await self._lock.check()  # A wiped store counts from 1 again.
+        await self._catch_up()
 
         seen = await self._look()
         if self._jobs.outcomes:  # They came meanwhile, and have asked for another step.

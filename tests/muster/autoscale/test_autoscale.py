@@ -72,7 +72,10 @@ VERBS = ("start", "stop")
 
 @pytest.fixture
 def cloud(cluster, spawn, tmp_path):
-    return Cloud(cluster, spawn, tmp_path)
+    cloud = Cloud(cluster, spawn, tmp_path)
+    yield cloud
+    for name in cloud.orders("stop"):  # Or its script would outlive the test, and wait for ever.
+        (tmp_path / f"cloud.{name}").touch()
 
 
 def holder(cluster):
@@ -143,3 +146,14 @@ def test_a_dry_run_changes_nothing_and_a_holder_without_its_lock_stops(cluster, 
     cluster.etcd.delete(key)
     acting.wait_for_log("Cancelling the start")
     assert cloud.orders("stop", 1) == cloud.orders("start")
+
+
+def test_a_standby_that_takes_over_after_a_wipe_knows_the_instances(cluster, cloud):
+    lock = f"{keys.AUTOSCALERS}aggregated/simulated"
+    instance = {"name": "old", "phase": "stopping", "since": 0}
+    cluster.etcd.put(keys.EPOCH, {"time": 0})
+    cluster.etcd.put(lock, {"id": "rival"})
+    cluster.etcd.put(f"{keys.INSTANCES}aggregated/simulated/old", instance)
+    cloud.autoscaler("--min", 0).wait_for_log("Standing by")
+    cluster.etcd.wipe()
+    assert cloud.orders("stop", 1) == ["old"]
