@@ -1,9 +1,11 @@
 """Pools, and the bounds that the operator gives them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from controlplane.workers import ANY_ROLE, Role, Worker
 
@@ -20,6 +22,15 @@ class Pool(NamedTuple):
 
     def has(self, worker: Worker) -> bool:
         return worker.role_name == self.role and worker.model in ("", self.model)
+
+    def with_one_name(self, workers: Collection[Worker]) -> list[Worker]:
+        """The workers, with the pool's name for its model on those that call it something else.
+
+        As for the proxies, two serve one model if either lists the other's first name.
+        """
+        ours = (worker for worker in workers if worker.model and worker.serves(self.model))
+        names = {name for worker in ours for name in (worker.model, *worker.aliases)}
+        return [replace(w, model=self.model) if w.model in names else w for w in workers]
 
     def __str__(self) -> str:
         return f"{self.model}:{self.role}"

@@ -172,7 +172,8 @@ class PoolScaler:
         cluster, roster = self._cluster, self._cluster.membership.roster
         if error := cluster.membership.watch_error:
             raise error.with_traceback(None)
-        workers, busy = dict(roster.workers), self._jobs.busy()
+        workers = {w.id: w for w in self._pool.with_one_name(roster.workers.values())}
+        busy = self._jobs.busy()
         survey = await self._driver.survey(self._pool, workers.values(), self._ledger.instances)
         advice, bounds = self._advice(), self._settings.scope.bounds(self._pool)
         serving = sum(self._pool.has(w) and w.state is State.SERVING for w in workers.values())

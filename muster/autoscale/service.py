@@ -72,25 +72,37 @@ class _PoolFinder:
 
         existing = self._existing()
         self._models = self._models or _only_model(existing)
-        for pool in (p for model in self._models for p in self._scope.pools(model, existing)):
-            if objection := self._driver.objection(pool):
-                troubles.add(f"{pool} is not scaled: {objection}")
-            else:
-                self.pools.add(pool)
+        for model in self._models:
+            if planned := self._planned_as(model):
+                troubles.add(f"The plan knows {model!r} as {planned!r}: give that as --model")
+                continue
+            for pool in self._scope.pools(model, existing):
+                if objection := self._driver.objection(pool):
+                    troubles.add(f"{pool} is not scaled: {objection}")
+                else:
+                    self.pools.add(pool)
         if not self.pools:
             troubles.add("There is nothing to scale yet. To start a pool, give --model and --role")
         for trouble in sorted(troubles - self._troubles):
             log.warning("%s", trouble)
         self._troubles = troubles
 
+    def _planned_as(self, alias: str) -> str | None:
+        """The plan's name for a model that it does not know by this one."""
+        models = self._cluster.plan.models if self._cluster.plan else {}
+        ours = (w for w in self._cluster.membership.workers.values() if w.serves(alias))
+        names = {
+            name for worker in ours if worker.model for name in (worker.model, *worker.aliases)
+        }
+        return None if alias in models else min(names & models.keys(), default=None)
+
     def _existing(self) -> set[Pool]:
+        """The plan goes before the workers' records, which may have several names for a model."""
         roster, plan = self._cluster.membership.roster, self._cluster.plan
         models = plan.models if plan else {}
-        return (
-            {Pool(worker.model, worker.role_name) for worker in roster.workers.values()}
-            | {Pool(model, role) for model, roles in models.items() for role in roles}
-            | pools_with_instances(roster.store_copy.entries)
-        )
+        planned = {Pool(model, role) for model, roles in models.items() for role in roles}
+        registered = {Pool(worker.model, worker.role_name) for worker in roster.workers.values()}
+        return (planned or registered) | pools_with_instances(roster.store_copy.entries)
 
 
 def _only_model(existing: set[Pool]) -> tuple[str, ...]:

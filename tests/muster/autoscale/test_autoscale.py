@@ -6,9 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from controlplane.registry import records
 from controlplane.store import keys
 from tests.harness import muster, wait_until
 from tests.harness.traffic import Traffic
+from tests.muster.autoscale.world import worker
 
 # It notes its arguments, and the test does what they ask. A stop waits for the test to allow it.
 SCRIPT = """#!/bin/sh
@@ -103,8 +105,8 @@ def test_a_standby_goes_on_with_a_start_and_with_a_stop(cluster, planner, cloud)
     second.wait_for_log("Keeping from 1 to 8 workers")
     third = cloud.autoscaler(*flags)
     instances = dict(zip(names, (own, added), strict=True))
-    for name, worker in instances.items():
-        cloud.boot(worker, name)
+    for name, each in instances.items():
+        cloud.boot(each, name)
     wait_until(lambda: len(holder(cluster)["startup_seconds"]) == 2)
     assert holder(cluster)["starting"] == 0
 
@@ -128,10 +130,13 @@ def test_a_standby_goes_on_with_a_start_and_with_a_stop(cluster, planner, cloud)
 
 
 def test_a_dry_run_changes_nothing_and_a_holder_without_its_lock_stops(cluster, planner, cloud):
-    cluster.add_worker("aggregated")
+    record = worker("w", model="/models/simulated", aliases=("simulated",))
+    cluster.etcd.put(keys.WORKERS + record.id, json.loads(records.encode_worker(record)))
     planner.desired = 3
     before = cluster.etcd.items()
-    cloud.autoscaler("--dry-run").wait_for_log("(dry run) Starting 2 workers: The test says so.")
+    rehearsal = cloud.autoscaler("--dry-run", "--model=simulated", "--model=/models/simulated")
+    rehearsal.wait_for_log("(dry run) Starting 2 workers: The test says so.")
+    assert "The plan knows '/models/simulated' as 'simulated'" in rehearsal.log
     assert cluster.etcd.items() == before
 
     acting = cloud.autoscaler("--max", 2)

@@ -3,6 +3,7 @@ from click.testing import CliRunner
 
 from muster.autoscale.pools import Pool, Scope, parse_bound
 from muster.commands.autoscale import command
+from tests.muster.autoscale.world import POOL, worker
 
 
 def test_the_narrowest_bound_counts():
@@ -40,3 +41,13 @@ def test_wrong_flags_are_explained(flags, problem):
     result = CliRunner().invoke(command, flags)
     assert result.exit_code == 2
     assert problem in result.output
+
+
+def test_a_pool_has_the_workers_that_know_its_model_by_another_name():
+    workers = [
+        worker("usual", aliases=("short", "latest")),
+        worker("lists-ours", model="/models/m", aliases=("m",)),
+        worker("listed", model="short"),
+        worker("successor", model="m2", aliases=("latest",)),
+    ]
+    assert [POOL.has(each) for each in POOL.with_one_name(workers)] == [True, True, True, False]
