@@ -21,5 +21,5 @@ services:
     labels: *labels
     environment:
       MUSTER_ROLE: ${WORKER_ROLE}
-      # `muster autoscale` knows a worker by its instance.
-      MUSTER_LABEL: instance=${WORKER_NAME} gpus=${WORKER_GPUS} ${MUSTER_LABEL:-}
+      # `muster autoscale` may drain and stop any worker that has an instance, so only a named one does.
+      MUSTER_LABEL: ${MUSTER_LABEL:-} gpus=${WORKER_GPUS} ${WORKER_NAME:+instance=}${WORKER_NAME}

@@ -63,14 +63,14 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Worker:
-    name: str
+    name: str  # Empty unless one was given.
     role: str
     gpus: tuple[int, ...]
     port: int
     project: str
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.role} on GPU {joined(self.gpus)})"
+        return f"{self.name or 'a worker'} ({self.role} on GPU {joined(self.gpus)})"
 
 
 def joined(items: Iterable[object]) -> str:
@@ -107,10 +107,8 @@ def new_worker(settings: dict[str, str], role: str, gpus: tuple[int, ...], name:
     port = number(settings, "FIRST_PORT") + BLOCK * gpus[0]
     if port + BLOCK - 1 > HIGHEST_PORT:
         raise Refusal(f"GPU {gpus[0]}'s ports would go beyond {HIGHEST_PORT}: lower FIRST_PORT")
-    # With the address, since an autoscaler needs names that differ between hosts.
-    address = re.sub(r"[^A-Za-z0-9.]+", "-", settings["NODE_ADDRESS"]).strip("-")
     project = f"{settings['COMPOSE_PROJECT_NAME']}-gpu{gpus[0]}"
-    return Worker(name or f"{address}-gpu{gpus[0]}", role, gpus, port, project)
+    return Worker(name, role, gpus, port, project)
 
 
 def place(
@@ -144,7 +142,7 @@ def place(
                 raise Refusal(f"GPU {gpu} {verb} {owners[gpu]}")
         worker = new_worker(settings, role, gpus, name)
         for other in owners.values():
-            if other.name == worker.name:
+            if name and other.name == name:
                 raise Refusal(f"the name is taken by {other}")
         placed.append(worker)
     return placed
@@ -182,7 +180,7 @@ def read_settings() -> dict[str, str]:
     blanks = {name: f"${{{name}:-{default}}}" for name, default in DEFAULTS.items()}
     form = {"name": DEFAULTS["COMPOSE_PROJECT_NAME"], "services": {}, "x-settings": blanks}
     filled = run("docker", "compose", "--file=-", "config", "--format=json", given=json.dumps(form))
-    settings = json.loads(filled)["x-settings"]
+    settings: dict[str, str] = json.loads(filled)["x-settings"]
     for name in ("COMPOSE_FILE", "NODE_ADDRESS"):
         if not settings[name]:
             raise Refusal(f"set {name} in {FOLDER / '.env'}; see .env.example")
@@ -284,7 +282,7 @@ def stop(settings: dict[str, str], which: list[str]) -> None:
     chosen = set() if which else set(present)
     for word in which:
         gpus = set(parse_gpus(word)) if re.fullmatch(r"[0-9,-]+", word) else set()
-        meant = {worker for worker in present if word == worker.name or gpus & set(worker.gpus)}
+        meant = {w for w in present if (w.name and w.name == word) or gpus & set(w.gpus)}
         if not meant:  # No error, since an autoscaler may stop a worker twice.
             print(f"No worker here has the GPU or the name {word!r}", file=sys.stderr)
         chosen |= meant
@@ -295,10 +293,10 @@ def stop(settings: dict[str, str], which: list[str]) -> None:
 def show(settings: dict[str, str]) -> None:
     found = containers()
     status = {(c["project"], c["service"]): c["status"] for c in found}
-    rows = [("GPUS", "ROLE", "PORT", "NAME", "PROJECT", "ENGINE", "AGENT")]
+    rows = [["GPUS", "ROLE", "PORT", "NAME", "PROJECT", "ENGINE", "AGENT"]]
     for w in workers_among(found, settings):
         parts = (status.get((w.project, service), "gone") for service in ("engine", "agent"))
-        rows.append((joined(w.gpus), w.role, str(w.port), w.name, w.project, *parts))
+        rows.append([joined(w.gpus), w.role, str(w.port), w.name or "-", w.project, *parts])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -310,7 +308,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     starting = commands.add_parser("start", help="Start workers. Each joins once it has loaded.")
     starting.add_argument("wishes", nargs="+", metavar="ROLE[:GPUS]")
-    starting.add_argument("--name", default="", help="A name by which to stop it.")
+    starting.add_argument(
+        "--name", default="", help="A name by which you, or an autoscaler, can stop it."
+    )
     stopping = commands.add_parser("stop", help="Drain workers, and remove them.")
     stopping.add_argument("which", nargs="*", metavar="GPU|NAME")
     stopping.add_argument("--all", action="store_true")

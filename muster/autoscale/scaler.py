@@ -112,7 +112,7 @@ class PoolScaler:
         return await read_ledger(self._cluster.store, self._pool)
 
     def _recovered(self) -> Ledger:
-        """The stored ledger, with what a wipe took. The monitors may have yet to write that back."""
+        """The stored ledger, with whatever a wipe took that no monitor has written back yet."""
         store_copy, stored = self._cluster.membership.roster.store_copy, self._stored
         known = decode_ledger(self._pool, store_copy.lost | store_copy.entries)
         if known and stored:

@@ -123,6 +123,7 @@ def test_three_roles_share_a_host_and_one_is_drained(host, images, cluster, engi
     wait_until(lambda: len(proxy.worker_ids()) == 2, "the pair to join", timeout=90)
     prefill, decode = records(cluster)["0"], records(cluster)["1,3"]
     assert (prefill["server_role"], decode["server_role"]) == ("CONTEXT", "GENERATION")
+    assert "instance" not in prefill["labels"]  # An autoscaler would take it for its own.
     answer = proxy.complete("Hello", model=MODEL, temperature=0)
     assert answer.json()["choices"][0]["text"] == expected_text("Hello", 4)
     assert (Route.of(answer).context, Route.of(answer).generation) == (prefill["id"], decode["id"])
