@@ -1,6 +1,6 @@
 """python -m benchmarks.routing {replay,simulate,scale}"""
 
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import click
@@ -8,7 +8,7 @@ import click
 from benchmarks.routing import report, scale, workloads
 from benchmarks.routing.contestants import CONTESTANTS
 from benchmarks.routing.replay import replay_rows
-from benchmarks.routing.sweep import sweep
+from benchmarks.routing.sweep import sweep, targets
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _SETTINGS = [contestant.setting for contestant in CONTESTANTS]
@@ -64,9 +64,12 @@ def replay_command(trace, agents, names, settings, counts, speed_up, parallel, r
 @main.command()
 @trace_option
 @agents_option
-def simulate(trace, agents):
-    """Run the routing code in virtual time, over time scales, loads, engines and replicas."""
-    for line in sweep(workloads.standard(trace, agents)):
+@click.option("--seeds", type=click.IntRange(1), default=3, help="For the table of targets.")
+@click.option("--conditions/--no-conditions", default=True, help="Try other loads and engines too.")
+def simulate(trace, agents, seeds, conditions):
+    """Run the routing code in virtual time, against its targets and under other conditions."""
+    by_seed = [workloads.standard(trace, agents, seed) for seed in range(seeds)]
+    for line in chain(targets(by_seed), sweep(by_seed[0]) if conditions else []):
         click.echo(line)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
@@ -80,23 +81,40 @@ def _best(runs: list[Run]) -> list[Run]:
 def _verdicts(workload: Workload, runs: list[Run]) -> Iterable[tuple[str, ...]]:
     ours = {run.replicas: run.outcome for run in _best(runs) if run.router == "muster"}
     for replicas, outcome in ours.items():
-        count = f"{replicas} replica{'s' * (replicas > 1)}"
         peers = [run.outcome for run in runs if run.replicas == replicas and run.router != "muster"]
         if peers:
-            limit = 0.5 if workload.name == "conversation" else 0.8
             mean, p99 = min(peer.mean for peer in peers), min(peer.p99 for peer in peers)
+            # No router could be much better than a peer that is itself near the ideal.
+            limit = max(0.8, 1.1 * workload.ideal_ttft / mean)
+            count = _replicas(replicas)
             yield _at_most(f"Mean TTFT / best peer's, {count}", outcome.mean / mean, limit)
             yield _at_most(f"p99 / best peer's, {count}", outcome.p99 / p99, 1.0)
-        share = outcome.hit_rate / workload.pooled_hit_rate
-        yield f"Hit rate / pooled, {count}", "at least 0.95", f"{share:.3f}", _met(share >= 0.95)
-    if {1, 4} <= ours.keys():
-        yield _at_most("Mean TTFT, 4 replicas / 1", ours[4].mean / ours[1].mean, 1.15)
-        points = 100 * abs(ours[4].hit_rate - ours[1].hit_rate)
-        yield _at_most("Hit rate, 4 replicas against 1, points", points, 2.0)
+    yield from own_verdicts([(workload, ours)])
+
+
+def own_verdicts(trials: list[tuple[Workload, dict[int, Outcome]]]) -> Iterable[tuple[str, ...]]:
+    """The targets that need no peer. A trial has Muster's outcome for each number of replicas."""
+    name, counts = trials[0][0].name, trials[0][1].keys()
+    for n in counts:
+        ratio = fmean(ours[n].mean / workload.ideal_ttft for workload, ours in trials)
+        yield _at_most(f"Mean TTFT / ideal router's, {_replicas(n)}", ratio, 1.3)
+        if name == "coding-agents":
+            ratio = fmean(ours[n].mean / workload.pooled_ttft for workload, ours in trials)
+            yield _at_most(f"Mean TTFT / prefill with no queue, {_replicas(n)}", ratio, 2.5)
+        share = fmean(ours[n].hit_rate / workload.pooled_hit_rate for workload, ours in trials)
+        met = _met(share >= 0.95)
+        yield f"Hit rate / pooled, {_replicas(n)}", "at least 0.95", f"{share:.3f}", met
+    if {1, 4} <= counts:
+        ratio = fmean(ours[4].mean / ours[1].mean for _, ours in trials)
+        yield _at_most("Mean TTFT, 4 replicas / 1", ratio, 1.1)
+
+
+def _replicas(count: int) -> str:
+    return f"{count} replica{'s' * (count > 1)}"
 
 
 def _at_most(measure: str, result: float, limit: float) -> tuple[str, ...]:
-    return measure, f"at most {limit:g}", f"{result:.2f}", _met(result <= limit)
+    return measure, f"at most {limit:.3g}", f"{result:.2f}", _met(result <= limit)
 
 
 def _met(holds: bool) -> str:
@@ -132,6 +150,6 @@ def _bars(axes, runs: list[Run], measure, bound: float, layout: str):
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
         axes.bar_label(bars, fmt=layout, fontsize=8, padding=3, bbox=backing)
     axes.axhline(bound, color="black", linestyle=":", label=IDEAL)
-    axes.set_xticks(range(len(counts)), [f"{n} replica{'s' * (n > 1)}" for n in counts])
+    axes.set_xticks(range(len(counts)), [_replicas(n) for n in counts])
     axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)

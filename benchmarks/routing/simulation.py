@@ -22,6 +22,7 @@ class EngineModel:
     batch_tokens: int = 0  # A step takes requests up to this many tokens, and at least one.
     step_tokens: int = 0  # A step's fixed cost, as the tokens that would take as long.
     events: bool = True
+    pooled_cache: bool = False  # All workers share one cache, as the ideal router's do.
 
 
 class _Engine:
@@ -30,7 +31,7 @@ class _Engine:
         self.served = self.cached_tokens = 0
         self._speed = speed
         self._simulation = simulation
-        self._cache = LruCache(simulation.workload.cache_blocks)
+        self._cache = simulation.pooled_cache or LruCache(simulation.workload.cache_blocks)
         self._queue: deque[tuple[Request, Callable[[int], None]]] = deque()
         self._running = False
 
@@ -59,7 +60,10 @@ class _Engine:
             self.cached_tokens += cached
             added, evicted = self._cache.store(request)
             if self._simulation.engine_model.events:
-                announce(self._simulation.replicas, self.name, BLOCK_TOKENS, added, evicted)
+                for name in (
+                    self._simulation.engines if self._simulation.pooled_cache else [self.name]
+                ):
+                    announce(self._simulation.replicas, name, BLOCK_TOKENS, added, evicted)
             timeline.after_hop(partial(answer, cached))
         self._start_step()
 
@@ -84,9 +88,11 @@ class Simulation:
             generation=PolicySettings(PolicyName.ROUND_ROBIN),
         )
         self.replicas = [Replica(f"r{n}", settings, self.timeline) for n in range(replicas)]
+        blocks = workload.cache_blocks * (len(workload.speeds) if engine_model.pooled_cache else 1)
+        self.pooled_cache = LruCache(blocks) if engine_model.pooled_cache else None
         speeds = enumerate(workload.speeds)
         self.engines = {f"c{n}": _Engine(f"c{n}", speed, self) for n, speed in speeds}
-        capacity = workload.cache_blocks * BLOCK_TOKENS
+        capacity = blocks * BLOCK_TOKENS
         workers = [
             Worker(id=name, url="", role=Role.PREFILL, cache_tokens=capacity)
             for name in self.engines

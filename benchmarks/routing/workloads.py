@@ -20,6 +20,7 @@ EQUAL_WORKERS = (1.0,) * 8
 MIXED_WORKERS = (2.0, 2.0, 1.0, 1.0, 1.0, 1.0, 0.5, 0.5)
 # These hit so often that at 75% a router with a few more misses never catches up at all.
 GENERATED_BUSY = 0.5
+CONVERSATION_SECONDS = 700.0
 AGENT_CONTEXT = 200_000  # A conversation of the trace ends when it outgrows a usual model.
 AGENT_PAUSE = 60.0  # A longer gap between turns is cut to this, since some last for hours.
 
@@ -121,7 +122,9 @@ class Workload:
         return replace(self, requests=requests)
 
 
-def conversation(trace: Path, start: float = 0.0, seconds: float = 700.0) -> Workload:
+def conversation(
+    trace: Path, start: float = 0.0, seconds: float = CONVERSATION_SECONDS
+) -> Workload:
     """A stretch of a trace in Mooncake's format."""
     requests = []
     for line in trace.read_text().splitlines():
@@ -210,6 +213,8 @@ class _Sessions:
         return sorted(self._requests, key=lambda request: request.at)
 
 
-def standard(trace: Path | None, sessions: Path | None = None) -> list[Workload]:
-    first = [conversation(trace)] if trace else []
-    return [*first, agents(), mixed(), *([coding_agents(sessions)] if sessions else [])]
+def standard(trace: Path | None, sessions: Path | None = None, seed: int = 0) -> list[Workload]:
+    """Each seed gives other traffic of the same kinds, and another stretch of `trace`."""
+    first = [conversation(trace, seed * CONVERSATION_SECONDS)] if trace else []
+    last = [coding_agents(sessions, seed)] if sessions else []
+    return [*first, agents(seed), mixed(seed), *last]

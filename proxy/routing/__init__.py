@@ -12,7 +12,8 @@ Read the modules in this order:
   `admission` refuses those that would wait too long, with the help of `lateness`.
 - `prefix_index` and `prefill_speed` estimate what is cached where, and how long a prefill takes.
   The index keeps its keys in `key_set`, and finds their holders through `landmarks`.
+  `recent_work` forecasts what a rank will be given next.
 - `bookings` counts the load, `sharing` exchanges it with other replicas, and `breakers` keeps
-  requests away from workers that fail.
+  requests away from workers that fail. With targets, `tracked_legs` passes the load to `goodput`.
 - `tuning` has the constants of the scheduler and its estimates, each with its reason.
 """

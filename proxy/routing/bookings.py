@@ -13,8 +13,9 @@ from operator import attrgetter
 from typing import Protocol
 
 from proxy.routing.breakers import Breakers, LegInfo, TripReason
-from proxy.routing.goodput.legs import Limits, Prefill, Progress, Stream
+from proxy.routing.goodput.legs import Limits, Progress, Stream
 from proxy.routing.ranks import Rank, TrackedWorker
+from proxy.routing.tracked_legs import TrackedLeg
 
 # Load reports go out every few milliseconds, so only a stuck runtime lets this many pile up.
 MAX_UNSHARED_PROMPTS = 1024
@@ -63,20 +64,17 @@ class Booking:
     __slots__ = (
         "_active",
         "_ahead",
-        "_batch_prefill",
-        "_batch_stream",
         "_credited",
         "_decodes",
         "_earlier_output",
         "_found_idle",
         "_guessed",
         "_held",
-        "_is_tracked",
         "_ledger",
         "_model",
-        "_next_leg",
         "_progress",
         "_started",
+        "_tracked",
         "_uncached",
         "pair",
         "predicted_hit",
@@ -111,11 +109,7 @@ class Booking:
         self._progress: Progress | None = None
         self._earlier_output = 0  # Of the sequence's failed attempts.
         self.settle: Callable[[int], None] | None = None  # Is given its output, when it ends.
-        # Only where the model has targets:
-        self._is_tracked = False
-        self._batch_prefill: Prefill | None = None
-        self._batch_stream: Stream | None = None
-        self._next_leg: Booking | None = None
+        self._tracked: TrackedLeg | None = None  # Only where the model has targets.
         target.active_requests += 1
         target.active_tokens += tokens
         owner.bookings += 1
@@ -146,29 +140,15 @@ class Booking:
         self._guessed = prompt_tokens - self.predicted_hit
         self.target.prefill.reserve(self._guessed, self._started)
 
-    def track_prefill(
-        self, prompt_tokens: int, seen: bool, limits: Limits, uses_spare: bool
-    ) -> Prefill:
-        """Have the rank's `BatchEstimator` follow its prefill."""
-        self._track()
-        tokens, batch = max(1, prompt_tokens - self.predicted_hit), self.target.batch
-        self._batch_prefill = batch.start_prefill(
-            tokens, prompt_tokens, seen, limits, uses_spare, self._started
-        )
-        return self._batch_prefill
-
-    def track_stream(self, stream: Stream, limits: Limits, prefill: "Booking | None") -> None:
-        """Have it follow its answer. `prefill` is the leg on another rank, if there is one."""
-        self._track()
-        self._batch_stream, stream.prefill = stream, self._batch_prefill
-        self.target.batch.add_stream(stream, limits, self._started)
-        if prefill is not None:
-            prefill._next_leg = self
+    def track(self, limits: Limits) -> TrackedLeg:
+        """Have the rank's `BatchEstimator` follow this leg."""
+        self._tracked = TrackedLeg(self.target.batch, self.tokens, limits, self._started)
+        return self._tracked
 
     def watch(self, progress: Progress) -> None:
         self._progress, self._earlier_output = progress, _output(progress)
-        if stream := self._batch_stream:
-            stream.progress, stream.earlier_events = progress, progress.output_events
+        if self._tracked is not None:
+            self._tracked.watch(progress)
 
     def prefilled(self, cached_tokens: int | None = None) -> None:
         """Note that a prefill leg has answered, or that a lone leg has sent its first token."""
@@ -176,15 +156,13 @@ class Booking:
         self._credited = None
         if not self._decodes:
             self._deactivate()
-        if self._batch_prefill is not None:
-            self._end_batch_prefill(self._batch_prefill, cached_tokens)
+        missed = 0 if cached_tokens is None else self.predicted_hit - cached_tokens
+        if self._tracked is not None:
+            self._tracked.prefilled(missed, self._ledger.runtime.now())
         if self._uncached:
             uncached = self._leave_backlog()
             now = self._ledger.runtime.now()
-            computed = uncached
-            if cached_tokens is not None:
-                computed = max(1, uncached + self.predicted_hit - cached_tokens)
-            rank.prefill.learn(computed, self._started, self._found_idle, now)
+            rank.prefill.learn(max(1, uncached + missed), self._started, self._found_idle, now)
             rank.prefill.finish(1, uncached, now)
             rank.finished_prefills += 1
             self._ledger.on_room(rank)
@@ -199,10 +177,8 @@ class Booking:
         self._deactivate()
         if self.settle is not None:
             self.settle(_output(self._progress) - self._earlier_output if self._progress else 0)
-        if self._batch_prefill is not None:
-            rank.batch.end_prefill(self._batch_prefill, None, self._ledger.runtime.now())
-        if self._batch_stream is not None:
-            rank.batch.remove_stream(self._batch_stream, self._ledger.runtime.now())
+        if self._tracked is not None:
+            self._tracked.release(self._ledger.runtime.now())
         if self._uncached:
             uncached = self._leave_backlog()
             # Where there are KV events, they will tell if the blocks were computed after all.
@@ -213,14 +189,14 @@ class Booking:
         elif self._guessed:
             rank.prefill.unreserve(self._guessed, self._started, self._ledger.runtime.now())
             self._ledger.on_room(rank)
-        elif self._batch_stream is not None:
+        elif self._tracked is not None and self._tracked.stream is not None:
             self._ledger.on_room(rank)
         self._ledger.mark_changed(rank.owner)
 
     def started(self) -> None:
         """Note the first token, which ends the trial of a half-open breaker."""
-        if self._batch_stream is not None:
-            self.target.batch.begin(self._batch_stream, self._ledger.runtime.now())
+        if self._tracked is not None:
+            self._tracked.started(self._ledger.runtime.now())
         if self._ledger.breakers.troubled:
             self._ledger.breakers.started(self.leg)
 
@@ -231,8 +207,8 @@ class Booking:
 
     def succeeded(self) -> None:
         """For the leg that decodes, this comes after `release`."""
-        if self._batch_stream is not None:
-            self._batch_stream.note_success()
+        if self._tracked is not None and self._tracked.stream is not None:
+            self._tracked.stream.note_success()
         elif self._guessed > 0 and self._progress and (output := self._progress.output_tokens):
             now = self._ledger.runtime.now()
             self.target.lateness.learn(now - self._started, self._guessed, output, self._ahead, now)
@@ -269,21 +245,8 @@ class Booking:
             self._active = False
             self.target.active_requests -= 1
             self.target.active_tokens -= self.tokens
-            if self._is_tracked:
-                self.target.batch.add_booking(-1, -self.tokens)
-
-    def _track(self) -> None:
-        if not self._is_tracked:
-            self._is_tracked = True
-            self.target.batch.add_booking(1, self.tokens)
-
-    def _end_batch_prefill(self, prefill: Prefill, cached_tokens: int | None) -> None:
-        now, missed = self._ledger.runtime.now(), 0
-        if cached_tokens is not None:
-            missed = self.predicted_hit - cached_tokens
-        self.target.batch.end_prefill(prefill, max(1, prefill.tokens + missed), now)
-        if (decode := self._next_leg) and decode._batch_stream:
-            decode.target.batch.hand_over(decode._batch_stream, now)
+            if self._tracked is not None:
+                self._tracked.deactivate()
 
     def _leave_backlog(self) -> int:
         uncached, self._uncached = self._uncached, 0
@@ -324,13 +287,15 @@ class Placement:
     def prefilling_on(self) -> Rank | None:
         """Only for one that is tracked."""
         first = self.prefill or self.decode
-        return first.target if first._batch_prefill in first.target.batch.prefills else None
+        return first.target if first._tracked and first._tracked.is_prefilling else None
 
     def track(self, stream: Stream, limits: Limits, uses_spare: bool) -> None:
         """Have the ranks' `BatchEstimator`s follow both legs."""
-        seen = stream.seen or self.prefill is not None
-        (self.prefill or self.decode).track_prefill(self.prompt_tokens, seen, limits, uses_spare)
-        self.decode.track_stream(stream, limits, self.prefill)
+        first, seen = self.prefill or self.decode, stream.seen or self.prefill is not None
+        first_leg = first.track(limits)
+        first_leg.add_prefill(self.prompt_tokens, first.predicted_hit, seen, uses_spare)
+        last_leg = self.decode.track(limits) if self.prefill else first_leg
+        last_leg.add_stream(stream, first_leg)
 
     def watch(self, progress: Progress, preempt: Callable[[], bool]) -> None:
         """Say where the answer's progress shows, and how the attempt can be made to give way."""

@@ -29,7 +29,7 @@ from proxy.routing.predictive import Predictive, PredictiveDecode
 from proxy.routing.ranks import Pairing, Rank, RankSet, TrackedWorker
 from proxy.routing.request_queue import QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
-from proxy.routing.scheduler import ModelRanks, Scheduler
+from proxy.routing.scheduler import ModelRanks, PrefillScheduler, Scheduler
 from proxy.routing.settings import PolicyName, PolicySettings, RoutingSettings, Targets
 from proxy.routing.tuning import EXPECTED_OUTPUT_TOKENS, TTFT_SHARE
 
@@ -72,8 +72,7 @@ class ModelRouter:
         self.has_targets = False
         self._targets = Targets()
         self._meter = DemandMeter()
-        # Only a predictive policy has one.
-        self.scheduler: Scheduler | GoodputScheduler | None = None
+        self.scheduler: Scheduler | None = None  # Only a predictive policy has one.
         self._settings = settings
         self._ledger = ledger
         self._prefixes = prefixes
@@ -107,7 +106,7 @@ class ModelRouter:
                     self._targets, timeout, policy, self.queue, ledger, ranks, self._meter
                 )
             else:
-                self.scheduler = Scheduler(timeout, policy, self.queue, ledger, ranks)
+                self.scheduler = PrefillScheduler(timeout, policy, self.queue, ledger, ranks)
 
     @property
     def serving(self) -> ServingRanks:
@@ -155,18 +154,12 @@ class ModelRouter:
         """Run a pass over the queue. `freed` is a rank on which a prefill has just ended."""
         if self.queue and (reason := self.serving.unready_reason) is not None:
             self.queue.refuse_all(NotReady(reason))
-        if isinstance(self.scheduler, GoodputScheduler):
-            self.scheduler.wake(now)
-        elif self.scheduler is not None and self.queue:
-            first_leg = self.serving.first_leg
-            if freed is None:
-                self.scheduler.wake(first_leg.sample(), now)
-            elif freed in first_leg.as_set:
-                self.scheduler.wake([freed, *first_leg.sample()], now)
+        if self.scheduler is not None:
+            self.scheduler.wake(now, freed)
 
     def demand(self) -> ModelDemand:
-        targets, scheduler = self._targets, self.scheduler
-        learns = isinstance(scheduler, GoodputScheduler) and self._first_leg_policy().binds_late
+        targets = self._targets
+        learns = self.has_targets and self._first_leg_policy().binds_late
         own = [each for each in self.workers.values() if each.model == self.model]
         return ModelDemand(
             ttft_target=targets.ttft,
@@ -225,10 +218,7 @@ class ModelRouter:
             hit = rank.cache.hit(prompt)
             nearly_all = hit and prompt.tokens - hit <= self._settings.max_local_prefill_length
             if nearly_all and rank.owner.worker.id not in avoid:
-                scheduler = self.scheduler
-                if isinstance(scheduler, GoodputScheduler) and not scheduler.fits(
-                    rank, request, now
-                ):
+                if self.scheduler is not None and not self.scheduler.fits(rank, request, now):
                     continue
                 booking = self._book(policy, candidates, rank, request, now, decodes=True)
                 self._note_attempt(booking)

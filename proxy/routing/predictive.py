@@ -1,9 +1,12 @@
 """The default policy, which picks the rank where a request costs least, to itself and to others.
 
 For the first leg, `Predictive` estimates in seconds how long the request would take to be prefilled
-on each rank, and adds a penalty for the uncached tokens, because a cache miss also delays the
-requests behind it. `Predictive.cost` is the formula, and `scheduler` decides when the request goes.
-For the decode leg, `PredictiveDecode` counts in KV tokens: those that the rank holds, plus the same
+on each rank, and adds the waits that it would cause to others there and that its conversation's
+later turns would meet. Both grow with the square of a prefill's length, so long prompts gather on
+ranks that serve few turns, and conversations that begin short keep away from those ranks.
+`Predictive.cost` is the formula, and `scheduler` decides when the request goes.
+
+For the decode leg, `PredictiveDecode` counts in KV tokens: those that the rank holds, plus a
 penalty for those that it lacks.
 
 Cost alone would keep every prompt with a popular prefix, such as a system prompt, on the first rank
@@ -26,6 +29,8 @@ from proxy.routing.ranks import Rank, RankSet
 from proxy.routing.requests import Prompt
 from proxy.routing.settings import PolicySettings
 from proxy.routing.tuning import (
+    AMPLE_IDLE_SHARE,
+    BLOCKING_WEIGHT,
     DECODE_SAMPLE_SIZE,
     DECODE_WEIGHT,
     HOT_BRANCHES,
@@ -35,8 +40,10 @@ from proxy.routing.tuning import (
     MAX_PRIVATE_SHARE,
     MAX_TRAFFIC_WEIGHT,
     MAX_UTILIZATION,
+    MIN_MISS_PENALTY,
     MISS_PENALTY,
     NEGLECTED_ROUNDS,
+    RECENT_PREFILLS,
     STALE_ROUNDS,
     TRAFFIC_WEIGHT,
 )
@@ -71,10 +78,10 @@ class HotPrefixes:
         self._branches: dict[int, int] = {}
         self._hot: dict[int, tuple[int, int]] = {}  # The depth, and the number of branches.
 
-    def count(self, keys: Sequence[int], depth: int, weight: int) -> None:
-        """Note a prompt whose cache hit ended at `depth`."""
+    def count(self, keys: Sequence[int], depth: int, weight: int) -> bool:
+        """Note a prompt whose cache hit ended at `depth`. True if it is the first to end there."""
         if not depth:
-            return
+            return False
         key = keys[depth - 1]
         if len(self._branches) >= MAX_BRANCH_POINTS:
             self._branches = {key: branches for key, (_, branches) in self._hot.items()}
@@ -84,6 +91,7 @@ class HotPrefixes:
             self._hot[key] = depth, branches
             if len(self._hot) > MAX_HOT_PREFIXES:
                 del self._hot[next(iter(self._hot))]
+        return branches == weight
 
     def longest_hot(self, keys: Sequence[int]) -> tuple[int, int]:
         """The depth of a prompt's longest hot prefix, and how many prompts have shared it."""
@@ -111,6 +119,7 @@ class _PrefixSpreading(Policy):
     def __init__(self, settings: PolicySettings, random: Random) -> None:
         super().__init__(settings, random)
         self._hot_prefixes = HotPrefixes()
+        self._continued = False  # Whether the prompt last booked was a conversation's later turn.
 
     def booked(
         self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
@@ -118,7 +127,8 @@ class _PrefixSpreading(Policy):
         super().booked(candidates, rank, prompt, hit, replicas)
         block_tokens = rank.cache.block_tokens
         # Each replica sees only its share of a prefix's uses, so one use stands for several.
-        self._hot_prefixes.count(prompt.keys(block_tokens), hit // block_tokens, weight=replicas)
+        keys = prompt.keys(block_tokens)
+        self._continued = self._hot_prefixes.count(keys, hit // block_tokens, weight=replicas)
 
     def count_uncached(self, prompt: Prompt, ranks: list[Rank]) -> UncachedTokens:
         tokens, block_tokens = max(prompt.tokens, 1), ranks[0].cache.block_tokens
@@ -169,13 +179,19 @@ class Predictive(_PrefixSpreading):
         self._median = self._fastest = PrefillEstimator()  # Of the ranks last compared.
         self.typical_per_token = self._median.per_token
         self._mean_cached = self._mean_computed = 0.0  # Tokens of the average request.
-        self._follow_up_tokens = 0.0  # What a request's later turns are expected to prefill.
+        self._busy_share = 0.0  # Of the ranks, those that a new request finds prefilling.
+        self._miss_penalty = MIN_MISS_PENALTY
+        self._turn_share = 0.0  # Of requests, those that continue a conversation.
+        self._follow_ups = 0.0  # How many later turns a request is expected to have.
+        self._follow_up_tokens = 0.0  # What they are expected to prefill.
 
     def booked(
         self, candidates: RankSet, rank: Rank, prompt: Prompt, hit: int, replicas: int
     ) -> None:
         super().booked(candidates, rank, prompt, hit, replicas)
         weight = min(TRAFFIC_WEIGHT * replicas, MAX_TRAFFIC_WEIGHT)
+        self._turn_share += weight * (self._continued - self._turn_share)
+        self._follow_ups = self._turn_share / max(1 - self._turn_share, 1 / (1 + MAX_FOLLOW_UPS))
         self._mean_cached += weight * (hit - self._mean_cached)
         self._mean_computed += weight * (prompt.tokens - hit - self._mean_computed)
         # The more of the average prompt is cached, the more turns a conversation must have.
@@ -192,8 +208,17 @@ class Predictive(_PrefixSpreading):
     def choose(self, prompt: Prompt, uncached: UncachedTokens, now: float) -> Rank:
         """The cheapest rank, unless a neglected one is idle and no slower."""
         self.compare_speeds(uncached.by_rank)
+        options: Iterable[Rank] = uncached.by_rank
+        busy = len([rank for rank in options if rank.prefill.requests]) / len(uncached.by_rank)
+        self._busy_share += TRAFFIC_WEIGHT * (busy - self._busy_share)
+        idle_share = 1 - min(self._busy_share, MAX_UTILIZATION)
+        self._miss_penalty = MIN_MISS_PENALTY * max(1.0, AMPLE_IDLE_SHARE / idle_share)
+        if uncached.has_own_history:
+            home = min(options, key=uncached.by_rank.__getitem__)
+            limit = self.cost(home, uncached, home.waiting_tokens, now)
+            options = [home, *self.might_cost_at_most(limit, options, uncached)]
         best = min(
-            uncached.by_rank,
+            options,
             key=lambda rank: (self.cost(rank, uncached, rank.waiting_tokens, now), rank.turns),
         )
         other = self._neglected(best, prompt, uncached)
@@ -201,19 +226,43 @@ class Predictive(_PrefixSpreading):
             return other
         return best
 
-    def cost(self, rank: Rank, uncached: UncachedTokens, tokens_ahead: int, now: float) -> float:
+    def cost(
+        self, rank: Rank, uncached: UncachedTokens, tokens_ahead: int, now: float, behind: int = 0
+    ) -> float:
         """The seconds that a prefill on `rank` costs its own conversation and all other requests.
 
-        `tokens_ahead` are those of the requests, queued in any replica, that would go there first.
+        `tokens_ahead` are those of the requests, queued in any replica, that would go there first,
+        and `behind` is how many queued requests would go there after it.
         """
-        tokens, prefill = uncached.on(rank), rank.prefill
-        busy = min(prefill.utilization(now), MAX_UTILIZATION)
-        later_turns = self._follow_up_tokens * busy / (1 - busy)
-        own = prefill.wait(now) + (tokens_ahead + tokens + later_turns) * self._per_token(rank)
-        penalty_tokens = MISS_PENALTY * min(tokens, uncached.max_penalized)
+        tokens, prefill, per_token = uncached.on(rank), rank.prefill, self._per_token(rank)
+        seconds, recent = tokens * per_token, prefill.recent
+        recent.fade(now)
+        time_share = per_token / recent.window  # Of the window, for each token.
+        # The turns that arrive during the prefill wait for half of it, on average.
+        blocked = self._turn_share * recent.requests * tokens * time_share
+        own_and_others = seconds * (1 + behind + BLOCKING_WEIGHT * blocked / 2)
+        # Later turns wait for the rest of the prefill that they meet, and for those queued then.
+        busy = min(recent.tokens * time_share, MAX_UTILIZATION)
+        met = self._follow_ups * recent.squares * time_share
+        later_turns = (met + self._follow_up_tokens * busy / (1 - busy)) / 2
+        penalty_tokens = self._miss_penalty * min(tokens, uncached.max_penalized)
         if rank.decodes:
             penalty_tokens += DECODE_WEIGHT * rank.active_tokens
-        return own + penalty_tokens * self.typical_per_token
+        backlog = prefill.wait(now)
+        if backlog and not prefill.pace.queues:
+            # Its prefills overlap, so its own speed mostly shows how many it was sent at once.
+            backlog *= per_token / prefill.per_token
+        waits = backlog + (tokens_ahead + later_turns) * per_token
+        return waits + own_and_others + penalty_tokens * self.typical_per_token
+
+    def might_cost_at_most(
+        self, limit: float, ranks: Iterable[Rank], uncached: UncachedTokens
+    ) -> list[Rank]:
+        """Leaves out the ranks whose miss penalty alone is more, which is quick to tell."""
+        tokens = limit / (self._miss_penalty * self.typical_per_token)
+        if uncached.max_penalized <= tokens:
+            return list(ranks)
+        return [rank for rank in ranks if uncached.on(rank) <= tokens]
 
     def compare_speeds(self, ranks: Iterable[Rank]) -> None:
         """Find the median and the fastest speed, and lend the median to ranks not yet timed.
@@ -227,7 +276,9 @@ class Predictive(_PrefixSpreading):
         self._median, self._fastest = timed[len(timed) // 2], timed[0]
         self.typical_per_token = self._median.per_token
         queues = any(each.pace.queues for each in timed)
+        window = RECENT_PREFILLS * max(1.0, self._mean_computed) * self.typical_per_token
         for estimator in estimators:
+            estimator.recent.window = window
             if not estimator.pace.samples:
                 estimator.borrow_from(self._median)
             if queues and not estimator.pace.queues:

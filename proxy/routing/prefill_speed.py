@@ -16,11 +16,10 @@ more: half of its shortest prefill, to hide the trip there, and more if it needs
 batches. It is infinite until the rank is known to queue, so nothing is held back until then.
 """
 
-from math import exp
-
 import msgspec
 
 from controlplane.feeds.load import Pace
+from proxy.routing.recent_work import RecentWork
 from proxy.routing.tuning import (
     ASSUMED_SECONDS_PER_TOKEN,
     BATCH_GAIN,
@@ -34,7 +33,6 @@ from proxy.routing.tuning import (
     SLOWEST_SECONDS_PER_TOKEN,
     SLOWEST_SLOWDOWN,
     TIMING_NOISE,
-    UTILIZATION_WINDOW,
 )
 
 
@@ -44,13 +42,12 @@ class PrefillEstimator:
     __slots__ = (
         "_busy_since",
         "_overdue",
-        "_utilization",
-        "_utilization_at",
         "backlog",
         "free_at",
         "lead_time",
         "pace",
         "per_token",
+        "recent",
         "requests",
     )
 
@@ -63,7 +60,7 @@ class PrefillEstimator:
         self._busy_since = 0.0  # When a prefill last ended, or the rank stopped being idle.
         self.free_at = 0.0  # When the work that it has been sent is expected to be done.
         self._overdue = 0.0  # Seconds by which it has run late since a prefill last ended.
-        self._utilization = self._utilization_at = 0.0
+        self.recent = RecentWork()
 
     @property
     def room_at(self) -> float:
@@ -85,18 +82,9 @@ class PrefillEstimator:
             return self.free_at - now + self._overdue * self.requests
         return (self._overdue + now - self.free_at) * self.requests
 
-    def utilization(self, now: float) -> float:
-        """The work that the rank has lately been given, as a share of its time."""
-        if self.pace.busy <= 0:
-            return 0.0
-        age = now - self._utilization_at
-        return self._utilization * exp(-age / (UTILIZATION_WINDOW * self.pace.busy))
-
-    def reserve(self, tokens: int, now: float) -> None:
+    def reserve(self, tokens: int, now: float, requests: int = 1) -> None:
         """Set time aside for these tokens. By itself, this is for work whose end we cannot see."""
-        if self.pace.busy > 0:
-            share = tokens * self.per_token / (UTILIZATION_WINDOW * self.pace.busy)
-            self._utilization, self._utilization_at = self.utilization(now) + share, now
+        self.recent.add(requests, tokens, now)
         if self.requests and now > self.free_at:
             self._overdue += now - self.free_at
         self.free_at = max(self.free_at, now) + tokens * self.per_token
@@ -109,7 +97,7 @@ class PrefillEstimator:
         """Add to the backlog. The same amounts must later go to `finish` or `abandon`."""
         if not self.requests:
             self._busy_since, self._overdue = now, 0.0
-        self.reserve(tokens, now)
+        self.reserve(tokens, now, requests)
         self.requests += requests
         self.backlog += tokens
 
@@ -153,15 +141,23 @@ class PrefillEstimator:
             self.lead_time = max(MIN_LEAD, pace.best_latency / 2 + BATCH_GAIN * saved_by_batching)
 
     def differs_from(self, other: "PrefillEstimator") -> bool:
-        """Whether speeds differ by more than a fixed cost for each request could explain."""
+        """Whether speeds differ by more than fixed costs, or overlapping them, could explain."""
         ours, theirs = self.pace, other.pace
-        if self is other or not theirs.tokens:
+        if self is other or not theirs.tokens or not self._differs(ours.busy, theirs.busy, theirs):
             return False
-        fixed = min(ours.best_latency, theirs.best_latency, theirs.busy)
-        size = ours.tokens / theirs.tokens
+        # Requests that overlap each add less to a rank's busy time than they would take alone. That
+        # shows how many it was sent at once, so the rank would seem faster for being preferred.
+        return self._differs(max(ours.busy, ours.alone), max(theirs.busy, theirs.alone), theirs)
+
+    def _differs(self, our_seconds: float, their_seconds: float, theirs: Pace) -> bool:
+        """The seconds are those of each rank's mean request."""
+        fixed = min(self.pace.best_latency, theirs.best_latency, their_seconds)
+        size = self.pace.tokens / theirs.tokens
         # What the other rank would take for our mean request, without a fixed cost and with one.
-        low, high = sorted((size * theirs.busy, fixed + size * (theirs.busy - fixed)))
-        return not low / SAME_SPEED - TIMING_NOISE < ours.busy < high * SAME_SPEED + TIMING_NOISE
+        low, high = size * their_seconds, fixed + size * (their_seconds - fixed)
+        if low > high:
+            low, high = high, low
+        return not low / SAME_SPEED - TIMING_NOISE < our_seconds < high * SAME_SPEED + TIMING_NOISE
 
     def borrow_from(self, similar: "PrefillEstimator") -> None:
         """Start from what is known of a similar rank, until this one has a sample of its own."""

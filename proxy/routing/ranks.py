@@ -146,6 +146,9 @@ class Rank:
         requests, tokens = load.prefilling - before.prefilling, load.backlog - before.backlog
         if load.prefills > before.prefills:
             self.prefill.finish(-requests, -tokens, now)
+            if (begun := requests + load.prefills - before.prefills) > 0:
+                share = begun / max(begun, load.prefilling)
+                self.prefill.recent.add(begun, int(share * load.backlog), now)
         elif tokens > 0:
             self.prefill.start(requests, tokens, now)
         elif requests or tokens:

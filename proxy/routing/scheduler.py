@@ -12,7 +12,9 @@ the request's preferred rank:
     cost = the time until the rank has prefilled what it has been sent
          + the time to prefill the queued requests that would go there first
          + the time to prefill this prompt's uncached tokens there
-         + MISS_PENALTY x the time for those tokens, for the delay that a miss causes to others
+         + that time again for each queued request that would go there after it
+         + the wait of the other conversations' turns that are expected there meanwhile
+         + a penalty for those tokens, which grows as fewer ranks are idle
          + the expected wait of the conversation's later turns
          + on an aggregated rank, a charge for the tokens that it is decoding
 
@@ -45,10 +47,11 @@ most MAX_YIELD. Together they act as one queue. A late report costs a worse choi
 The constants, with their reasons, are in `tuning`.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
+from typing import Protocol
 
 from proxy.routing.admission import Admission
 from proxy.routing.bookings import BookingLedger, Placement
@@ -81,8 +84,23 @@ class ModelRanks:
     book: Callable[[RoutingRequest, RankSet, Rank, float, Rank | None], Placement]  # All legs.
 
 
-class Scheduler:
-    """Schedules the requests for one model in one replica."""
+class Scheduler(Protocol):
+    """Schedules the requests for one model in one replica, with targets or without."""
+
+    def submit(
+        self, request: RoutingRequest, arrived_at: float, candidates: RankSet, now: float
+    ) -> Placement | QueuedRequest:
+        """Place the request, or queue it. A queued one may have its outcome already."""
+
+    def wake(self, now: float, freed: Rank | None) -> None:
+        """Look at the queue again. `freed` is a rank on which a leg has just ended."""
+
+    def fits(self, rank: Rank, request: RoutingRequest, now: float) -> bool:
+        """Whether a request that skips the queue may decode on the rank."""
+
+
+class PrefillScheduler:
+    """The `Scheduler` for a model without targets."""
 
     def __init__(
         self,
@@ -132,9 +150,17 @@ class Scheduler:
             self._admission.judge(queued, candidates, per_token, now)
         return queued
 
-    def wake(self, ranks: list[Rank], now: float) -> None:
-        self._admission.expire(now)
-        self.dispatch(ranks, now)
+    def wake(self, now: float, freed: Rank | None) -> None:
+        if not self.queue:
+            return
+        first_leg = self._ranks.serving().first_leg
+        if freed is None or freed in first_leg.as_set:
+            self._admission.expire(now)
+            self.dispatch([freed, *first_leg.sample()] if freed else first_leg.sample(), now)
+
+    def fits(self, rank: Rank, request: RoutingRequest, now: float) -> bool:
+        """Without targets a decode rank is never waited for."""
+        return True
 
     def dispatch(self, ranks: list[Rank], now: float) -> None:
         """Dispatch queued requests to the ranks that have room, and set a timer for the rest.
@@ -175,13 +201,17 @@ class Scheduler:
         """Let each request in turn take a rank with room. Returns when a delay next ends."""
         wake = inf
         tokens_ahead: dict[Rank, int] = defaultdict(int)  # Of the requests that chose to wait.
-        for queued in self.queue.merged_head(with_room):
+        head = self.queue.merged_head(with_room)
+        behind = Counter(each.preferred for each in head if each.tier is not Tier.FLEX)
+        for queued in head:
             usable = with_room
             if queued.tier is Tier.FLEX:
                 usable = [rank for rank in with_room if self._is_spare(rank, queued, now)]
                 if not usable:
                     break
-            rank = self._choose_room(queued, usable, tokens_ahead, now)
+            else:
+                behind[queued.preferred] -= 1
+            rank = self._choose_room(queued, usable, tokens_ahead, behind, now)
             if rank is None:
                 tokens_ahead[queued.preferred] += queued.uncached.on(queued.preferred)
                 continue
@@ -204,6 +234,7 @@ class Scheduler:
         queued: QueuedRequest,
         with_room: list[Rank],
         tokens_ahead: dict[Rank, int],
+        behind: dict[Rank, int],
         now: float,
     ) -> Rank | None:
         """The rank with room that the request should take, or None if it does better to wait."""
@@ -213,10 +244,20 @@ class Scheduler:
             # It gives no claim to a rank that other requests are waiting for.
             available = rank in with_room and (rank is queued.preferred or not rank.waiting_tokens)
             waited = 0.0 if available else now - queued.queued_at
-            return self._policy.cost(rank, queued.uncached, tokens_ahead[rank], now) + waited
+            ahead = tokens_ahead[rank]
+            return (
+                self._policy.cost(rank, queued.uncached, ahead, now, behind.get(rank, 0)) + waited
+            )
+
+        def cheapest(others: list[Rank]) -> Rank:
+            best, least = queued.preferred, cost(queued.preferred)
+            for rank in self._policy.might_cost_at_most(least, others, queued.uncached):
+                if rank is not queued.preferred and (seconds := cost(rank)) < least:
+                    best, least = rank, seconds
+            return best
 
         if queued.request is None:  # It is a peer's, so we only predict what the peer will do.
-            best = min([queued.preferred, *with_room], key=cost)
+            best = cheapest(with_room)
             overdue = queued.yielded_at is not None and now > queued.yielded_at + MAX_YIELD
             return best if best in with_room and not overdue else None
         try:
@@ -226,7 +267,7 @@ class Scheduler:
             return None
         options = [rank for rank in (queued.preferred, *with_room) if rank in candidates.as_set]
         if queued.preferred in candidates.as_set:
-            best = min(options, key=cost)
+            best = cheapest(options)
             if best not in with_room:
                 return None
             if now < queued.ready_at:
@@ -236,7 +277,8 @@ class Scheduler:
         options = list(dict.fromkeys(options + candidates.shortlist(queued.request.prompt)))
         self.queue.remove(queued)
         queued.uncached = self._policy.count_uncached(queued.request.prompt, options)
-        queued.preferred = min(options, key=cost)
+        stays = queued.preferred in candidates.as_set
+        queued.preferred = cheapest(options) if stays else min(options, key=cost)
         self.queue.add(queued)
         return queued.preferred if queued.preferred in with_room else None
 

@@ -89,6 +89,12 @@ MAX_TURNS_AHEAD = 32.0
 # which then miss in turn. So its time is charged this many times more. Anything from 3 to 20 serves
 # on light traffic, but near saturation 3 lets that cascade run away.
 MISS_PENALTY = 6.0
+# A first leg without targets is charged less, because its cost counts some of those delays itself.
+# With less than this, conversations move to save a wait that would soon have passed.
+MIN_MISS_PENALTY = 4.0
+# Once fewer than this share of the ranks are idle, that penalty grows in inverse proportion, so
+# that requests hold on to their caches near saturation.
+AMPLE_IDLE_SHARE = 0.5
 # On an aggregated worker, a token held for decoding counts as this share of a token to prefill,
 # because it costs far less.
 DECODE_WEIGHT = 0.25
@@ -99,9 +105,15 @@ EXPECTED_OUTPUT_TOKENS = 128
 # there. At most this many are charged for, so that a guess at the future does not outweigh the
 # present.
 MAX_FOLLOW_UPS = 5.0
-# By queueing theory each of them waits its own time x utilization / (1 - utilization). The
+# By queueing theory the queue that each of them meets grows as utilization / (1 - utilization). The
 # utilization is capped, because it is a rough estimate and the formula has no bound.
 MAX_UTILIZATION = 0.8
+# What a rank was given is remembered for the time of this many average prefills. Counting in
+# prefills and not in seconds suits any model. From 10 to 24 makes little difference.
+RECENT_PREFILLS = 12.0
+# The wait that a prefill causes to the turns that arrive behind it counts by this share, because
+# those with little to lose go to another rank.
+BLOCKING_WEIGHT = 0.5
 # Each request has this weight in the average request, which so follows the cluster's last thirty.
 TRAFFIC_WEIGHT = 0.03
 # With many replicas each request stands for many. This cap keeps at least eight in the average.
@@ -158,9 +170,6 @@ BATCH_GAIN = 8.0
 NO_BATCHING = 1.05
 # A rank is sent work at least this far ahead, because timers and load feeds cannot act faster.
 MIN_LEAD = 0.005
-# Work counts towards a rank's utilization for about this many mean prefills. Counting in prefills
-# and not in seconds makes it suit fast and slow ranks alike.
-UTILIZATION_WINDOW = 12.0
 
 # A rank that has served a session is taken to hold this share of what it is not known to hold of
 # the session's next prompt. Agents' turns mostly hit more than that. It is less than all, so that

@@ -135,7 +135,7 @@ class GoodputScheduler:
             queued.lane = queued.lane._replace(is_too_long=queued.tier is not Tier.PRIORITY)
             queued.expires_at = max(deadline, now + self._period)
 
-    def wake(self, now: float) -> None:
+    def wake(self, now: float, freed: Rank | None) -> None:
         self._review_if_due(now)
         self._is_pass_owed = bool(self.queue)
         if self._is_pass_owed and (now >= self._next_pass or now >= self.queue.next_expiry):

@@ -121,6 +121,31 @@ def test_a_worker_that_has_had_only_short_prompts_is_not_taken_for_slow():
     assert Counter(first(rig.serve(seconds=0.2)) for _ in range(8)) == {"c0": 4, "c1": 4}
 
 
+def test_a_worker_is_not_taken_for_fast_because_its_short_prefills_overlapped():
+    rig = Rig("c0 c1 g0")
+    for name, width in [("c0", 8), ("c1", 1)] * 4:
+        burst = [rig.send(avoid={"c0", "c1"} - {name}) for _ in range(width)]
+        rig.advance(0.1)
+        for placement in burst:
+            rig.finish(placement)
+    assert not rig.rank("c0").prefill.differs_from(rig.rank("c1").prefill)
+    assert Counter(first(rig.place()) for _ in range(40)) == {"c0": 20, "c1": 20}
+
+
+@pytest.mark.parametrize(("tokens", "chosen"), [(20, "c0"), (5000, "c1")])
+def test_a_long_prompt_gives_up_a_hit_to_keep_out_of_the_way_of_a_conversation(tokens, chosen):
+    rig, system = Rig("c0 c1 g0"), fresh(40 * BLOCK)
+    rig.teach("c0")
+    rig.teach("c1")
+    history = system
+    rig.serve(history, seconds=len(history) * SECONDS_PER_TOKEN, avoid={"c1"})
+    for _ in range(30):
+        history = history + fresh(2 * BLOCK)
+        rig.serve(history, seconds=2 * BLOCK * SECONDS_PER_TOKEN)
+        rig.advance(0.1)
+    assert first(rig.send(system + fresh(tokens))) == chosen
+
+
 def test_a_worker_once_measured_slow_is_tried_again():
     rig = Rig("c0 c1 g0")
     rig.teach("c0", 0.05)
