@@ -5,6 +5,7 @@ import os
 import random
 import re
 import secrets
+import shlex
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import pytest
 from devengine import SIMULATED_TOKENIZER
 from devengine.simulated import expected_text
 from tests.compose.stack import FOLDER, ROOT, Stack
-from tests.harness import Cluster, Route, free_ports, http, wait_until
+from tests.harness import Cluster, Route, free_ports, http, muster, wait_until
 from tests.proxy.streams import await_first_token, finish_stream, open_request
 
 pytestmark = pytest.mark.timeout(900)  # The first test also waits for the images to be built.
@@ -51,12 +52,12 @@ class Host:
         (folder / "nvidia-smi").write_text(f"#!/bin/sh\nseq 0 {GPUS - 1}\n")
         (folder / "nvidia-smi").chmod(0o755)
         path = f"{folder}:{os.environ['PATH']}"
-        self._env = os.environ | {"COMPOSE_ENV_FILES": str(self.env_file), "PATH": path}
+        self.env = os.environ | {"COMPOSE_ENV_FILES": str(self.env_file), "PATH": path}
         self._docker = docker.from_env()
 
     def attempt(self, *arguments):
         command = [FOLDER / "workers.py", *arguments]
-        return subprocess.run(command, env=self._env, capture_output=True, text=True, check=False)
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, check=False)
 
     def workers(self, *arguments) -> str:
         done = self.attempt(*arguments)
@@ -177,6 +178,32 @@ def test_starts_at_the_same_time_get_different_gpus_and_a_second_changes_nothing
     gpus.workers("stop", "--all")
     assert not gpus.containers()
     assert "No worker" in gpus.attempt("stop", "a").stderr
+
+
+def test_an_autoscaler_starts_and_stops_workers_with_it(host, images, cluster, spawn):
+    gpus = host("node", COMPOSE_FILE="worker-node.yaml", MUSTER_ETCD=cluster.etcd.url, **images)
+    cluster.add_monitor()
+
+    def autoscale(size):
+        script = shlex.quote(str(FOLDER / "workers.py"))
+        flags = (
+            *("--etcd", cluster.etcd.url, "--cluster-secret", SECRET, "--model=simulated"),
+            *("--role=decode", "--min", size, "--max", size),
+            f"--start-command={script} start {{role}} --name {{instance}}",
+            f"--stop-command={script} stop {{instance}}",
+        )
+        return spawn(muster("autoscale", *flags), env=gpus.env)
+
+    growing = autoscale(2)
+    wait_until(lambda: growing.log.count(" serves on ") == 2, timeout=180)
+    assert growing.terminate() == 0
+    shrinking = autoscale(1)
+    wait_until(lambda: "has stopped" in shrinking.log, timeout=120)
+    [kept] = records(cluster).values()
+    assert kept["state"] == "serving"
+    assert {each.labels["muster.name"] for each in gpus.containers()} == {
+        kept["labels"]["instance"]
+    }
 
 
 @pytest.mark.parametrize(
