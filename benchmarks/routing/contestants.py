@@ -15,8 +15,8 @@ _SMG = ("--disable-load-monitoring", "--worker-warmup-secs=0", "--worker-warmup-
 _SMG_QUEUE = ("--prefill-queue-size=100000", "--prefill-queue-timeout-secs=600")
 # Dynamo's queue threshold is a share of this. It stands for a usual batch of 8,192 tokens.
 _BATCH_TOKENS = 256
-# It also counts on a prompt being cached from when it is routed, until the KV events can tell.
-_DYNAMO = SHORTEST_FIRST | {"predicted_ttl_secs": 2}
+# It counts on a prompt being cached from when it is routed, for longer than a prefill waits.
+_PREDICTING = {"predicted_ttl_secs": 3}
 
 
 @dataclass(frozen=True)
@@ -111,15 +111,10 @@ def _smg_queue(limit: int) -> tuple[str, ...]:
     return *_SMG, *_SMG_QUEUE, f"--prefill-max-inflight-requests-per-worker={limit}"
 
 
-def _dynamo(setting: str, tuning: Tuning) -> Contestant:
-    return Contestant("dynamo", setting, "kv_aware", tuning=tuning)
-
-
-def _two_tiers(spread: int) -> dict:
-    """The longest prefix wins, unless workers' requests differ by more than `spread`."""
-    policy = {"type": "dynamo-two-tier-cost-fn", "parameters": {"balance_abs_threshold": spread}}
-    roles = dict.fromkeys(("aggregated", "prefill", "decode"), "tiers")
-    return {"worker_selection": {"instances": [{"name": "tiers", **policy}], **roles}}
+def _dynamo(name: str, credit: float, options: dict) -> Contestant:
+    """`credit` weighs a cached token against one that a worker has yet to prefill."""
+    options = options | _PREDICTING | {"kv_overlap_score_credit": credit}
+    return Contestant("dynamo", f"{name}-{credit}", "kv_aware", tuning=Tuning(options))
 
 
 CONTESTANTS = [
@@ -129,10 +124,7 @@ CONTESTANTS = [
     Contestant("smg", "balance-2", flags=(*_SMG, *_thresholds(2))),
     *(Contestant("vllm-router", f"balance-{n}", flags=_thresholds(n)) for n in (2, 8, 16, 64)),
     Contestant("vllm-router", "kv-aware", "kv_aware"),
-    _dynamo("stock", Tuning()),
-    *(
-        _dynamo(f"credit-{n}", Tuning(_DYNAMO | {"kv_overlap_score_credit": n}))
-        for n in (1, 1.4, 2, 3)
-    ),
-    _dynamo("two-tier", Tuning(_DYNAMO, policy=_two_tiers(16))),
+    Contestant("dynamo", "stock", "kv_aware", tuning=Tuning()),
+    *(_dynamo("queued", credit, SHORTEST_FIRST) for credit in (1.4, 2, 4)),
+    *(_dynamo("direct", credit, {}) for credit in (1.4, 1.7, 2)),
 ]
