@@ -16,6 +16,7 @@ _SMG_QUEUE = ("--prefill-queue-size=100000", "--prefill-queue-timeout-secs=600")
 # Dynamo's queue threshold is a share of this. It stands for a usual batch of 8,192 tokens.
 _BATCH_TOKENS = 256
 # It counts on a prompt being cached from when it is routed, for longer than a prefill waits.
+# Replicas do not share these predictions, so several of them may need another setting than one.
 _PREDICTING = {"predicted_ttl_secs": 3}
 
 
@@ -117,6 +118,15 @@ def _dynamo(name: str, credit: float, options: dict) -> Contestant:
     return Contestant("dynamo", f"{name}-{credit}", "kv_aware", tuning=Tuning(options))
 
 
+def _dynamo_in_tiers(spread: int) -> Contestant:
+    """The longest prefix wins, unless workers' requests differ by more than `spread`."""
+    policy = {"type": "dynamo-two-tier-cost-fn", "parameters": {"balance_abs_threshold": spread}}
+    roles = dict.fromkeys(("aggregated", "prefill", "decode"), "tiers")
+    selection = {"instances": [{"name": "tiers", **policy}], **roles}
+    tuning = Tuning(SHORTEST_FIRST | _PREDICTING, policy={"worker_selection": selection})
+    return Contestant("dynamo", f"tiers-{spread}", "kv_aware", tuning=tuning)
+
+
 CONTESTANTS = [
     Contestant("muster", "default", "predictive"),
     *(Contestant("smg", f"inflight-{n}", flags=_smg_queue(n)) for n in (1, 2, 3, 4)),
@@ -127,4 +137,5 @@ CONTESTANTS = [
     Contestant("dynamo", "stock", "kv_aware", tuning=Tuning()),
     *(_dynamo("queued", credit, SHORTEST_FIRST) for credit in (1.4, 2, 4)),
     *(_dynamo("direct", credit, {}) for credit in (1.4, 1.7, 2)),
+    *map(_dynamo_in_tiers, (16, 64)),
 ]

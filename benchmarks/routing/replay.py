@@ -65,8 +65,9 @@ def _replay(workload: Workload, contestant: Contestant, replicas: int, ready: Ba
         before = _prefill_tokens(started)
         time.sleep(STAGGER * (1 + ready.wait()))
         psutil.cpu_percent()
-        results = asyncio.run(_send_all(workload, started.urls, bodies))
+        results, late = asyncio.run(_send_all(workload, started.urls, bodies))
         note = f"the machine was {psutil.cpu_percent():.0f}% busy"
+        note += f", and requests were sent up to {1000 * late:.0f} ms late"
         cached, computed = map(sub, _prefill_tokens(started), before)
         shim_seconds = 0.0
         if dynamo := started.dynamo:
@@ -87,15 +88,17 @@ def _prefill_tokens(started: Started) -> list[int]:
 
 async def _send_all(
     workload: Workload, urls: list[str], bodies: list[bytes]
-) -> list[tuple[float, bool]]:
+) -> tuple[list[tuple[float, bool]], float]:
+    """Each request's result, and the most that the client fell behind its schedule."""
     start = time.monotonic()
     deadline = asyncio.get_running_loop().time() + workload.requests[-1].at * (1 + GRACE)
-    sending = []
+    sending, late = [], 0.0
     replicas = workload.balanced(len(urls))
     for request, body, replica in zip(workload.requests, bodies, replicas, strict=True):
         await asyncio.sleep(start + request.at - time.monotonic())
+        late = max(late, time.monotonic() - start - request.at)
         sending.append(asyncio.create_task(_send(urls[replica], body, deadline)))
-    return await asyncio.gather(*sending)
+    return await asyncio.gather(*sending), late
 
 
 async def _send(url: str, body: bytes, deadline: float) -> tuple[float, bool]:
