@@ -59,6 +59,7 @@ bench: bench-overhead bench-release bench-apis bench-scale bench-routing bench-g
 
 bench-overhead: setup ## CPU and added latency, beside the Rust routers; ARGS="--only CASE" picks cases
 	$(BIN)/python -m benchmarks.overhead --out $(RESULTS) $(ARGS)
+	$(BESIDE_DYNAMO) benchmarks.overhead.dynamo
 
 bench-release: setup ## The same beside release 0.1.0, which has no policy and no Messages
 	$(BIN)/python -m benchmarks.overhead --out $(RESULTS) --beside 0ae26c8 --no-policy $(addprefix --only=,2kb 80kb token chat turn ttft)
