@@ -71,9 +71,12 @@ class _Onlooker:
         routing = (await asyncio.to_thread(self.proxy.state))["routing"]
         workers = routing["workers"].values()
         ranks = [worker["ranks"][0] for worker in workers]
-        assert len(routing["peers"]) == self.size.replicas - 1, "it lacks a peer"
-        assert not any(worker["feed_resets"] for worker in workers), "it has lost a cache feed"
-        assert not any(rank["active_requests"] for rank in ranks), "it has fallen behind"
+        kept_up = (
+            len(routing["peers"]) == self.size.replicas - 1
+            and not any(worker["feed_resets"] for worker in workers)
+            and not any(rank["active_requests"] for rank in ranks)
+        )
+        assert kept_up, "a replica lost a feed or fell behind: lower --rate, or free the machine"
         known = sum(rank["cached_blocks"] for rank in ranks)
         assert known == self.size.workers * self.size.blocks, f"it knows {known} blocks"
 

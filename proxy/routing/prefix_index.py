@@ -131,6 +131,8 @@ class RankCache(Generic[Owner]):
         that history which is in use does not expire.
         """
         keys, depth = prompt.keys(self.block_tokens), hit // self.block_tokens
+        if depth and self._stored.holds(keys[depth - 1]):  # As nearly always.
+            return keys[depth:], 0
         confirmed = self._confirmed_depth(keys, depth)
         return keys[confirmed:], depth - confirmed
 
