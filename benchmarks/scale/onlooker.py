@@ -66,19 +66,15 @@ class _Onlooker:
         made, used = self.traffic.requests - requests, cpu_seconds(pid) - cpu
         return _Sample(made / seconds, used / seconds)
 
-    async def check(self) -> None:
+    async def faults(self) -> int:
         """A replica that had lost a feed, or fallen behind, would seem cheap."""
         routing = (await asyncio.to_thread(self.proxy.state))["routing"]
-        workers = routing["workers"].values()
-        ranks = [worker["ranks"][0] for worker in workers]
-        kept_up = (
-            len(routing["peers"]) == self.size.replicas - 1
-            and not any(worker["feed_resets"] for worker in workers)
-            and not any(rank["active_requests"] for rank in ranks)
-        )
-        assert kept_up, "a replica lost a feed or fell behind: lower --rate, or free the machine"
-        known = sum(rank["cached_blocks"] for rank in ranks)
-        assert known == self.size.workers * self.size.blocks, f"it knows {known} blocks"
+        faults = self.size.replicas - 1 - len(routing["peers"])
+        for worker in routing["workers"].values():
+            (rank,) = worker["ranks"]
+            is_behind = rank["active_requests"] or rank["cached_blocks"] != self.size.blocks
+            faults += bool(worker["feed_resets"] or is_behind)
+        return faults
 
     async def figures(self, shapes: Sequence[Shape], rates: Sequence[int]) -> list[Figure]:
         rest = await self.sample()
@@ -93,8 +89,9 @@ class _Onlooker:
             self.traffic.rate = 0
             await eventually(lambda: self.traffic.is_idle)
             await asyncio.sleep(MAX_PERIOD)
-            await self.check()
             figures += _figures(shape, sorted(rates), samples, rest)
+            title = f"Peers' {shape.name} requests: feeds lost or behind, which voids the above"
+            figures.append(Figure(title, await self.faults(), at_most=0))
         memory = resident_bytes(self.proxy.process.pid) / 1e6
         return [*figures, Figure("That replica's memory afterwards", memory, "MB")]
 
