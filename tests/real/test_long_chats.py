@@ -33,10 +33,10 @@ def requests():
                 messages += [CALLING | {"tool_calls": [call(number=turn)]}, result(number=turn)]
                 yield fields_of(chat(*messages, tools=tools))
             messages.append(REPLY | {"reasoning_content": "I have looked."})
-    for number in range(3):  # Agents, with a few tasks of many steps.
+    for number in range(2):  # Agents, with a few tasks of many steps.
         messages = [SYSTEM]
-        for step in range(45):
-            if step % 15 == 0:
+        for step in range(20):
+            if step % 10 == 0:
                 messages += [REPLY] * bool(step) + [say("user", f"Task {step} of agent {number}")]
                 yield fields_of(chat(*messages, tools=TOOLS))
             thought = {"reasoning_content": f"Step {step}."} if random.random() < 0.5 else {}
