@@ -28,7 +28,7 @@ CHAT_CHARACTERS = 62_800  # 12,000 tokens of this prose, by SmolLM2's tokenizer.
 TURN_CHARACTERS = 200  # Of the answer and of the next question: about 40 tokens each.
 AGENTS = 8
 AGENT_TOOLS = 30
-AGENT_ROUNDS = 280  # Of a call and its result. With the tools, that makes 100,000 tokens.
+AGENT_ROUNDS = 250  # Of a call and its result. With the tools, that makes 100,000 tokens.
 AGENT_TURNS = 25
 LATENCY_SECONDS = 2.5
 
