@@ -12,6 +12,14 @@ from benchmarks.routing.sweep import sweep, targets
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _SETTINGS = [contestant.setting for contestant in CONTESTANTS]
+# Muster, and the peers' settings that a wider search found best on each workload. These run at
+# once, so the whole replay takes about ten minutes. smg was the slowest on every workload.
+FINALISTS = {
+    "conversation": ("default", "kv-aware", "queued-4", "queued-2"),
+    "agents": ("default", "kv-aware", "direct-1.4", "queued-1.4"),
+    "mixed": ("default", "kv-aware", "balance-64", "queued-1.4", "direct-2"),
+    "coding-agents": ("default", "kv-aware", "queued-2", "direct-1.7"),
+}
 trace_option = click.option(
     "--trace",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -35,7 +43,13 @@ def main():
 @trace_option
 @agents_option
 @click.option("--workload", "names", multiple=True, type=click.Choice(workloads.NAMES))
-@click.option("--setting", "settings", multiple=True, type=click.Choice(_SETTINGS))
+@click.option(
+    "--setting",
+    "settings",
+    multiple=True,
+    type=click.Choice([*_SETTINGS, "all"]),
+    help="By default, Muster and the peers' best settings for each workload.",
+)
 @click.option("--replicas", "counts", multiple=True, type=click.IntRange(1), default=(1, 4))
 @click.option("--speed-up", type=click.FloatRange(0, min_open=True), default=10.0)
 @click.option("--parallel", type=click.IntRange(1), default=6, help="Clusters to run at once.")
@@ -49,7 +63,7 @@ def replay_command(trace, agents, names, settings, counts, speed_up, parallel, r
         (workload, contestant, replicas)
         for workload, replicas, contestant in product(loads, counts, CONTESTANTS)
         if workload.name in (names or workloads.NAMES)
-        and contestant.setting in (settings or _SETTINGS)
+        and ("all" in settings or contestant.setting in (settings or FINALISTS[workload.name]))
         and not any(run.is_of(workload, contestant, replicas) for run in runs)
     ]
     for case, outcome in replay_rows(wanted, parallel):

@@ -2,6 +2,8 @@ import json
 from collections import Counter
 
 from benchmarks.routing import workloads
+from benchmarks.routing.__main__ import FINALISTS
+from benchmarks.routing.contestants import CONTESTANTS
 
 
 def test_copies_of_an_agents_conversation_share_only_the_common_prefix(tmp_path):
@@ -21,3 +23,8 @@ def test_requests_reach_replicas_evenly_but_not_in_turn():
     replicas = workloads.mixed().balanced(4)
     assert min(Counter(replicas).values()) > len(replicas) / 5
     assert replicas[:-4] != replicas[4:]
+
+
+def test_every_workload_has_finalists_that_exist():
+    for name in workloads.NAMES:
+        assert set(FINALISTS[name]) <= {contestant.setting for contestant in CONTESTANTS}
