@@ -242,10 +242,12 @@ class Predictive(_PrefixSpreading):
         blocked = self._turn_share * recent.requests * tokens * time_share
         own_and_others = seconds * (1 + behind + BLOCKING_WEIGHT * blocked / 2)
         # Later turns wait for the rest of the prefill that they meet, and for those queued then.
-        busy = min(recent.tokens * time_share, MAX_UTILIZATION)
+        if (busy := recent.tokens * time_share) > MAX_UTILIZATION:
+            busy = MAX_UTILIZATION
         met = self._follow_ups * recent.squares * time_share
         later_turns = (met + self._follow_up_tokens * busy / (1 - busy)) / 2
-        penalty_tokens = self._miss_penalty * min(tokens, uncached.max_penalized)
+        most = uncached.max_penalized
+        penalty_tokens = self._miss_penalty * (tokens if tokens < most else most)
         if rank.decodes:
             penalty_tokens += DECODE_WEIGHT * rank.active_tokens
         backlog = prefill.wait(now)
