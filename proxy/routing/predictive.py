@@ -213,13 +213,13 @@ class Predictive(_PrefixSpreading):
         self._busy_share += TRAFFIC_WEIGHT * (busy - self._busy_share)
         idle_share = 1 - min(self._busy_share, MAX_UTILIZATION)
         self._miss_penalty = MIN_MISS_PENALTY * max(1.0, AMPLE_IDLE_SHARE / idle_share)
+        cost = self.cost if self._median.pace.queues else self._cost_if_overlapping
         if uncached.has_own_history:
             home = min(options, key=uncached.by_rank.__getitem__)
-            limit = self.cost(home, uncached, home.waiting_tokens, now)
+            limit = cost(home, uncached, home.waiting_tokens, now)
             options = [home, *self.might_cost_at_most(limit, options, uncached)]
         best = min(
-            options,
-            key=lambda rank: (self.cost(rank, uncached, rank.waiting_tokens, now), rank.turns),
+            options, key=lambda rank: (cost(rank, uncached, rank.waiting_tokens, now), rank.turns)
         )
         other = self._neglected(best, prompt, uncached)
         if other and not other.prefill.requests and self._per_token(other) <= self._per_token(best):
@@ -250,12 +250,21 @@ class Predictive(_PrefixSpreading):
         penalty_tokens = self._miss_penalty * (tokens if tokens < most else most)
         if rank.decodes:
             penalty_tokens += DECODE_WEIGHT * rank.active_tokens
-        backlog = prefill.wait(now)
-        if backlog and not prefill.pace.queues:
-            # Its prefills overlap, so its own speed mostly shows how many it was sent at once.
-            backlog *= per_token / prefill.per_token
-        waits = backlog + (tokens_ahead + later_turns) * per_token
+        waits = prefill.wait(now) + (tokens_ahead + later_turns) * per_token
         return waits + own_and_others + penalty_tokens * self.typical_per_token
+
+    def _cost_if_overlapping(
+        self, rank: Rank, uncached: UncachedTokens, tokens_ahead: int, now: float
+    ) -> float:
+        """Where no rank queues, a rank's own speed mostly shows how many it was sent at once.
+
+        So a new request counts each backlog at the speed that the rank is believed to have. A
+        queued one must not, or it would wait for a full rank while others took the room.
+        """
+        cost = self.cost(rank, uncached, tokens_ahead, now)
+        if backlog := rank.prefill.wait(now):
+            cost += backlog * (self._per_token(rank) / rank.prefill.per_token - 1)
+        return cost
 
     def might_cost_at_most(
         self, limit: float, ranks: Iterable[Rank], uncached: UncachedTokens

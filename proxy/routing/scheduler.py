@@ -12,7 +12,7 @@ the request's preferred rank:
     cost = the time until the rank has prefilled what it has been sent
          + the time to prefill the queued requests that would go there first
          + the time to prefill this prompt's uncached tokens there
-         + that time again for each queued request that would go there after it
+         + that time again for each request of its lane that would go there after it
          + the wait of the other conversations' turns that are expected there meanwhile
          + a penalty for those tokens, which grows as fewer ranks are idle
          + the expected wait of the conversation's later turns
@@ -47,7 +47,7 @@ most MAX_YIELD. Together they act as one queue. A late report costs a worse choi
 The constants, with their reasons, are in `tuning`.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -59,7 +59,7 @@ from proxy.routing.candidates import ServingRanks
 from proxy.routing.errors import Overloaded, Refusal, Shortage
 from proxy.routing.predictive import Predictive, UncachedTokens
 from proxy.routing.ranks import BY_NAME, Rank, RankSet
-from proxy.routing.request_queue import QueuedRequest, RequestQueue
+from proxy.routing.request_queue import LaneName, QueuedRequest, RequestQueue
 from proxy.routing.requests import RoutingRequest, Tier
 from proxy.routing.tuning import (
     DISPATCH_DELAY_SHARE,
@@ -202,16 +202,18 @@ class PrefillScheduler:
         wake = inf
         tokens_ahead: dict[Rank, int] = defaultdict(int)  # Of the requests that chose to wait.
         head = self.queue.merged_head(with_room)
-        behind = Counter(each.preferred for each in head if each.tier is not Tier.FLEX)
+        # A request gives way only to those of its own lane, or tiers and shares would not hold.
+        behind: dict[LaneName, dict[Rank, int]] = defaultdict(lambda: defaultdict(int))
+        for queued in head:
+            behind[queued.lane][queued.preferred] += 1
         for queued in head:
             usable = with_room
             if queued.tier is Tier.FLEX:
                 usable = [rank for rank in with_room if self._is_spare(rank, queued, now)]
                 if not usable:
                     break
-            else:
-                behind[queued.preferred] -= 1
-            rank = self._choose_room(queued, usable, tokens_ahead, behind, now)
+            behind[queued.lane][queued.preferred] -= 1
+            rank = self._choose_room(queued, usable, tokens_ahead, behind[queued.lane], now)
             if rank is None:
                 tokens_ahead[queued.preferred] += queued.uncached.on(queued.preferred)
                 continue
@@ -245,9 +247,7 @@ class PrefillScheduler:
             available = rank in with_room and (rank is queued.preferred or not rank.waiting_tokens)
             waited = 0.0 if available else now - queued.queued_at
             ahead = tokens_ahead[rank]
-            return (
-                self._policy.cost(rank, queued.uncached, ahead, now, behind.get(rank, 0)) + waited
-            )
+            return self._policy.cost(rank, queued.uncached, ahead, now, behind[rank]) + waited
 
         def cheapest(others: list[Rank]) -> Rank:
             best, least = queued.preferred, cost(queued.preferred)
