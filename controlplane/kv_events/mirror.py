@@ -11,7 +11,9 @@ say how large a page is and which cache group to follow. Offloading takes time, 
 come after the GPU's removal, and the pages that were evicted last are remembered for that.
 
 After lost events every page is in doubt: it is remembered, but not reported until the engine stores
-it or something under it. Changes add up until `take_changes` collects their net effect.
+it or something under it. Changes add up until `take_changes` collects their net effect. A block
+that came and went meanwhile is the exception. Proxies count on a routed prompt's blocks until the
+feed names them, so it is reported as stored, and by the next call as removed.
 """
 
 from collections import Counter, OrderedDict
@@ -26,8 +28,7 @@ from controlplane.tokens.blocks import TOKEN_BYTES, block_keys
 MAX_PAGES = 2_000_000  # More tokens than one GPU caches, should every token be a page.
 MAX_MEDIA = 8  # Engines know four. Any beyond the limit share one bit.
 MAX_EVICTED_PAGES = 4096  # An offload is over in a few steps, which evict far fewer. About 1 MB.
-# Once this share of a cache has changed, the changes must not wait. A block that was stored and
-# evicted within one delta would never be named, and proxies would go on counting on it.
+# Once this share of a cache has changed, readers would route by a cache that is mostly gone.
 URGENT_SHARE = 0.5
 
 
@@ -62,6 +63,7 @@ class CacheMirror:
         self._cleared = False
         self._stored: set[int] = set()
         self._removed: set[int] = set()
+        self._short_lived: set[int] = set()  # Stored and removed since the last report.
 
     @property
     def keys(self) -> Collection[int]:
@@ -74,7 +76,7 @@ class CacheMirror:
     @property
     def is_misleading(self) -> bool:
         """Whether so much has changed since the last report that readers should be told now."""
-        changed = max(len(self._stored), len(self._removed))
+        changed = max(len(self._stored), len(self._removed)) + len(self._short_lived)
         return self._cleared or changed > URGENT_SHARE * len(self._holders)
 
     def apply(self, event: Event) -> bool:
@@ -114,16 +116,17 @@ class CacheMirror:
         self._holders.clear()
         self._stored.clear()
         self._removed.clear()
+        self._short_lived.clear()
         self._cleared = True
 
     def take_changes(self, rank: int) -> RankChanges | None:
-        """The net changes since the last call, if there are any."""
-        if not (self._cleared or self._removed or self._stored):
+        """The changes since the last call, if there are any. Two calls leave none."""
+        stored = self._stored | self._short_lived
+        if not (self._cleared or self._removed or stored):
             return None
-        changes = RankChanges(
-            rank, self._cleared, removed=pack_keys(self._removed), stored=pack_keys(self._stored)
-        )
-        self._cleared, self._removed, self._stored = False, set(), set()
+        changes = RankChanges(rank, self._cleared, pack_keys(self._removed), pack_keys(stored))
+        self._cleared, self._stored = False, set()
+        self._removed, self._short_lived = self._short_lived, set()
         return changes
 
     def _is_from_gpu(self, event: Stored) -> bool:
@@ -203,6 +206,7 @@ class CacheMirror:
         if not page.media and not page.tail:
             self._holders[page.key] += 1
             if self._holders[page.key] == 1:
+                self._short_lived.discard(page.key)
                 _note(page.key, self._stored, undoing=self._removed)
         page.media |= medium
 
@@ -211,6 +215,8 @@ class CacheMirror:
             self._holders[page.key] -= 1
             if not self._holders[page.key]:
                 del self._holders[page.key]
+                if page.key in self._stored:
+                    self._short_lived.add(page.key)
                 _note(page.key, self._removed, undoing=self._stored)
 
     def _evict(self, name: EngineHash, page: _Page) -> None:

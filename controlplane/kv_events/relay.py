@@ -163,14 +163,19 @@ class CacheRelay:
 
     def _publish(self) -> None:
         self._timer.cancel()
-        taken = (mirror.take_changes(rank) for rank, mirror in self._mirrors.items())
-        changes = [change for change in taken if change]
+        # The second round removes the short-lived blocks that the first has named.
+        rounds = self._take_changes(), self._take_changes()
         size = self._block_tokens()
         if size != self._published_block_tokens:
             self._published_block_tokens = size
             self._send(self._everything())
-        elif size and changes:
-            self._send(self._in_blocks_of(size, changes))
+        elif size:
+            for changes in filter(None, rounds):
+                self._send(self._in_blocks_of(size, changes))
+
+    def _take_changes(self) -> list[RankChanges]:
+        taken = (mirror.take_changes(rank) for rank, mirror in self._mirrors.items())
+        return [changes for changes in taken if changes]
 
     def _send(self, delta: CacheChanges) -> None:
         ranks = [

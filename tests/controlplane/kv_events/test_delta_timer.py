@@ -2,6 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from controlplane.feeds.cache import unpack_keys
 from controlplane.kv_events import CacheRelay, delta_timer
 from controlplane.kv_events.events import Cleared, Removed, Stored
 from controlplane.tokens.blocks import pack_tokens
@@ -53,3 +54,19 @@ async def test_changes_that_have_waited_come_without_another_event(monkeypatch):
         for number in range(4):
             relay.receive(0, number, [page(number)])
             await eventually(lambda number=number: len(copy.ranks[0]) == number + 1)
+
+
+async def test_a_block_that_comes_and_goes_between_two_deltas_is_still_named(monkeypatch):
+    """Or proxies, which credited it when they routed its prompt, would go on counting on it."""
+    relay, deltas = CacheRelay(), []
+    relay.receive(0, 0, map(page, range(10)))
+    before = held(relay)
+    monkeypatch.setattr(relay.feed, "publish", deltas.append)
+    relay.receive(0, 1, [page(99), Removed([99])])
+    assert held(relay) == before
+    told = [
+        (set(unpack_keys(each.stored)), set(unpack_keys(each.removed)))
+        for delta in deltas
+        for each in delta.ranks
+    ]
+    assert told == [(keys_of([99] * 16), set()), (set(), keys_of([99] * 16))]

@@ -138,7 +138,7 @@ def test_readers_know_the_cache_exactly_and_after_a_loss_never_too_much(page, ca
         mirror.apply(event)
         complete |= action == "clear"
         if fate == "published":
-            if changes := mirror.take_changes(0):
+            while changes := mirror.take_changes(0):
                 copy.apply(CacheChanges(16, [changes]))
             assert copy.ranks[0] == engine.keys() if complete else copy.ranks[0] <= engine.keys()
     assert not copy.broken_promises
