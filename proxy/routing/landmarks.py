@@ -7,7 +7,7 @@ The landmarks that feeds have confirmed are many, and arrive hundreds at a time.
 would cost several cache misses, one after another. So they are in a table that numpy changes a
 whole delta at a time. A key belongs in one row, and takes any free place there. If there is none,
 it pushes another out. The unconfirmed landmarks are few and come one by one, so they are in a dict.
-That also has the first key of each pending chain, whether or not it is a landmark.
+That also has two keys of each pending chain, whether or not they are landmarks.
 """
 
 from collections.abc import Iterable, Sequence

@@ -47,6 +47,15 @@ MAX_PENDING_CHAINS = 256
 BLOCKS_PER_SESSION = 16
 _KEYS_PER_SEARCH = 6  # A set can be tested for this many keys in the time of one bisection.
 
+# The `PrefixIndex` suggests the holders of a prompt's deepest key, so a pending chain is also
+# listed near its end. Not at the very end, which a chat's next turn may render in another way.
+_LISTED_FROM_END = 3
+
+
+def _key_from_end(packed: bytes, place: int) -> int:
+    """The last key has place 1. A chain that is too short gives its first."""
+    return int.from_bytes(packed[-place * KEY_BYTES :][:KEY_BYTES], "little")
+
 
 def session_key(name: bytes) -> int:
     """It is always a landmark, so that a large cluster finds its holders."""
@@ -195,6 +204,7 @@ class RankCache(Generic[Owner]):
             self._pending[first] = packed
             self._pending_blocks += len(chain)
             self._index.add_key(first, self._alone)
+            self._index.add_key(_key_from_end(packed, _LISTED_FROM_END), self._alone)
             most_blocks = self._capacity_blocks()  # Packed, they take no more than stored ones.
             while len(self._pending) > MAX_PENDING_CHAINS or self._pending_blocks > most_blocks:
                 self._index_pending(next(iter(self._pending)))
@@ -203,6 +213,7 @@ class RankCache(Generic[Owner]):
         packed = self._pending.pop(first)
         self._pending_blocks -= len(packed) // KEY_BYTES
         self._index.remove_key(first, self._alone[0])
+        self._index.remove_key(_key_from_end(packed, _LISTED_FROM_END), self._alone[0])
         return packed
 
     def _index_pending(self, first: int) -> None:
@@ -223,30 +234,30 @@ class RankCache(Generic[Owner]):
     def apply(self, changes: RankChanges, snapshot: bool = False) -> None:
         if changes.cleared and not snapshot:
             self.clear()
-        # What is removed was confirmed before, so it has no credit left to drop.
         removed = np.frombuffer(changes.removed, "<u8")
         stored = np.frombuffer(changes.stored, "<u8")
+        self._drop_credit(removed)  # A prompt that fills a hole is credited with what follows too.
         self._stored.change(removed, stored)
         self._index.remove_stored(removed, self._alone[0])
         self._index.add_stored(stored, self._alone[0])
-        if self._recent or self._older:
-            self.withdraw(self._credited_among(stored))
+        self._drop_credit(stored)
         if self._pending:
             self._drop_confirmed_chains()
 
-    def _credited_among(self, stored: Keys) -> Collection[int]:
-        if _KEYS_PER_SEARCH * (len(self._recent) + len(self._older)) < len(stored):
-            return list(filter(self._stored.holds, self._recent | self._older))
-        keys = stored.tolist()
-        return self._recent.intersection(keys) | self._older.intersection(keys)
+    def _drop_credit(self, confirmed: Keys) -> None:
+        """They must all be in `_stored`, so that it can be searched instead if they are many."""
+        credited = len(self._recent) + len(self._older)
+        if _KEYS_PER_SEARCH * credited < len(confirmed):
+            self.withdraw(list(filter(self._stored.holds, self._recent | self._older)))
+        elif credited:
+            keys = confirmed.tolist()
+            self.withdraw(self._recent.intersection(keys) | self._older.intersection(keys))
 
     def _drop_confirmed_chains(self) -> None:
-        holds, begun = self._stored.holds, []
-        for first, packed in list(self._pending.items()):
-            if holds(int.from_bytes(packed[-KEY_BYTES:], "little")):
-                self._take_pending(first)
-            elif holds(first):
-                begun.append(self._take_pending(first))
+        """Those that will never be confirmed pile up, so each must cost only one search."""
+        holds = self._stored.holds
+        taken = [self._take_pending(first) for first in list(filter(holds, self._pending))]
+        begun = [each for each in taken if not holds(_key_from_end(each, 1))]
         for packed in begun:
             self._credit_chain(packed)
 

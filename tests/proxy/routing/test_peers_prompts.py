@@ -69,6 +69,15 @@ def test_a_large_cluster_finds_the_rank_and_forgets_it_when_it_leaves():
     assert not any(ours.router._prefixes.likely_holders(keys_of(each)) for each in prompts)
 
 
+def test_a_rank_is_suggested_although_another_has_confirmed_the_start_of_its_prompt():
+    (ours, theirs), tokens = with_feeds("a0 a1"), fresh(200 * BLOCK)
+    ours.store("a1", tokens[: 100 * BLOCK])
+    theirs.serve([*tokens, 0], avoid={"a1"})
+    theirs.report_to(ours)
+    next_turn = tokens[:-5] + fresh(10 * BLOCK)
+    assert ours.rank("a0") in ours.router._prefixes.likely_holders(keys_of(next_turn))
+
+
 def test_a_session_counts_at_once_and_outlasts_the_confirmation():
     (ours, theirs), tokens, session = with_feeds(), fresh(20 * BLOCK), session_key(b"mine")
     theirs.serve([*tokens, 0], session=session)

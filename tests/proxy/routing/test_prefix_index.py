@@ -35,6 +35,17 @@ def test_a_routed_prompt_counts_at_once_and_until_its_blocks_are_removed(blocks)
     assert hit(rig, tokens) == 0
 
 
+@pytest.mark.parametrize("others", [0, 100], ids=["small delta", "large delta"])
+def test_credit_for_blocks_that_were_cached_already_goes_when_they_do(others):
+    rig, tokens, other = Rig("a0"), fresh(10 * BLOCK + 1), fresh(others * BLOCK)
+    keys = keys_of(tokens)
+    rig.tell("a0", RankChanges(0, stored=pack_keys(keys[2:] + keys_of(other))))  # With a hole.
+    rig.serve(tokens)
+    rig.tell("a0", RankChanges(0, stored=pack_keys(keys[:2])))
+    rig.tell("a0", RankChanges(0, removed=pack_keys(keys[2:] + keys_of(other))))
+    assert hit(rig, tokens) == 2 * BLOCK
+
+
 def test_an_abandoned_prompt_loses_its_credit_where_events_would_confirm_it():
     rig, tokens = Rig("a0"), fresh(100)
     rig.store("a0", fresh(100))
