@@ -19,6 +19,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
+from datetime import date
 from functools import partial
 from itertools import takewhile
 from math import inf
@@ -40,6 +41,7 @@ MIN_MESSAGES = 12  # With fewer, the first and last rounds are much of the chat.
 MAX_FIRST_ROUND = 8  # Messages. A longer one is an agent's first task, and is left out.
 MIN_TOOLS_BYTES = 1 << 10  # Fewer tools render about as fast as their stand-in.
 MAX_TOKENS = 8 << 20  # Mostly the very tokens that `TurnCache` holds, and at worst 60 MB more.
+MESSAGE_OVERHEAD_TOKENS = 2  # Its place in an outline, even if the template leaves it out.
 FULL_BYTES = 128 << 20  # What the two caches take at their usual bounds.
 FIRST_CHECKS = 32  # A template that counts is wrong on nearly every chat that has what it counts.
 # Later checks cost 1% of rendering in full. A prime falls into no client's rhythm.
@@ -164,7 +166,8 @@ class ChatCache:
             latest.forget(text[: known.end], seed)
         if len(outline.kinds) >= MIN_MESSAGES:
             chat, limit = _Chat(outline, prompt), self._turns.scale * MAX_TOKENS
-            latest.keep(text[: outline.end], seed, chat, prompt.known_tokens, limit)
+            size = prompt.known_tokens + MESSAGE_OVERHEAD_TOKENS * len(outline.kinds)
+            latest.keep(text[: outline.end], seed, chat, size, limit)
         return prompt
 
     def _extend(
@@ -222,8 +225,11 @@ def _is_check_due(uses: int) -> bool:
 
 
 def _seed(fields: Fields, root: int) -> int:
-    """A hash of all that the prompt depends on, beside the messages."""
-    seed = SEED ^ root
+    """A hash of all that the prompt depends on, beside the messages.
+
+    Some templates write the date beside the tools, where the stand-in keeps it from being compared.
+    """
+    seed = SEED ^ root ^ (date.today().toordinal() << 32 if "tools" in fields else 0)
     for field in TEMPLATE_FIELDS:
         if field in fields:
             seed = xxh3_64_intdigest(fields[field], xxh3_64_intdigest(field.encode(), seed))

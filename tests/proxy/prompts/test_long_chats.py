@@ -1,7 +1,9 @@
 """The next turn of a long chat is rendered in part, and must come out as if rendered in full."""
 
 import json
+from datetime import date
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -123,6 +125,26 @@ def test_a_chat_that_was_edited_early_on_is_not_taken_for_the_remembered_one():
     chat[9] = chat[9] | {"content": "b" * 99}
     fields = {"messages": raw(chat)}
     assert cache.prompt(fields, 0).keys(1) == block_keys(encode(render(fields)), 1)[:-1]
+
+
+def test_a_date_beside_the_tools_is_not_remembered_past_midnight(monkeypatch):
+    def render(fields):
+        return f"{chats.date.today()}{renderer(TEMPLATES['tools first'])(fields)}"
+
+    cache, chat = chats.ChatCache(TurnCache(encode, "|"), render), PLAIN_ROUND * 10
+    for day in (1, 2):
+        monkeypatch.setattr(chats, "date", SimpleNamespace(today=partial(date, 2026, 1, day)))
+        chat += PLAIN_ROUND
+        fields = {"messages": raw(chat), "tools": raw([{"name": "grep"}])}
+        assert cache.prompt(fields, 0).keys(1) == block_keys(encode(render(fields)), 1)[:-1]
+
+
+def test_messages_that_a_template_leaves_out_count_against_the_caches_bound(monkeypatch):
+    monkeypatch.setattr(chats, "MAX_TOKENS", 1000)
+    cache = chats.ChatCache(TurnCache(encode, "|"), lambda _: "|Nothing")
+    for role in "abcdefgh":
+        cache.prompt({"messages": raw([{"role": role}] * 400)}, 0)
+    assert len(cache._latest._entries) == 1
 
 
 COUNTS_CALLS = "{% set ns = namespace(calls=0) %}" + EACH % (
