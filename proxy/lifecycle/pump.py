@@ -48,7 +48,6 @@ _TOKENS = (OUTPUT, OUTPUT_WITH_USAGE)
 class EventPump:
     __slots__ = (
         "_attempt",
-        "_charged",
         "_event_deadline",
         "_exchange",
         "_is_flowing",
@@ -60,6 +59,7 @@ class EventPump:
         "_silence",
         "_sink",
         "_uncharged",
+        "charged",
         "has_lost_output",
         "holdback",
         "prompt_ids",
@@ -90,7 +90,7 @@ class EventPump:
         self._silence = attempt.pools.settings.silence_timeout
         # When the next event is due, before any extension.
         self._event_deadline = response.exchange.deadline
-        self._charged = 0  # To the request's account, for what is kept of the stream.
+        self.charged = 0  # To the request's account, for what is kept of the stream.
         self._uncharged = 0  # Bytes read or noted since then.
 
     async def run(self) -> None:
@@ -100,9 +100,9 @@ class EventPump:
             exchange.stream_to(self._feed)
             await exchange.wait()
         finally:
-            if self._charged:  # Only a resume keeps anything, and only the transcript.
+            if self.charged:  # Only a resume keeps anything, and only the transcript.
                 kept = self.transcript.held_bytes if self._attempt.has_output else 0
-                self._charge(min(self._charged, kept))
+                self._charge(min(self.charged, kept))
         exchange.result()
         if self.holdback.events:
             self._release_if_finished()
@@ -313,7 +313,7 @@ class EventPump:
         call_bytes = self.holdback.call_bytes
         kept = self.transcript.held_bytes + call_bytes
         account = self._attempt.sequence.request.account
-        if not (kept > max(self._charged, SMALL_BUFFER_BYTES) and account.is_greedy):
+        if not (kept > max(self.charged, SMALL_BUFFER_BYTES) and account.is_greedy):
             try:
                 self._charge(needed + kept)
                 if call_bytes > SMALL_BYTES:  # Letting them go copies them all at once.
@@ -327,5 +327,5 @@ class EventPump:
         self._charge(needed if needed > SMALL_BUFFER_BYTES else 0)
 
     def _charge(self, size: int) -> None:
-        self._attempt.sequence.request.account.hold(size - self._charged)
-        self._charged = size
+        self._attempt.sequence.request.account.hold(size - self.charged)
+        self.charged = size

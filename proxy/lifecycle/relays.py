@@ -94,6 +94,7 @@ class StreamRelay:
 
     __slots__ = (
         "_break",
+        "_charged",
         "_earlier_events",
         "_has_all",
         "_resumption",
@@ -108,6 +109,7 @@ class StreamRelay:
         self.sink = sink
         self._resumption: Resumption | None = None  # From the first break on.
         self._break: Break | None = None
+        self._charged = 0  # To the request's account, for the transcripts of its attempts.
         self._earlier_events = 0  # Those of the attempts that broke.
         self.pump: EventPump | None = None  # While an attempt's stream is open.
         self._has_all = False  # Whether the client got the failed attempt's whole answer.
@@ -123,6 +125,17 @@ class StreamRelay:
             resumption.follow(transcript)
         pump = self.pump = EventPump(attempt, response, transcript, self.sink, resumption)
         try:
+            await self._run(attempt, pump)
+            if resumption is not None and isinstance(transcript, OpenAiTranscript):
+                self.sink.send(resumption.conclude(transcript, attempt.state))
+                self._note_total(attempt.sequence.timeline)
+        except WentAstray:  # Nothing will be resumed from this attempt's transcript.
+            self._free(pump.charged)
+            raise
+
+    async def _run(self, attempt: Attempt, pump: EventPump) -> None:
+        transcript = pump.transcript
+        try:
             await pump.run()
         except WentAstray:
             raise
@@ -132,13 +145,15 @@ class StreamRelay:
             raise
         finally:
             timeline, self.pump = attempt.sequence.timeline, None
+            self._charged += pump.charged
             if usage := transcript.usage:
                 timeline.note_usage(usage.prompt_tokens, usage.cached_tokens)
             if attempt.has_output:
                 timeline.output_tokens += transcript.output_tokens
-        if resumption is not None and isinstance(transcript, OpenAiTranscript):
-            self.sink.send(resumption.conclude(transcript, attempt.state))
-            self._note_total(attempt.sequence.timeline)
+
+    def _free(self, size: int) -> None:
+        self._charged -= size
+        self.sink.reply.account.free(size)
 
     def _note_total(self, timeline: Timeline) -> None:
         """A broken attempt tells no counts, so only the resume knows those of the whole answer."""
@@ -196,6 +211,7 @@ class StreamRelay:
 
     def discard(self) -> None:
         """For a copy whose move has come to nothing. The next try will charge for its own."""
+        self._free(self._charged)
         if self._resumption is not None:
             self._resumption.discard()
 
