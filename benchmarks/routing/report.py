@@ -143,7 +143,8 @@ def plot(runs: list[Run], workloads: list[Workload], path: Path):
 def _bars(axes, runs: list[Run], measure, bound: float, layout: str):
     counts = sorted({run.replicas for run in runs})
     for offset, (router, colour) in enumerate(ROUTERS.items()):
-        own = [run for run in runs if run.router == router]
+        if not (own := [run for run in runs if run.router == router]):
+            continue  # Or the legend would name it.
         places = [counts.index(run.replicas) + 0.22 * (offset - 1.5) for run in own]
         heights = [measure(run.outcome) for run in own]
         bars = axes.bar(places, heights, 0.2, color=colour, label=router)
