@@ -12,6 +12,8 @@ from xxhash import xxh3_64_intdigest
 
 from controlplane.feeds.cache import CacheChanges, RankChanges, pack_keys
 from controlplane.feeds.load import LoadReport
+from controlplane.kv_events.delta_timer import BATCH_DELAY, delta_period
+from controlplane.kv_events.mirror import URGENT_SHARE
 from proxy.routing import sharing
 from proxy.routing.bookings import Placement
 from proxy.routing.errors import Overloaded
@@ -20,7 +22,6 @@ from proxy.routing.router import Router
 from proxy.routing.settings import RoutingSettings
 
 HOP = 0.001  # Mean seconds for a message between two processes.
-EVENT_DELAY = 0.03  # From a block being stored until proxies hear of it.
 
 
 class Timeline:
@@ -115,10 +116,37 @@ def place(replica: Replica, request: RoutingRequest, then: Callable[..., object]
         placed.on_outcome = lambda: then(placed.outcome)
 
 
-def announce(replicas: list[Replica], worker: str, block_tokens: int, added, evicted):
-    """Tell the replicas of a worker's KV events, after the delay of a cache feed."""
-    stored, removed = (pack_keys(list(map(_key, blocks))) for blocks in (added, evicted))
-    changes = CacheChanges(block_tokens, [RankChanges(0, removed=removed, stored=stored)])
-    for replica in replicas:
-        apply = partial(replica.router.apply_cache_changes, worker, changes, snapshot=False)
-        replica.timeline.at(replica.now() + EVENT_DELAY, apply)
+class CacheFeed:
+    """Tells the replicas of one worker's KV events, at the pace that its agent would."""
+
+    def __init__(self, worker: str, block_tokens: int, replicas: list[Replica], timeline: Timeline):
+        self._worker, self._block_tokens = worker, block_tokens
+        self._replicas, self._timeline = replicas, timeline
+        self._unsent: list[RankChanges] = []
+        self._held = self._added = self._evicted = 0  # Blocks. The last two are yet to be told of.
+        self._due, self._sent_at = inf, -inf
+
+    def announce(self, added: list[int], evicted: list[int]):
+        if not (added or evicted):
+            return
+        stored, removed = (pack_keys(list(map(_key, blocks))) for blocks in (added, evicted))
+        self._unsent.append(RankChanges(0, removed=removed, stored=stored))
+        self._held += len(added) - len(evicted)
+        self._added += len(added)
+        self._evicted += len(evicted)
+        due = self._timeline.now + BATCH_DELAY
+        if max(self._added, self._evicted) <= URGENT_SHARE * self._held:
+            due = max(due, self._sent_at + delta_period(len(self._replicas)))
+        if due < self._due:
+            self._due = due
+            self._timeline.at(due, partial(self._send, due))
+
+    def _send(self, due: float):
+        if due != self._due:  # An urgent delta has taken its place.
+            return
+        changes, self._unsent = CacheChanges(self._block_tokens, self._unsent), []
+        self._added = self._evicted = 0
+        self._due, self._sent_at = inf, due
+        for replica in self._replicas:
+            apply = partial(replica.router.apply_cache_changes, self._worker, changes, False)
+            self._timeline.at(due + HOP, apply)

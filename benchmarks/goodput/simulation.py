@@ -13,7 +13,7 @@ from benchmarks.goodput.capacity import Layout
 from benchmarks.goodput.outcomes import Outcome, Result
 from benchmarks.goodput.workloads import BLOCK_TOKENS, Request, Workload
 from benchmarks.routing.workloads import LruCache
-from benchmarks.virtual_time import Replica, Timeline, TracePrompt, announce, place
+from benchmarks.virtual_time import CacheFeed, Replica, Timeline, TracePrompt, place
 from controlplane.capabilities import Engine
 from controlplane.registry.view import Update
 from controlplane.workers import Role, State, Worker
@@ -47,6 +47,7 @@ class _Engine:
             hardware.costs, hardware.kv_tokens, hardware.max_sequences, self._look_up
         )
         self.cache = LruCache(hardware.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS)
+        self._feed = CacheFeed(name, BLOCK_TOKENS, simulation.replicas, simulation.timeline)
         self._simulation = simulation
         self._timeline = simulation.timeline
         self._stepping = False
@@ -88,7 +89,7 @@ class _Engine:
 
     def _store(self, request: Request):
         if request.blocks:
-            announce(self._simulation.replicas, self.name, BLOCK_TOKENS, *self.cache.store(request))
+            self._feed.announce(*self.cache.store(request))
 
 
 class _Sequence:

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.routing.outcomes import Outcome
 from benchmarks.routing.workloads import BLOCK_TOKENS, LruCache, Request, Workload
-from benchmarks.virtual_time import Replica, Timeline, TracePrompt, announce, place
+from benchmarks.virtual_time import CacheFeed, Replica, Timeline, TracePrompt, place
 from controlplane.registry.view import Update
 from controlplane.workers import Role, Worker
 from proxy.routing.bookings import Placement
@@ -29,6 +29,7 @@ class _Engine:
     def __init__(self, name: str, speed: float, simulation: "Simulation"):
         self.name = name
         self.served = self.cached_tokens = 0
+        self.feed = CacheFeed(name, BLOCK_TOKENS, simulation.replicas, simulation.timeline)
         self._speed = speed
         self._simulation = simulation
         self._cache = simulation.pooled_cache or LruCache(simulation.workload.cache_blocks)
@@ -54,17 +55,16 @@ class _Engine:
             timeline.at(timeline.now + seconds, partial(self._end_step, batch))
 
     def _end_step(self, batch):
-        timeline = self._simulation.timeline
+        simulation = self._simulation
+        holders = simulation.engines.values() if simulation.pooled_cache else [self]
         for request, cached, answer in batch:
             self.served += 1
             self.cached_tokens += cached
             added, evicted = self._cache.store(request)
-            if self._simulation.engine_model.events:
-                for name in (
-                    self._simulation.engines if self._simulation.pooled_cache else [self.name]
-                ):
-                    announce(self._simulation.replicas, name, BLOCK_TOKENS, added, evicted)
-            timeline.after_hop(partial(answer, cached))
+            if simulation.engine_model.events:
+                for engine in holders:
+                    engine.feed.announce(added, evicted)
+            simulation.timeline.after_hop(partial(answer, cached))
         self._start_step()
 
 
