@@ -37,7 +37,8 @@ cache hits are looked up again, and it is dispatched unless that shows a busy ra
 Otherwise it stays, its tokens count against its preferred rank for the requests behind it, and
 they get their turn. The time that a request has waited is added to the cost of every rank that it
 could not take now, which is one without room or one that others are waiting for. So in the end it
-accepts a cache miss on an idle rank rather than wait for a stuck one.
+accepts a cache miss on an idle rank rather than wait for a stuck one. It does so at once if that
+rank would have no room before the request is refused.
 
 How replicas cooperate. There is no leader and no lock. Each replica reports its load and the front
 of its queue to the others (`sharing`), and each runs the same pass over all of those requests.
@@ -242,12 +243,10 @@ class PrefillScheduler:
         """The rank with room that the request should take, or None if it does better to wait."""
 
         def cost(rank: Rank) -> float:
-            # A long wait shows that the estimate was too hopeful, so it counts against waiting on.
-            # It gives no claim to a rank that other requests are waiting for.
-            available = rank in with_room and (rank is queued.preferred or not rank.waiting_tokens)
-            waited = 0.0 if available else now - queued.queued_at
-            ahead = tokens_ahead[rank]
-            return self._policy.cost(rank, queued.uncached, ahead, now, behind[rank]) + waited
+            seconds = self._policy.cost(
+                rank, queued.uncached, tokens_ahead[rank], now, behind[rank]
+            )
+            return seconds + self._impatience(queued, rank, rank in with_room, now)
 
         def cheapest(others: list[Rank]) -> Rank:
             best, least = queued.preferred, cost(queued.preferred)
@@ -281,6 +280,18 @@ class PrefillScheduler:
         queued.preferred = cheapest(options) if stays else min(options, key=cost)
         self.queue.add(queued)
         return queued.preferred if queued.preferred in with_room else None
+
+    def _impatience(self, queued: QueuedRequest, rank: Rank, has_room: bool, now: float) -> float:
+        """The seconds that count against a rank which the request would have to go on waiting for.
+
+        A long wait shows that the estimate was too hopeful. It gives no claim to a rank that other
+        requests are waiting for.
+        """
+        if has_room and (rank is queued.preferred or not rank.waiting_tokens):
+            return 0.0
+        if not has_room and self._room_at(rank) > queued.expires_at:
+            return inf  # It would be refused first, and any rank with room is better than that.
+        return now - queued.queued_at
 
     def _place(
         self, queued: QueuedRequest, request: RoutingRequest, rank: Rank, now: float

@@ -10,7 +10,7 @@ from proxy.routing.bookings import Placement
 from proxy.routing.errors import NotReady, QueueFull, Refusal
 from proxy.routing.request_queue import QueuedRequest
 from proxy.routing.settings import PolicyName
-from tests.proxy.routing.rig import BLOCK, Rig, first, fresh, replicas, worker
+from tests.proxy.routing.rig import BLOCK, SECONDS_PER_TOKEN, Rig, first, fresh, replicas, worker
 
 
 def busy(names="c0 g0", **settings) -> tuple[Rig, list[Placement]]:
@@ -202,3 +202,14 @@ def test_in_simulation_it_keeps_the_batches_of_an_overloaded_engine_full():
         for policy in (PolicyName.PREDICTIVE, PolicyName.LOAD_BALANCING)
     )
     assert held.mean < 1.25 * unheld.mean
+
+
+def test_a_long_prompt_is_not_refused_for_keeping_out_of_the_way_of_a_conversation():
+    rig, history = Rig("c0 c1 g0", first_token_timeout=10), fresh(40 * BLOCK)
+    rig.teach("c0")
+    rig.teach("c1")
+    rig.send(fresh(20_000), avoid={"c0"})
+    for _ in range(100):
+        history = history + fresh(BLOCK)
+        rig.serve(history, seconds=BLOCK * SECONDS_PER_TOKEN, avoid={"c1"})
+    assert first(rig.send(fresh(6000))) == "c0"
