@@ -14,6 +14,7 @@ from math import inf
 from typing import NoReturn, TypeVar
 from urllib.parse import quote, unquote
 
+import httpx
 import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -65,9 +66,8 @@ class Planning:
         try:
             async with control_client(self._secret) as client:
                 while True:
-                    replicas, now = list(self._roster.replicas.values()), time.monotonic()
-                    responses = await ask_all(client, replicas, DEMAND_PATH, Demand)
-                    self._sampler.note(responses.given, now - sampled_at, self._missing(responses))
+                    now = time.monotonic()
+                    await self._sample(client, now - sampled_at)
                     self._step()
                     sampled_at = now
                     with suppress(StoreError):  # The next step tries again.
@@ -97,6 +97,10 @@ class Planning:
         if (plan := self.plan()) is None:
             return JSONResponse({"error": "this monitor does not lead"}, 503)
         return Response(msgspec.json.encode(plan), media_type="application/json")
+
+    async def _sample(self, client: httpx.AsyncClient, seconds: float) -> None:
+        responses = await ask_all(client, self._roster.replicas.values(), DEMAND_PATH, Demand)
+        self._sampler.note(responses.given, seconds, self._missing(responses))
 
     def _missing(self, responses: Responses[Demand]) -> str | None:
         if self._membership.stale_seconds:

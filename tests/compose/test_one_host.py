@@ -11,12 +11,17 @@ from tests.harness.traffic import Traffic
 # The first test also waits for the images to be built.
 pytestmark = pytest.mark.timeout(900)
 
+# Streams of about a second. A few slow tokens keep them open for far less CPU than many quick ones.
+TOKENS, PACE = 12, {"DEVENGINE_FLAGS": "--decode-seconds-per-token=0.08"}
+
 
 @pytest.fixture(scope="module")
 def stack(images, tmp_path_factory):
     first, last = free_ports(2)
     ports = {"API_BIND": f"127.0.0.1:{free_port()}", "DASHBOARD_PORTS": f"{first}-{last}"}
-    with Stack("compose.yaml", tmp_path_factory.mktemp("stack"), **images, **ports) as stack:
+    with Stack(
+        "compose.yaml", tmp_path_factory.mktemp("stack"), **images, **ports, **PACE
+    ) as stack:
         stack.up()
         yield stack
 
@@ -30,7 +35,7 @@ def url(stack):
 
 @pytest.fixture
 def traffic(url):
-    with Traffic(url) as traffic:
+    with Traffic(url, tokens=TOKENS) as traffic:
         traffic.wait_for_more()
         yield traffic
         traffic.wait_for_more()

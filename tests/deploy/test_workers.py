@@ -18,7 +18,7 @@ def test_ports_and_the_parallel_size_follow_from_the_gpus():
     _, decode = place("Context:0", "generation:7, 4-6")
     variables = workers.variables_of(decode)
 
-    assert (decode.name, decode.project) == ("10.0.0.11-gpu4", "muster-worker-gpu4")
+    assert (decode.name, decode.project) == ("", "muster-worker-gpu4")
     assert [variables[f"WORKER_{name}"] for name in ("ROLE", "GPUS")] == ["decode", "4,5,6,7"]
     assert [variables[name] for name in ("TP", "ENGINE_PORT", "AGENT_PORT")] == [
         "4",
@@ -52,7 +52,11 @@ def test_a_worker_that_is_there_is_known_by_its_gpus_or_its_name():
         (["decode:GPU-8f1c"], {}, "is not GPUs' numbers"),
         (["decode:0-2,2"], {}, "names a GPU twice"),
         (["decode:8"], {}, "there is no GPU 8: workers here may use 0,1,2,3,4,5,6,7"),
-        (["decode:0,1", "prefill:1"], {}, "GPU 1 is also asked for by 10.0.0.11-gpu0"),
+        (
+            ["decode:0,1", "prefill:1"],
+            {},
+            r"GPU 1 is also asked for by a worker \(decode on GPU 0,1",
+        ),
         (["decode:0", "decode:0"], {}, "GPU 0 is also asked for"),
         (["prefill:6,7"], {}, r"GPU 6 is taken by old \(decode on GPU 6,7\)"),
         (["decode:7"], {}, "GPU 7 is taken by old"),

@@ -6,6 +6,7 @@ import secrets
 
 from controlplane.health.rules import Timing
 from controlplane.monitor.history import Event
+from controlplane.planning.tuning import SAMPLE_SECONDS
 from controlplane.registry import records
 from controlplane.registry.cluster_view import ReplicaTracker
 from controlplane.store import Put, keys
@@ -75,4 +76,4 @@ async def test_nothing_is_kept_of_workers_and_proxies_that_have_gone(
 
     # A loop that waits for its next step may still hold one of the last round's.
     await store.commit({keys.REPLICAS + "last": Put(b"{}")})
-    await eventually(lambda: mentions(mark) == 0, timeout=10)
+    await eventually(lambda: mentions(mark) == 0, timeout=10 + 2 * SAMPLE_SECONDS)

@@ -62,7 +62,7 @@ def renderer(source):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
-@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     st.lists(st.lists(messages, max_size=4) | steps, min_size=6, max_size=16),
     st.integers(0, 16),
