@@ -237,7 +237,9 @@ class Predictive(_PrefixSpreading):
         tokens, prefill, per_token = uncached.on(rank), rank.prefill, self._per_token(rank)
         seconds, recent = tokens * per_token, prefill.recent
         recent.fade(now)
-        time_share = per_token / recent.window  # Of the window, for each token.
+        # The share of the window that each token takes. Until some rank has been timed, both are
+        # guesses, and a forecast from them would only overrule the ranks' turns.
+        time_share = per_token / recent.window if prefill.pace.tokens else 0.0
         # The turns that arrive during the prefill wait for half of it, on average.
         blocked = self._turn_share * recent.requests * tokens * time_share
         own_and_others = seconds * (1 + behind + BLOCKING_WEIGHT * blocked / 2)

@@ -1,4 +1,5 @@
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -169,6 +170,25 @@ def test_a_few_prompts_with_one_prefix_stay_together_but_a_hot_one_spreads():
     assert len({first(placement) for placement in placements[:15]}) == 1
     assert max(Counter(map(first, placements)).values()) < 1.2 * 50
     assert max(Counter(each.decode.worker.id for each in placements).values()) < 1.2 * 100
+
+
+@pytest.mark.parametrize("latency", [0.005, 0.05, 0.5])
+def test_a_hot_prefix_spreads_evenly_however_long_unstreamed_answers_take(latency):
+    rig, system, random = Rig("a0 a1 a2 a3"), fresh(500 * BLOCK), Random(0)
+    running, counts = [], Counter()
+    for number in range(200):
+        if number == 100:
+            rig.join(worker("a4"))
+        history = system
+        for _ in range(2):
+            history = history + fresh(2 * BLOCK)
+            running.append(rig.send(history, streamed=False))
+            counts[first(running[-1])] += 1
+            rig.advance(random.expovariate(4 / latency))
+            if len(running) == 4:
+                rig.finish(running.pop(random.randrange(4)))
+    assert max(counts.values()) < 1.3 * 400 / 5
+    assert counts["a4"] > 0.75 * 200 / 5
 
 
 def test_a_long_conversation_is_not_mistaken_for_a_hot_prefix():
