@@ -5,7 +5,8 @@ So an autoscaler that was replaced begins nothing more, and its successor finds 
 A start or a stop that is already running is left to finish, since half of one is worse than either.
 
 Before each look, the loop waits until its view of the cluster includes its own last write. It would
-otherwise take a drain that it has just undone for someone else's.
+otherwise take a drain that it has just undone for someone else's. And it begins with a plan that
+was asked for after it took the lock, since an older one may undo what its predecessor just did.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from typing import NoReturn
 
 import httpx
@@ -63,7 +65,17 @@ class Cluster:
     client: httpx.AsyncClient
     drains: DrainClient
     plan: Plan | None = None  # None while none can be had.
+    plan_asked_at: float = -inf  # When the fetch that gave `plan` began, by the monotonic clock.
+    plan_wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    plan_fetched: asyncio.Condition = field(default_factory=asyncio.Condition)
     changed: ChangeSignal = field(default_factory=ChangeSignal)
+
+    async def renew_plan(self) -> None:
+        """Wait until a fetch that began after this call has ended, with a plan or without."""
+        since = time.monotonic()
+        self.plan_wanted.set()
+        async with self.plan_fetched:
+            await self.plan_fetched.wait_for(lambda: self.plan_asked_at >= since)
 
 
 class PoolScaler:
@@ -102,6 +114,7 @@ class PoolScaler:
     async def _act(self) -> NoReturn:
         self._written = await self._lock.commit({})
         await keep_trying("check a pool's lock", self._catch_up)
+        await self._cluster.renew_plan()
         self._stored = await keep_trying("read a pool's state", self._read)
         self._ledger, self._acting_since = self._recovered(), None
         least, most = self._settings.scope.bounds(self._pool)

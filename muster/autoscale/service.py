@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import time
+from contextlib import suppress
 from typing import NoReturn
 
 from controlplane.net.serving import control_client
@@ -45,7 +47,9 @@ async def run_autoscaler(
             while True:
                 await finder.refresh()
                 loops.match(finder.pools)
-                await asyncio.sleep(PERIOD)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(PERIOD):
+                        await cluster.plan_wanted.wait()
     raise AssertionError("unreachable")
 
 
@@ -60,7 +64,8 @@ class _PoolFinder:
 
     async def refresh(self) -> None:
         cluster, troubles = self._cluster, set()
-        had_plan = cluster.plan is not None
+        had_plan, asked_at = cluster.plan is not None, time.monotonic()
+        cluster.plan_wanted.clear()
         try:
             cluster.plan = await fetch_plan(cluster.client, cluster.membership.roster)
             if not had_plan:
@@ -68,6 +73,9 @@ class _PoolFinder:
         except NoPlan as error:
             cluster.plan = None
             troubles.add(f"No worker is removed while there is no plan: {error}")
+        cluster.plan_asked_at = asked_at
+        async with cluster.plan_fetched:
+            cluster.plan_fetched.notify_all()
         cluster.changed.notify()
 
         existing = self._existing()

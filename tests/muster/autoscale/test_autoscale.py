@@ -23,6 +23,7 @@ class Planner(BaseHTTPRequestHandler):
     def do_GET(self):
         advice = {"current": 0, "desired": self.server.desired, "reason": "The test says so."}
         models = {"simulated": {"aggregated": advice}} if self.server.desired else {}
+        self.server.on_request()
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps({"version": 1, "models": models}).encode())
@@ -34,7 +35,7 @@ class Planner(BaseHTTPRequestHandler):
 @pytest.fixture
 def planner(cluster):
     with ThreadingHTTPServer(("127.0.0.1", 0), Planner) as server:
-        server.desired = None
+        server.desired, server.on_request = None, lambda: None
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         url = f"http://127.0.0.1:{server.server_port}"
         cluster.etcd.put(keys.LEADER, {"id": "planner", "url": url})
@@ -151,6 +152,24 @@ def test_a_dry_run_changes_nothing_and_a_holder_without_its_lock_stops(cluster, 
     cluster.etcd.delete(key)
     acting.wait_for_log("Cancelling the start")
     assert cloud.orders("stop", 1) == cloud.orders("start")
+
+
+def test_a_standby_does_not_act_on_a_plan_from_before_it_took_over(cluster, planner, cloud):
+    lock = f"{keys.AUTOSCALERS}aggregated/simulated"
+    cluster.etcd.put(lock, {"id": "rival"})
+    planner.desired = 3
+    standby = cloud.autoscaler()
+    standby.wait_for_log("Standing by")
+
+    def hand_over():
+        """The advice falls and the lock changes hands, while an answer of 3 is on its way."""
+        planner.desired, planner.on_request = 1, lambda: None
+        cluster.etcd.delete(lock)
+        wait_until(lambda: holder(cluster)["id"] != "rival")
+
+    planner.on_request = hand_over
+    standby.wait_for_log("Starting ")
+    assert "Starting 1 worker: The test says so." in standby.log
 
 
 def test_a_standby_that_takes_over_after_a_wipe_knows_the_instances(cluster, cloud):
