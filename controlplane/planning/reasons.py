@@ -59,10 +59,10 @@ def of_sizing(
         ("an ITL", role != Role.PREFILL and demand.itl_target),
     ]
     within = " and ".join(f"{name} of {seconds:g} s" for name, seconds in targets if seconds)
-    return (
-        f"{text}, so {within or 'that'} takes {sizing.need:.1f} workers, "
-        f"with {sizing.headroom - 1:.0%} of headroom."
-    )
+    text += f", so {within or 'that'} takes"
+    if sizing.need < 1:
+        return f"{text} less than 1 worker."
+    return f"{text} {sizing.need:.1f} workers, with {sizing.headroom - 1:.0%} of headroom."
 
 
 def of_refusals(share: float) -> str:
