@@ -19,7 +19,7 @@ from controlplane.workers import Role
 from proxy.routing import policies
 from proxy.routing.bookings import Booking, BookingLedger, Placement
 from proxy.routing.candidates import ServingRanks
-from proxy.routing.errors import NotReady, QueueFull, Shortage
+from proxy.routing.errors import NotReady, QueueFull
 from proxy.routing.goodput.demand import DemandMeter, costs_of
 from proxy.routing.goodput.legs import NO_LIMIT
 from proxy.routing.goodput.scheduler import GoodputScheduler
@@ -194,9 +194,8 @@ class ModelRouter:
                 rank.prefill.wait(now) + rank.waiting_tokens * rank.prefill.per_token
                 for rank in candidates.sample()
             )
-            if self.has_targets and request.share.tier is not Tier.FLEX:
-                self._meter.note_arrival(request)
-                self._meter.note_refusal(Shortage.QUEUE)
+            if self.has_targets:
+                self._meter.note_full_queue(request)
             raise QueueFull(wait)
 
     def _prefill_locally(self, request: RoutingRequest, now: float) -> Placement | None:
@@ -222,11 +221,7 @@ class ModelRouter:
                     continue
                 booking = self._book(policy, candidates, rank, request, now, decodes=True)
                 self._note_attempt(booking)
-                if (
-                    self.has_targets
-                    and request.share.tier is not Tier.FLEX
-                    and not request.attempts
-                ):
+                if self.has_targets:
                     self._meter.note_decode_only(request)
                 self._admit(request, booking, booking)
                 return Placement(None, booking, prompt.tokens, 0.0)

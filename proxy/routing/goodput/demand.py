@@ -10,17 +10,17 @@ from proxy.routing.goodput.batches import BatchEstimator
 from proxy.routing.goodput.legs import Stream
 from proxy.routing.goodput.tuning import POOL_SHARE, STEP_SHARE, TRIED_SHARE
 from proxy.routing.ranks import Rank, TrackedWorker
-from proxy.routing.requests import RoutingRequest
+from proxy.routing.requests import RoutingRequest, Tier
 
 
 class DemandMeter:
-    """It is told only of interactive requests, since batch work takes what those leave."""
-
     def __init__(self) -> None:
         self._traffic = Traffic()
         self._running: set[Stream] = set()
 
     def note_arrival(self, request: RoutingRequest) -> None:
+        if not _is_demand(request):
+            return
         if request.is_repeat:
             self._traffic.repeats += 1
         else:
@@ -29,7 +29,12 @@ class DemandMeter:
 
     def note_decode_only(self, request: RoutingRequest) -> None:
         """It has skipped the queue and the prefill leg. Its answer is taken to be like the rest."""
-        self._traffic.requests += not request.is_repeat
+        self._traffic.requests += _is_demand(request) and not request.is_repeat
+
+    def note_full_queue(self, request: RoutingRequest) -> None:
+        if _is_demand(request):
+            self.note_arrival(request)
+            self.note_refusal(Shortage.QUEUE)
 
     def note_refusal(self, shortage: Shortage) -> None:
         if shortage is Shortage.DECODE:
@@ -67,6 +72,11 @@ class DemandMeter:
     def _note_output(self, stream: Stream) -> None:
         self._running.remove(stream)
         _add_output(self._traffic, stream)
+
+
+def _is_demand(request: RoutingRequest) -> bool:
+    """Batch work takes what the others leave, and a further attempt was counted with its first."""
+    return request.share.tier is not Tier.FLEX and not request.attempts
 
 
 def _add_output(traffic: Traffic, stream: Stream) -> None:

@@ -102,9 +102,8 @@ class GoodputScheduler:
             key=lambda pair: pair[0],
         )
         queued = self.queue.entry(request, arrived_at, now, preferred, uncached, by_turn=True)
+        self._meter.note_arrival(request)
         if request.share.tier is not Tier.FLEX:
-            if not request.attempts:
-                self._meter.note_arrival(request)
             self._set_expiry(queued, request, latency, now)
         self.queue.add(queued)
         if len(self.queue.lane_of(queued).requests) == 1:
