@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import NoReturn
 
 from controlplane.registry import records
@@ -79,6 +78,4 @@ class Election:
 
     async def _resign(self) -> None:
         """Release our lease, so that the next leader need not wait for it to run out."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LEAVE_TIMEOUT):
-                await self._lease.release()
+        await self._lease.release(LEAVE_TIMEOUT)

@@ -11,7 +11,6 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -93,9 +92,7 @@ class _LeasedKey:
     async def release(self) -> None:
         """Remove the key without a notice, or else leave it to expire."""
         self._wanted = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RELEASE_TIMEOUT):
-                await self._lease.release()
+        await self._lease.release(RELEASE_TIMEOUT)
 
     async def _swap(self, notice_key: str, notice: bytes) -> None:
         try:

@@ -92,12 +92,13 @@ class Lease:
             self._renewed = asked
         return self.id
 
-    async def release(self) -> None:
-        """End the lease now. If the store does not hear of that, it runs out unrenewed."""
+    async def release(self, timeout: float | None = None) -> None:
+        """End the lease now. If the store does not hear of that in time, it runs out unrenewed."""
         lease, self.id = self.id, 0
         if lease:
-            with suppress(StoreError):
-                await self._store.revoke(lease)
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._store.revoke(lease)
 
     async def keep_alive(self) -> NoReturn:
         """Renews early enough to survive two failures. A loss shows as its keys being deleted."""

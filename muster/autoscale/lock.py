@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 
 from controlplane.registry import records
@@ -54,9 +53,7 @@ class PoolLock:
 
     async def release(self) -> None:
         """So that a standby need not wait for the lease to run out."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LEAVE_TIMEOUT):
-                await self.lease.release()
+        await self.lease.release(LEAVE_TIMEOUT)
 
     async def _commit(self, writes: Mapping[str, Put | None]) -> int:
         own = {self._key: Put(records.encode(self.holder), self.lease.id)}
