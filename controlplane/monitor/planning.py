@@ -56,9 +56,8 @@ class Planning:
     async def run(self) -> NoReturn:
         """For as long as this monitor leads."""
         self._sampler, self._saved = Sampler(), {}
-        store_copy = self._roster.store_copy
         # A wipe also ends the term, and the next may begin before the keys are written back.
-        stored = _decoded(store_copy.lost | store_copy.entries, keys.PLANS, Memory)
+        stored = _decoded(self._roster.store_copy.with_lost(), keys.PLANS, Memory)
         self._memories = {unquote(name): memory for name, memory in stored.items()}
         for memory in self._memories.values():
             memory.is_blind = True

@@ -23,6 +23,10 @@ class StoreCopy:
         # Unleased keys that a wipe took, until they are back or no longer wanted.
         self.lost: dict[str, Entry] = {}
 
+    def with_lost(self) -> dict[str, Entry]:
+        """The keys as they will be once what a wipe took has been written back."""
+        return self.lost | self.entries
+
     def apply(self, changes: Changes) -> dict[str, Entry | Absence]:
         """The keys that differ from before."""
         # The policy and the keys have rules of their own for a wipe, in `tenancy/ledger.py`.

@@ -127,7 +127,7 @@ class PoolScaler:
     def _recovered(self) -> Ledger:
         """The stored ledger, with whatever a wipe took that no monitor has written back yet."""
         store_copy, stored = self._cluster.membership.roster.store_copy, self._stored
-        known = decode_ledger(self._pool, store_copy.lost | store_copy.entries)
+        known = decode_ledger(self._pool, store_copy.with_lost())
         if known and stored:
             return Ledger(known.instances | stored.instances, stored.history)
         return stored or known or self._ledger
