@@ -44,6 +44,11 @@ class Load:
         known = [speed(ranks, self.mix, unit) / self.pool.correction for ranks in self.workers]
         return known + [fmean(known)] * (self.pool.current - len(known))
 
+    def capacity(self) -> Legs:
+        """Of all its workers together, in each leg."""
+        requests = sum(self.speeds(self.shares))
+        return Legs(requests * self.shares.prefill, requests * self.shares.decode)
+
     def queue(self, legs: Legs) -> Queue:
         return Queue.before(self.workers[0][0], self.mix, legs, self.patience)
 
@@ -60,9 +65,7 @@ def share_out(
         for role, pool in pools.items()
         if (known := [ranks for ranks in workers[role] if speed(ranks, mix, legs_of(role))])
     }
-    capacities = [
-        [sum(load.speeds(load.shares)) * leg for leg in load.shares] for load in loads.values()
-    ]
+    capacities = [load.capacity() for load in loads.values()]
     totals = [sum(each) for each in zip(*capacities, strict=True)]
     for load, own in zip(loads.values(), capacities, strict=True):
         load.shares = Legs(
