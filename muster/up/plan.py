@@ -97,9 +97,16 @@ class Plan:
         return ProcessSpec("etcd", command, url)
 
     def _free_port(self) -> int:
+        """A port that is still free when a child listens there, some seconds from now.
+
+        A closed connection is left on it, in TIME_WAIT. For a minute the kernel then lends the port
+        to no socket that asks for any free one, while a server can still ask for it by number.
+        """
         while True:
             with socket.create_server((HOST, 0)) as probe:
                 port: int = probe.getsockname()[1]
+                with socket.create_connection((HOST, port)):
+                    probe.accept()[0].close()  # The side that closes first is the one that waits.
             if port not in self._ports:
                 self._ports.add(port)
                 return port

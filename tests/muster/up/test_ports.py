@@ -1,10 +1,12 @@
 import socket
 from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import click
 import pytest
 
 from muster.up import ports
+from muster.up.plan import HOST, Plan
 from tests.harness import free_port
 
 
@@ -36,3 +38,13 @@ def test_two_clusters_that_start_at_once_share_no_port(usual):
         assert ports.claim_dashboard_port(None, second) == 0
         with pytest.raises(click.ClickException, match="--port"):
             ports.claim_api_port(api, second)
+
+
+def test_a_planned_port_is_lent_to_nobody_before_its_process_listens(tmp_path):
+    plan = Plan(tmp_path)
+    planned = {urlsplit(plan.monitor(0).url).port for _ in range(50)}
+    for _ in range(5000):  # By chance alone, some dozens of these would get a planned port.
+        with socket.create_server((HOST, 0)) as other:
+            assert other.getsockname()[1] not in planned
+    for port in planned:
+        socket.create_server((HOST, port)).close()
