@@ -221,6 +221,10 @@ class Predictive(_PrefixSpreading):
         best = min(
             options, key=lambda rank: (cost(rank, uncached, rank.waiting_tokens, now), rank.turns)
         )
+        return self.or_neglected(best, prompt, uncached)
+
+    def or_neglected(self, best: Rank, prompt: Prompt, uncached: UncachedTokens) -> Rank:
+        """The rank that a prompt with a hot prefix should go to instead of `best`, if any."""
         other = self._neglected(best, prompt, uncached)
         if other and not other.prefill.requests and self._per_token(other) <= self._per_token(best):
             return other

@@ -76,8 +76,11 @@ class PrefillEstimator:
         """Seconds before new work would start.
 
         If the rank is running late, each request ahead is expected to be as late, so that a stuck
-        rank looks ever worse.
+        rank looks ever worse. Until some rank has been timed, none can be late: the first to be
+        sent a request would only seem slower than the others for having begun earlier.
         """
+        if self.requests and not self.pace.tokens:
+            return max(self.backlog * self.per_token, self.free_at - now)
         if now < self.free_at:
             return self.free_at - now + self._overdue * self.requests
         return (self._overdue + now - self.free_at) * self.requests

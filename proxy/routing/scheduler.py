@@ -273,11 +273,15 @@ class PrefillScheduler:
                 return best
         # It is about to leave, or its preferred rank is no longer a candidate. The caches may have
         # changed while it waited, so its hits are looked up again.
-        options = list(dict.fromkeys(options + candidates.shortlist(queued.request.prompt)))
+        prompt = queued.request.prompt
+        options = list(dict.fromkeys(options + candidates.shortlist(prompt)))
         self.queue.remove(queued)
-        queued.uncached = self._policy.count_uncached(queued.request.prompt, options)
-        stays = queued.preferred in candidates.as_set
-        queued.preferred = cheapest(options) if stays else min(options, key=cost)
+        queued.uncached = self._policy.count_uncached(prompt, options)
+        best = (
+            cheapest(options) if queued.preferred in candidates.as_set else min(options, key=cost)
+        )
+        spread = self._policy.or_neglected(best, prompt, queued.uncached)
+        queued.preferred = spread if spread in with_room else best
         self.queue.add(queued)
         return queued.preferred if queued.preferred in with_room else None
 

@@ -105,7 +105,8 @@ async def abandon_many(proxy):
 
 
 async def test_forty_prompts_at_once_get_about_ten_each(proxy, workers, http):
-    assert all(7 <= count <= 13 for count in await held_burst(http, [proxy], workers, 40))
+    counts = await held_burst(http, [proxy], workers, 40)
+    assert all(7 <= count <= 13 for count in counts), counts
 
 
 async def test_aborted_requests_leave_even_shares(module_cluster, proxy, workers, newcomer, http):

@@ -164,12 +164,37 @@ def test_overdue_work_keeps_a_stuck_worker_from_being_buried():
     assert first(rig.send(shared + fresh(BLOCK))) == "c1"
 
 
+@pytest.mark.parametrize("pause", [0.1, 1.0, 10.0])
+@pytest.mark.parametrize("before", [1, 2, 3, 5])
+def test_a_burst_on_untimed_workers_is_shared_evenly_despite_a_pause_in_it(before, pause):
+    rig = Rig("a0 a1 a2 a3")
+    placements = [rig.send() for _ in range(before)]
+    rig.advance(pause)
+    placements += [rig.send() for _ in range(40 - before)]
+    assert set(Counter(map(first, placements)).values()) == {10}
+
+
 def test_a_few_prompts_with_one_prefix_stay_together_but_a_hot_one_spreads():
     rig, system = Rig("c0 c1 c2 c3 g0 g1"), fresh(50 * BLOCK)
     placements = [rig.serve(system + fresh(2 * BLOCK)) for _ in range(200)]
     assert len({first(placement) for placement in placements[:15]}) == 1
     assert max(Counter(map(first, placements)).values()) < 1.2 * 50
     assert max(Counter(each.decode.worker.id for each in placements).values()) < 1.2 * 100
+
+
+def test_a_hot_prefix_also_spreads_if_its_prompts_pass_through_the_queue():
+    rig, system = Rig("c0 c1 c2 c3 g0"), fresh(50 * BLOCK)
+    rig.router.ledger.replicas = 2  # Then each is delayed, so that the other can hear of it.
+    for name in ("c0", "c1", "c2", "c3"):
+        rig.teach(name)
+    counts = Counter()
+    for _ in range(200):
+        placement = rig.send(system + fresh(2 * BLOCK))
+        assert placement.queued > 0
+        rig.advance((52 * BLOCK - placement.prefill.predicted_hit) * SECONDS_PER_TOKEN)
+        rig.finish(placement)
+        counts[first(placement)] += 1
+    assert max(counts.values()) < 1.5 * 50
 
 
 @pytest.mark.parametrize("latency", [0.005, 0.05, 0.5])
