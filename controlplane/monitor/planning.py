@@ -55,7 +55,6 @@ class Planning:
 
     async def run(self) -> NoReturn:
         """For as long as this monitor leads."""
-        self._sampler, self._saved = Sampler(), {}
         # A wipe also ends the term, and the next may begin before the keys are written back.
         stored = _decoded(self._roster.store_copy.with_lost(), keys.PLANS, Memory)
         self._memories = {unquote(name): memory for name, memory in stored.items()}
@@ -74,6 +73,7 @@ class Planning:
                     await asyncio.sleep(max(now + SAMPLE_SECONDS - time.monotonic(), MIN_PAUSE))
         finally:
             self._is_running = False
+            self._sampler, self._memories, self._saved = Sampler(), {}, {}
 
     def plan(self) -> Plan | None:
         """None unless this monitor leads."""

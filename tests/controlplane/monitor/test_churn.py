@@ -5,8 +5,8 @@ import logging
 import secrets
 
 from controlplane.health.rules import Timing
+from controlplane.monitor import planning
 from controlplane.monitor.history import Event
-from controlplane.planning.tuning import SAMPLE_SECONDS
 from controlplane.registry import records
 from controlplane.registry.cluster_view import ReplicaTracker
 from controlplane.store import Put, keys
@@ -45,8 +45,10 @@ def members(mark: str, port: int) -> dict[str, Put]:
 
 
 async def test_nothing_is_kept_of_workers_and_proxies_that_have_gone(
-    stack, background, start_monitor, caplog
+    stack, background, start_monitor, caplog, monkeypatch
 ):
+    for pause in ("SAMPLE_SECONDS", "MIN_PAUSE"):  # So that even a short term sees the proxies.
+        monkeypatch.setattr(planning, pause, 0.1)
     caplog.set_level(logging.CRITICAL)  # Captured records would hold the ids.
     gc.freeze()  # Or every search would also walk all that earlier tests have left.
     stack.callback(gc.unfreeze)
@@ -76,4 +78,4 @@ async def test_nothing_is_kept_of_workers_and_proxies_that_have_gone(
 
     # A loop that waits for its next step may still hold one of the last round's.
     await store.commit({keys.REPLICAS + "last": Put(b"{}")})
-    await eventually(lambda: mentions(mark) == 0, timeout=10 + 2 * SAMPLE_SECONDS)
+    await eventually(lambda: mentions(mark) == 0)
