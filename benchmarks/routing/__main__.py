@@ -16,9 +16,9 @@ _SETTINGS = [contestant.setting for contestant in CONTESTANTS]
 # once, so the whole replay takes about ten minutes. smg was the slowest on every workload.
 FINALISTS = {
     "conversation": ("default", "kv-aware", "queued-4", "queued-2"),
-    "agents": ("default", "kv-aware", "direct-1.4", "tiers-16"),
-    "mixed": ("default", "kv-aware", "balance-64", "queued-1.4", "direct-2"),
-    "coding-agents": ("default", "kv-aware", "queued-2", "direct-1.7"),
+    "agents": ("default", "balance-16", "direct-1.4", "tiers-16"),
+    "mixed": ("default", "balance-64", "queued-1.4", "direct-2"),
+    "coding-agents": ("default", "balance-64", "queued-2", "direct-1.7"),
 }
 trace_option = click.option(
     "--trace",

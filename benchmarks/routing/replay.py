@@ -27,7 +27,7 @@ from devengine.simulated import WORDS, prompt_ids
 from tests.harness import Cluster
 
 # After the last arrival, as a share of the workload's length. A router further behind than this
-# has collapsed: its unanswered requests count as failed, with the time that they had waited.
+# has collapsed. A request that it has failed or not answered counts as having waited until then.
 GRACE = 0.25
 # Between the starts of clusters that run at once, so that a burst does not reach all of them, and
 # this machine's cores, in the same instant.
@@ -91,7 +91,7 @@ async def _send_all(
 ) -> tuple[list[tuple[float, bool]], float]:
     """Each request's result, and the most that the client fell behind its schedule."""
     start = time.monotonic()
-    deadline = asyncio.get_running_loop().time() + workload.requests[-1].at * (1 + GRACE)
+    deadline = start + workload.requests[-1].at * (1 + GRACE)
     sending, late = [], 0.0
     replicas = workload.balanced(len(urls))
     for request, body, replica in zip(workload.requests, bodies, replicas, strict=True):
@@ -111,13 +111,13 @@ async def _send(url: str, body: bytes, deadline: float) -> tuple[float, bool]:
             b"connection: close\r\ncontent-length: %d\r\n\r\n%b"
             % (address.netloc.encode(), len(body), body)
         )
-        async with asyncio.timeout_at(deadline):
+        async with asyncio.timeout(deadline - time.monotonic()):
             await reader.readuntil(b'"choices"')
             ttft = time.monotonic() - sent
             await reader.read()
         return ttft, True
     except (OSError, asyncio.IncompleteReadError):  # A timeout is an OSError.
-        return time.monotonic() - sent, False
+        return deadline - sent, False
     finally:
         writer.close()
 
