@@ -234,12 +234,13 @@ def _of_peer(study: Study, router: str, guesses: list[Capacity]) -> Capacity:
 
 
 def of_chosen(study: Study, starts: dict[Contestant, float]):
-    """Only these contestants, each searched from its own load and then overloaded once."""
+    """Only these contestants, each searched from its own load and then overloaded."""
 
     def search(contestant: Contestant, start: float):
         # A peer's search is the finer one, for the reason that `best_of_peer` gives.
         found = study.capacity(contestant, start, halvings=int(contestant.router != MUSTER))
-        study.run(contestant, OVERLOADS[0] * (found.load or start))
+        for times in OVERLOADS if contestant.router == MUSTER else OVERLOADS[:1]:
+            study.run(contestant, times * (found.load or start))
 
     study.in_turns([partial(search, *each) for each in starts.items()])
 
