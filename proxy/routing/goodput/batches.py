@@ -38,11 +38,11 @@ from proxy.routing.goodput.tuning import (
     WAITING_TTFTS,
 )
 
-_SUMMED = (
+_COUNTS = (
     *("bookings", "booked_tokens", "streams", "planned", "shared", "running", "kv_tokens"),
-    *("prefills", "backlog", "work", "interactive"),
+    *("prefills", "backlog"),
 )
-_summed = attrgetter(*_SUMMED)
+_counts = attrgetter(*_COUNTS)
 
 
 class BatchEstimator:
@@ -55,6 +55,7 @@ class BatchEstimator:
         self.prefills: dict[Prefill, None] = {}
         self.streams: dict[Stream, None] = {}  # The oldest first.
         self._peers: dict[str, BatchLoad] = {}
+        self._peers_counts = [0] * len(_COUNTS)  # Running sums, since there may be many peers.
         self._free_at = 0.0  # When the prefills that it has been sent should have ended.
         self._sent_at = 0.0  # When it was last sent one.
         self._late_since = inf  # If it has been sent one while overdue, and none has ended since.
@@ -271,10 +272,12 @@ class BatchEstimator:
         if load is None:
             if before is not None:
                 self._timer.advance(now)
+                self._count_peer(before, BatchLoad())
                 self._sum_up()
             return
         self._timer.advance(now)
         before = before or BatchLoad(sent=load.sent - load.backlog)
+        self._count_peer(before, load)
         if (sent := load.sent - before.sent) > 0:
             self._extend(max(0.0, load.work - before.work), self.costs.stall(sent), now)
         ended = sent - load.backlog + before.backlog
@@ -354,9 +357,16 @@ class BatchEstimator:
             if (step := self.step) > 0:
                 self._timer.steps -= stall / step
 
+    def _count_peer(self, before: BatchLoad, load: BatchLoad) -> None:
+        parts = zip(self._peers_counts, _counts(before), _counts(load), strict=True)
+        self._peers_counts = [count - old + new for count, old, new in parts]
+
     def _sum_up(self) -> None:
         total, loads = self.total, [self.own, *self._peers.values()]
-        for name, parts in zip(_SUMMED, zip(*map(_summed, loads), strict=True), strict=True):
-            setattr(total, name, sum(parts))
+        for name, own, peers in zip(_COUNTS, _counts(self.own), self._peers_counts, strict=True):
+            setattr(total, name, own + peers)
+        # Running sums of these would gather rounding errors.
+        total.work = sum([load.work for load in loads])
+        total.interactive = sum([load.interactive for load in loads])
         total.slack = min([load.slack for load in loads if load.streams], default=NO_LIMIT)
         total.waiting = any(load.waiting for load in loads)
