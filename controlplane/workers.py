@@ -24,6 +24,7 @@ class Role(StrEnum):
 
 
 ANY_ROLE = "any"  # What people call a worker with `any_role`. Release 0.1.0 would skip such a role.
+INSTANCE_LABEL = "instance"  # It holds the name under which something has started a worker.
 
 
 class State(StrEnum):

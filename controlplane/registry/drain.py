@@ -31,7 +31,7 @@ from controlplane.registry.cluster_view import ClusterView, open_cluster_view
 from controlplane.registry.registration import set_agentless_state
 from controlplane.registry.roster import Address, address_of, read_roster
 from controlplane.store import Store, StoreError
-from controlplane.workers import Replica, Role, State, Worker
+from controlplane.workers import INSTANCE_LABEL, Replica, Role, State, Worker
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +66,13 @@ class _AgentReply(DrainStatus, frozen=True):
 
 
 def find_worker(workers: Iterable[Worker], name: str) -> Worker:
-    """The worker with this id, this address or this start of an id, in that order."""
+    """The worker with this id, address, instance name or start of an id, in that order."""
     workers = list(workers)
     address = _address(name)
     found = (
         [worker for worker in workers if worker.id == name]
         or [worker for worker in workers if address_of(worker.url) == address]
+        or [worker for worker in workers if worker.labels.get(INSTANCE_LABEL) == name]
         or [worker for worker in workers if name and worker.id.startswith(name)]
     )
     if not found:

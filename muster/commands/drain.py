@@ -59,7 +59,7 @@ def command(
 ) -> None:
     """Stop new work for WORKER, wait for what it has, and leave it parked.
 
-    WORKER is an id, the start of one, or an address.
+    WORKER is an id, the start of one, an address, or a name that `muster up` has printed.
     """
     patience = timeout or (DRAIN_TIMEOUT if within is None else within + DEADLINE_GRACE)
 

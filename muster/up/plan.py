@@ -8,8 +8,8 @@ from pathlib import Path
 
 from controlplane.capabilities import Engine
 from controlplane.net.serving import http_url
+from controlplane.workers import INSTANCE_LABEL
 from devengine import SIMULATED_TOKENIZER
-from muster.autoscale.drivers.driver import LABEL
 from muster.flags.default_store import StoreFlag
 
 HOST = "127.0.0.1"
@@ -61,7 +61,8 @@ class Plan:
         agent = self._muster(
             f"{name}-agent",
             *("agent", *self.store_flags, *identity, "--url", devengine.url),
-            *("--tokenizer", model.folder or SIMULATED_TOKENIZER, "--label", f"{LABEL}={name}"),
+            *("--tokenizer", model.folder or SIMULATED_TOKENIZER),
+            *("--label", f"{INSTANCE_LABEL}={name}"),
             *(("--bridge-port", master_port) if master_port else ()),
         )
         return [devengine, agent]

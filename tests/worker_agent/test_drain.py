@@ -278,6 +278,14 @@ def test_a_worker_is_named_by_id_address_or_unique_prefix():
             find_worker(workers, unknown)
 
 
+def test_an_instances_name_is_not_taken_for_the_start_of_another_workers_id():
+    workers = [
+        Worker(id=id_, url=f"http://{id_}", role=Role.DECODE, labels={"instance": instance})
+        for id_, instance in (("generation-1f", "generation-2"), ("generation-9c", "generation-1"))
+    ]
+    assert find_worker(workers, "generation-1").id == "generation-9c"
+
+
 @pytest.mark.parametrize(
     ("others", "warning"),
     [

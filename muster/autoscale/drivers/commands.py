@@ -13,9 +13,9 @@ from pathlib import PurePath
 
 from controlplane.net.urls import authority, base_url, host_and_port
 from controlplane.registry.roster import address_of
-from controlplane.workers import Worker
+from controlplane.workers import INSTANCE_LABEL, Worker
 from muster.autoscale.drivers import programs
-from muster.autoscale.drivers.driver import LABEL, Driver, DriverError, Survey
+from muster.autoscale.drivers.driver import Driver, DriverError, Survey
 from muster.autoscale.ledger import Instance, Phase
 from muster.autoscale.pools import Pool
 
@@ -78,7 +78,7 @@ class CommandDriver(Driver):
         by_address = {
             worker.id: promised[address_of(worker.url)]
             for worker in workers
-            if LABEL not in worker.labels and address_of(worker.url) in promised
+            if INSTANCE_LABEL not in worker.labels and address_of(worker.url) in promised
         }
         return Survey({**by_address, **(await super().survey(pool, workers, known)).instance_of})
 

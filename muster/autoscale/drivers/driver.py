@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from controlplane.workers import Worker
+from controlplane.workers import INSTANCE_LABEL, Worker
 from muster.autoscale.ledger import Instance
 from muster.autoscale.pools import Pool
 
-LABEL = "instance"  # An agent's `--label instance=NAME` says which instance its worker is on.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")  # It goes into keys and commands.
 
 
@@ -44,7 +43,7 @@ class Driver(ABC):
         self, pool: Pool, workers: Collection[Worker], known: Mapping[str, Instance]
     ) -> Survey:
         """`workers` are the whole cluster's, and `known` are the instances in the ledger."""
-        labels = {worker.id: worker.labels.get(LABEL, "") for worker in workers}
+        labels = {worker.id: worker.labels.get(INSTANCE_LABEL, "") for worker in workers}
         return Survey({id_: name for id_, name in labels.items() if _NAME.fullmatch(name)})
 
     async def reserve(self, pool: Pool, count: int, known: Collection[str]) -> list[str]:
