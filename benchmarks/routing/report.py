@@ -11,6 +11,7 @@ from benchmarks.routing.outcomes import Outcome
 from benchmarks.routing.workloads import Workload
 
 ROUTERS = {"muster": "#1f6fb2", "dynamo": "#5b9a1e", "smg": "#d9822b", "vllm-router": "#8a8f98"}
+TALLEST = 7  # Times the ideal. A router that has collapsed would flatten the other bars.
 IDEAL = "one pooled cache, one queue"
 
 
@@ -147,9 +148,11 @@ def _bars(axes, runs: list[Run], measure, bound: float, layout: str):
             continue  # Or the legend would name it.
         places = [counts.index(run.replicas) + 0.22 * (offset - 1.5) for run in own]
         heights = [measure(run.outcome) for run in own]
-        bars = axes.bar(places, heights, 0.2, color=colour, label=router)
+        drawn = [min(height, TALLEST * bound) for height in heights]
+        bars = axes.bar(places, drawn, 0.2, color=colour, label=router)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-        axes.bar_label(bars, fmt=layout, fontsize=8, padding=3, bbox=backing)
+        labels = [layout % height + " (cut)" * (height > TALLEST * bound) for height in heights]
+        axes.bar_label(bars, labels, fontsize=8, padding=3, bbox=backing)
     axes.axhline(bound, color="black", linestyle=":", label=IDEAL)
     axes.set_xticks(range(len(counts)), [_replicas(n) for n in counts])
     axes.margins(y=0.12)
