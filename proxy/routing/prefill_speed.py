@@ -27,6 +27,7 @@ from proxy.routing.tuning import (
     BUSY_WEIGHT,
     IDLE_WEIGHT,
     MIN_LEAD,
+    MIN_UNTIMED_GRACE,
     NO_BATCHING,
     QUEUED_SLOWDOWN,
     SAME_SPEED,
@@ -76,11 +77,13 @@ class PrefillEstimator:
         """Seconds before new work would start.
 
         If the rank is running late, each request ahead is expected to be as late, so that a stuck
-        rank looks ever worse. Until some rank has been timed, none can be late: the first to be
-        sent a request would only seem slower than the others for having begun earlier.
+        rank looks ever worse. Until some rank has been timed, only the worst case counts as late.
+        The first to be sent a request would otherwise seem slow just for having begun earlier.
         """
         if self.requests and not self.pace.tokens:
-            return max(self.backlog * self.per_token, self.free_at - now)
+            worst_case = max(MIN_UNTIMED_GRACE, self.backlog * self.slowest_per_token)
+            if now < self._busy_since + worst_case:
+                return max(self.backlog * self.per_token, self.free_at - now)
         if now < self.free_at:
             return self.free_at - now + self._overdue * self.requests
         return (self._overdue + now - self.free_at) * self.requests

@@ -143,6 +143,8 @@ MAX_PRIVATE_SHARE = 0.25
 ASSUMED_SECONDS_PER_TOKEN = 1e-4
 # The worst case for a rank that has not been timed is this, which is the speed of a CPU.
 SLOWEST_SECONDS_PER_TOKEN = 0.01
+# Even a short prefill may take this long there, since an engine's first requests warm it up.
+MIN_UNTIMED_GRACE = 5.0
 # The worst case for a rank that has been timed is this many times its mean, because attention
 # makes each token of a very long prompt that much dearer.
 SLOWEST_SLOWDOWN = 10.0

@@ -164,7 +164,16 @@ def test_overdue_work_keeps_a_stuck_worker_from_being_buried():
     assert first(rig.send(shared + fresh(BLOCK))) == "c1"
 
 
-@pytest.mark.parametrize("pause", [0.1, 1.0, 10.0])
+def test_nor_is_a_stuck_worker_buried_before_any_has_been_timed():
+    rig, shared = Rig("c0 c1 g0"), fresh(50 * BLOCK)
+    stuck = first(rig.send(shared + fresh(BLOCK)))
+    rig.advance(1)
+    assert first(rig.send(shared + fresh(BLOCK))) == stuck
+    rig.advance(10)
+    assert first(rig.send(shared + fresh(BLOCK))) != stuck
+
+
+@pytest.mark.parametrize("pause", [0.1, 1.0, 4.0])
 @pytest.mark.parametrize("before", [1, 2, 3, 5])
 def test_a_burst_on_untimed_workers_is_shared_evenly_despite_a_pause_in_it(before, pause):
     rig = Rig("a0 a1 a2 a3")
