@@ -76,7 +76,9 @@ def find_worker(workers: Iterable[Worker], name: str) -> Worker:
         or [worker for worker in workers if name and worker.id.startswith(name)]
     )
     if not found:
-        raise NoSuchWorker(f"no worker has the id or address {name!r}; `muster status` lists them")
+        raise NoSuchWorker(
+            f"no worker has the id, address or instance {name!r}; `muster status` lists the workers"
+        )
     if len(found) > 1:
         named = ", ".join(sorted(worker.id for worker in found)[:MAX_NAMED])
         raise DrainError(f"{name!r} fits {len(found)} workers, such as {named}")

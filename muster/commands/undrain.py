@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Let a draining or parked WORKER take requests again.
 
-    WORKER is an id, the start of one, or an address.
+    WORKER is an id, the start of one, an address, or a name that `muster up` has printed.
     """
 
     async def undrain(drain_client: DrainClient, workers: Collection[Worker]) -> None:
