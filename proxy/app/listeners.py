@@ -23,6 +23,7 @@ class Listeners:
             sockets.tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
         )
         self.public = sockets.reserve(settings.host, settings.port, shared=settings.reuse_port)
+        self.is_open = False  # Whether the public port takes connections.
         self.admin = serving.bind(settings.admin_host, settings.admin_port)
         self.replica = Replica(
             id=f"proxy-{secrets.token_hex(6)}",
@@ -33,6 +34,7 @@ class Listeners:
     def open(self) -> None:
         """Take connections, and write the address where a launcher waits for it, all at once."""
         sockets.listen(self.public)
+        self.is_open = True
         if path := self._settings.report_addr:
             draft = path.with_name(f".{path.name}.{self.replica.id}")
             try:

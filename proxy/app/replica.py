@@ -197,7 +197,8 @@ class _Process:
     def _unready_reason(self) -> str | None:
         if self._server.leaving:
             return "this proxy is shutting down"
-        return self._discovery.unready_reason() or self._placer.unready_reason()
+        closed = None if self._listeners.is_open else "this proxy does not listen for clients yet"
+        return self._discovery.unready_reason() or self._placer.unready_reason() or closed
 
     def _apply_policy(self, policy: Policy) -> None:
         targets = {n: Targets(m.ttft_target, m.itl_target) for n, m in policy.models.items()}
