@@ -208,6 +208,7 @@ async def test_after_a_wipe_stock_keys_are_written_back_but_not_one_that_its_own
     engines["dead"].kill()
     await eventually(lambda: "dead" in monitor.membership.roster.evictions)
     await follower.sees("parked")
+    await eventually(lambda: etcd.items("muster/names/"))  # The monitor writes it in its own time.
     before, departures = etcd.items(), list(follower.departures)
 
     await asyncio.to_thread(fault, etcd)

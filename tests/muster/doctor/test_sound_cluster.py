@@ -49,6 +49,7 @@ def cluster(tmp_path_factory):
         flags = ("--tokenizer", SIMULATED_TOKENIZER, "--tokens-per-block", 128)
         proxy = cluster.add_proxy(*flags, "--worker-api-key", KEY)
         wait_until(lambda: all(m["tokenizer"] for m in proxy.state()["routing"]["models"].values()))
+        wait_until(lambda: len(cluster.etcd.items("muster/names/")) == len(pools))
         yield cluster
 
 
