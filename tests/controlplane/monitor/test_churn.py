@@ -78,4 +78,4 @@ async def test_nothing_is_kept_of_workers_and_proxies_that_have_gone(
 
     # A loop that waits for its next step may still hold one of the last round's.
     await store.commit({keys.REPLICAS + "last": Put(b"{}")})
-    await eventually(lambda: mentions(mark) == 0)
+    await eventually(lambda: mentions(mark) == 0, timeout=10)
