@@ -277,9 +277,8 @@ class PrefillScheduler:
         options = list(dict.fromkeys(options + candidates.shortlist(prompt)))
         self.queue.remove(queued)
         queued.uncached = self._policy.count_uncached(prompt, options)
-        best = (
-            cheapest(options) if queued.preferred in candidates.as_set else min(options, key=cost)
-        )
+        stays = queued.preferred in candidates.as_set
+        best = cheapest(options) if stays else min(options, key=cost)
         spread = self._policy.or_neglected(best, prompt, queued.uncached)
         queued.preferred = spread if spread in with_room else best
         self.queue.add(queued)
